@@ -1,0 +1,53 @@
+"""Every error of ours, each with the exit code that a command gives for it."""
+
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import Any
+
+
+class HarnessError(Exception):
+    """Something does not hold: a mismatch, a failed gate, a refusal."""
+
+    exit_code = 1
+
+
+class UsageError(HarnessError):
+    """Bad usage, bad params or unreadable input."""
+
+    exit_code = 2
+
+
+class CannotTell(HarnessError):
+    """The question has no answer here, as when an artifact is absent."""
+
+    exit_code = 3
+
+
+class NotRun(CannotTell):
+    """A kernel that was asked for is not installed, or cannot run on this device."""
+
+
+class AdapterRefused(HarnessError):
+    """An adapter does not fit its base exactly."""
+
+
+class GateFailed(HarnessError):
+    """A parity or repeat check failed. `report` holds every figure that it measured."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def worst_exit_code(codes: Iterable[int]) -> int:
+    return max(codes, key=(0, 3, 1, 2).index, default=0)
+
+
+def require_train_extra() -> None:
+    needed = ("torch", "transformers", "peft", "tokenizers", "joblib")
+    missing = [name for name in needed if find_spec(name) is None]
+    if missing:
+        raise UsageError(
+            f"the `train` extra is not installed (no {', '.join(missing)}): "
+            "run `pip install '.[train]'` in a checkout of harness"
+        )

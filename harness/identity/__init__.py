@@ -1,0 +1,1 @@
+"""Digests of values, files, weights, adapters and the runtime. Nothing here imports torch."""

@@ -1,0 +1,82 @@
+"""The adapter digest: its weights, and the config fields that change the maths."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.identity.canonical import digest_value, same_value
+from harness.identity.files import unreadable
+from harness.identity.weights import digest_weights
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+# Any other field counts once it is set, so one that a later PEFT adds cannot go unseen.
+_NO_BEARING = frozenset(
+    {
+        "auto_mapping",
+        "base_model_name_or_path",
+        "eva_config",
+        "inference_mode",
+        "lora_dropout",
+        "megatron_core",
+        "peft_version",
+        "qalora_group_size",
+        "revision",
+        "runtime_config",
+        "task_type",
+    }
+)
+_UNSET: tuple[Any, ...] = (None, False, [], {})
+_INITS_THAT_LEAVE_THE_BASE = (True, "gaussian", "eva", "orthogonal")
+_UNORDERED = ("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform")
+_FIRST_MATCH_WINS = ("rank_pattern", "alpha_pattern")
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def digest_adapter(folder: Path) -> str:
+    return adapter_digest(digest_weights(folder), read_adapter_config(folder))
+
+
+def adapter_digest(weights: str, config: Mapping[str, Any]) -> str:
+    return digest_value({"weights": weights, "config": fields_that_matter(config)})
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    path = folder / ADAPTER_CONFIG
+    try:
+        config = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise UsageError(f"{path} is not a JSON object")
+    return config
+
+
+def fields_that_matter(config: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in config.items() if _matters(name, value)}
+    if fields.get("use_qalora"):
+        fields["qalora_group_size"] = config.get("qalora_group_size")
+    for name in _UNORDERED:
+        if isinstance(fields.get(name), list):
+            fields[name] = sorted(fields[name], key=str)
+    for name in _FIRST_MATCH_WINS:
+        if isinstance(fields.get(name), Mapping):
+            fields[name] = list(fields[name].items())
+    return fields
+
+
+def _matters(name: str, value: Any) -> bool:
+    # `layers_to_transform: 0` is set, though Python takes it for false.
+    if name in _NO_BEARING or any(same_value(value, unset) for unset in _UNSET):
+        return False
+    if name == "init_lora_weights":
+        return value not in _INITS_THAT_LEAVE_THE_BASE
+    return (name, value) != ("bias", "none")

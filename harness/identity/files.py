@@ -1,0 +1,63 @@
+"""Listing, hashing and atomically writing files."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.errors import UsageError
+
+_LITTER = frozenset({"__pycache__", ".DS_Store"})
+
+
+def digest_file(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file")
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> UsageError:
+    if path.is_symlink() and not path.exists():
+        return UsageError(f"{path} is a dangling link to {path.readlink()}")
+    return UsageError(f"cannot read {path}: {error.strerror}")
+
+
+def list_files(path: Path) -> list[Path]:
+    """The file itself, or every file below the folder, in a fixed order. Links are followed."""
+    if not path.is_dir():
+        return [path]
+    return [Path(name) for name in sorted(walk_files(str(path)))]
+
+
+def walk_files(folder: str, parents: tuple[int, ...] = ()) -> Iterator[str]:
+    inode = os.stat(folder).st_ino  # noqa: PTH116 - strings keep a walk of torch fast
+    if inode in parents:
+        raise UsageError(f"{folder} is a link to a folder that contains it")
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name in _LITTER:
+                continue
+            if entry.is_dir():
+                yield from walk_files(entry.path, (*parents, inode))
+            else:
+                yield entry.path
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+    """After a crash or a full disk, `path` holds either all of the content or what it held."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

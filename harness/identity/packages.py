@@ -1,0 +1,58 @@
+"""Installed packages by version and content: people patch fla in place."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from harness.identity.cache import remembered
+from harness.identity.canonical import digest_value
+from harness.identity.files import digest_file, walk_files
+
+MODEL_PACKAGES = ("numpy", "peft", "safetensors", "tokenizers", "torch", "transformers")
+KERNEL_PACKAGES = ("causal_conv1d", "fla", "flash_attn", "flash_qla", "tilelang", "triton")
+DISTRIBUTIONS = {"fla": ("fla-core", "flash-linear-attention")}
+"""Where a package's distribution is not named as it is imported."""
+
+
+def describe_packages(names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """Those of the packages that are installed, found without importing them."""
+    return {
+        name: {"version": package_version(name), "sha256": digest_package(locations)}
+        for name in sorted(names)
+        if (locations := package_locations(name))
+    }
+
+
+def package_locations(name: str) -> list[str]:
+    spec = find_spec(name)
+    if spec is None:
+        return []
+    return list(spec.submodule_search_locations or filter(None, [spec.origin]))
+
+
+def package_version(name: str) -> str:
+    for distribution in DISTRIBUTIONS.get(name, (name,)):
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return "unknown"
+
+
+def digest_package(locations: Sequence[str]) -> str:
+    files: dict[str, str] = {}
+    # Where a package spans folders, the first one wins an import.
+    for location in reversed(locations):
+        if Path(location).is_dir():
+            files |= {file[len(location) + 1 :]: file for file in walk_files(location)}
+        else:
+            files[Path(location).name] = location
+
+    def read_all() -> str:
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(digest_file, map(Path, files.values()))
+            return digest_value(dict(zip(files, digests, strict=True)))
+
+    return remembered(f"package {list(locations)}", sorted(files.values()), read_all)

@@ -1,0 +1,58 @@
+"""Scores from predictions. Evaluation and `harness verify` share this arithmetic."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.errors import UsageError
+
+Z_95 = 1.959963984540054
+# Enough to tell any two counts apart, and short enough to read in a pull request.
+DECIMALS = 6
+
+Prediction = Mapping[str, Any]
+"""One row: `{"id": ..., "label": {head: text or None}, "predicted": {...}, "base": {...}}`."""
+
+
+def wilson_interval(correct: int, rows: int) -> tuple[float, float]:
+    """The 95% Wilson score interval, which stays honest near 0% and 100%."""
+    share, spread = correct / rows, Z_95 * Z_95 / rows
+    centre = (share + spread / 2) / (1 + spread)
+    half = Z_95 * math.sqrt(share * (1 - share) / rows + spread / (4 * rows)) / (1 + spread)
+    return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def macro_f1(labels: Sequence[str], predicted: Sequence[str]) -> float:
+    """The mean F1 of every class that occurs as a label or as a prediction."""
+    hits = Counter(label for label, guess in zip(labels, predicted, strict=True) if label == guess)
+    mentions = Counter(labels) + Counter(predicted)
+    return math.fsum(2 * hits[name] / count for name, count in mentions.items()) / len(mentions)
+
+
+def score_head(
+    predictions: Sequence[Prediction], head: str, majority_label: str | None = None
+) -> dict[str, Any]:
+    """Score the rows that have a label for this head."""
+    rows = [row for row in predictions if row["label"][head] is not None]
+    if not rows:
+        raise UsageError(f"no row to score has a label for the head {head!r}")
+    labels = [row["label"][head] for row in rows]
+
+    def count_correct(column: str) -> int:
+        return sum(row[column][head] == row["label"][head] for row in rows)
+
+    correct = count_correct("predicted")
+    score: dict[str, Any] = {
+        "rows": len(rows),
+        "correct": correct,
+        "accuracy": round(correct / len(rows), DECIMALS),
+        "interval": [round(end, DECIMALS) for end in wilson_interval(correct, len(rows))],
+        "macro_f1": round(macro_f1(labels, [row["predicted"][head] for row in rows]), DECIMALS),
+    }
+    if all("base" in row for row in rows):
+        score["base_accuracy"] = round(count_correct("base") / len(rows), DECIMALS)
+    if majority_label is not None:
+        score["majority_label"] = majority_label
+        score["majority_accuracy"] = round(labels.count(majority_label) / len(rows), DECIMALS)
+    return score

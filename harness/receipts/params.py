@@ -1,0 +1,109 @@
+"""Params as DVC reads them: YAML 1.2, selected by the keys that a stage declares."""
+
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from harness.errors import UsageError
+from harness.identity.files import unreadable
+
+PARAMS_FILE = "params.yaml"
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML, JSON or TOML file that holds keys."""
+    try:
+        content = path.read_bytes()
+        if path.suffix == ".json":
+            values = json.loads(content)
+        elif path.suffix == ".toml":
+            values = tomllib.loads(content.decode("utf-8-sig"))
+        else:
+            values = _yaml_reader().load(content)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1
+        raise UsageError(f"{path.name}, line {line}: {_one_line(error.problem)}") from error
+    except (YAMLError, ValueError) as error:
+        raise UsageError(f"cannot read {path.name}: {_one_line(error)}") from error
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{path.name} must hold keys and values")
+    return values or {}
+
+
+def select_params(root: Path, names: Iterable[str]) -> dict[str, Any]:
+    """The value of each name that is present.
+
+    A name is a dotted key of params.yaml, `FILE:KEY` for another file, or `FILE:` for all of one.
+    """
+    files: dict[str, dict[str, Any]] = {}
+    selected = {}
+    for name in names:
+        file, _, key = name.rpartition(":")
+        file = file or PARAMS_FILE
+        if file not in files:
+            files[file] = read_mapping(root / file) if (root / file).exists() else {}
+        try:
+            selected[name] = _look_up(files[file], key)
+        except LookupError:
+            continue
+    return selected
+
+
+def nest(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Selected params in the shape of their files, ready to be typed."""
+    nested: dict[str, Any] = {}
+    for name, value in params.items():
+        key = name.rpartition(":")[2]
+        if not key:
+            nested |= value
+            continue
+        *sections, last = key.split(".")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[last] = value
+    return nested
+
+
+def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested sections as `{dotted key: value}`."""
+    if not isinstance(value, Mapping) or not value:
+        return {prefix: value} if prefix else {}
+    joint = "." if prefix and not prefix.endswith(":") else ""
+    return {
+        name: leaf
+        for key, item in value.items()
+        for name, leaf in flatten(item, f"{prefix}{joint}{key}").items()
+    }
+
+
+def _look_up(value: Any, key: str) -> Any:
+    for part in key.split(".") if key else ():
+        if isinstance(value, list) and part.isdigit():
+            value = value[int(part)]
+        elif isinstance(value, dict):
+            value = value[part]
+        else:
+            raise KeyError(key)
+    return value
+
+
+def _yaml_reader() -> YAML:
+    reader = YAML(typ="safe", pure=True)
+    # JSON has no dates, so one stays the text that it was written as.
+    constructors = reader.constructor.yaml_constructors
+    reader.constructor.yaml_constructors = constructors | {
+        "tag:yaml.org,2002:timestamp": constructors["tag:yaml.org,2002:str"]
+    }
+    return reader
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())

@@ -1,0 +1,37 @@
+"""Fingerprints that make DVC rerun on a change outside the project."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from harness.config import Params, structure
+from harness.identity.files import write_atomically
+from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
+from harness.identity.runtime import measure_runtime
+from harness.receipts.imports import belongs_to
+from harness.receipts.params import PARAMS_FILE, read_mapping
+from harness.receipts.project import FINGERPRINTS, Project
+
+
+def write_fingerprints(project: Project) -> None:
+    """All params are checked here, before DVC deletes the outputs of any later stage."""
+    params = read_params(project)
+    own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
+    fingerprints: dict[str, Any] = {
+        "runtime": measure_runtime(params.runtime, (*MODEL_PACKAGES, *own)),
+        # Apart, so that a new fla does not rebuild the data and the model.
+        "kernels": describe_packages(KERNEL_PACKAGES),
+    }
+    for name, fingerprint in fingerprints.items():
+        content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
+        write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())
+
+
+def read_params(project: Project) -> Params:
+    """The typed sections, leaving out those that only a stage of the user's own reads."""
+    declared = {key.split(".")[0] for stage in project.stages.values() for key in stage.params}
+    theirs = declared - attrs.fields_dict(Params).keys()
+    values = read_mapping(project.root / PARAMS_FILE)
+    return structure({key: value for key, value in values.items() if key not in theirs}, Params)

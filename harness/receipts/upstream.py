@@ -1,0 +1,57 @@
+"""A stage starts only on upstream receipts that passed and still hold."""
+
+from collections.abc import Iterable
+
+from harness.errors import CannotTell, HarnessError
+from harness.identity.artifacts import identify_cached
+from harness.receipts.checks import Finding, check_receipt
+from harness.receipts.codec import read_receipt
+from harness.receipts.project import Project, receipt_name
+from harness.receipts.receipt import Receipt
+
+_REASONS = {
+    "failed": "its verdict is fail",
+    "upstream": "it does not cite the present receipt of {name}",
+    "param": "the param {name} has changed since it ran",
+    "source": "the source {name} has changed since it ran",
+    "artifact": "{name} is not the file that it recorded",
+    "absent": "{name} is absent",
+}
+
+
+def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Receipt]:
+    """Check every ancestor, for DVC goes on past a failed gate that is not a direct dep."""
+    stages = list(stages)
+    ancestors: dict[str, Receipt] = {}
+    waiting = list(stages)
+    while waiting:
+        name = waiting.pop(0)
+        if name in ancestors:
+            continue
+        if not project.receipt_path(name).exists():
+            raise HarnessError(f"refused: {receipt_name(name)} is missing; run `dvc repro {name}`")
+        ancestors[name] = receipt = read_receipt(project.receipt_path(name))
+        if receipt.stage != name:
+            raise HarnessError(f"refused: {receipt_name(name)} is a receipt of {receipt.stage}")
+        waiting += receipt.inputs.upstream
+    findings = [
+        finding
+        for receipt in ancestors.values()
+        for finding in check_receipt(
+            project, receipt, ancestors, lambda path: identify_cached(path)["sha256"]
+        )
+    ]
+    if findings:
+        raise _refusal(findings)
+    return {name: ancestors[name] for name in stages}
+
+
+def _refusal(findings: list[Finding]) -> HarnessError:
+    first = min(findings, key=lambda finding: (finding.kind != "failed", finding.kind == "absent"))
+    reason = _REASONS[first.kind].format(name=first.name)
+    more = f" (and {len(findings) - 1} more: see `harness verify`)" if len(findings) > 1 else ""
+    remedy = (
+        "`dvc pull` or `dvc repro`" if first.kind == "absent" else f"`dvc repro -f {first.stage}`"
+    )
+    error = CannotTell if first.kind == "absent" else HarnessError
+    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; run {remedy}")
