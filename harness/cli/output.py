@@ -1,0 +1,62 @@
+"""How every command ends: text or one JSON object, and an exit code."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from harness.errors import HarnessError
+from harness.identity.canonical import jsonable
+from harness.receipts.finding import Finding
+
+STATUS = {0: "pass", 1: "fail", 2: "error", 3: "unknown"}
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def finish(
+    lines: Iterable[str],
+    findings: Iterable[Finding] = (),
+    *,
+    exit_code: int = 0,
+    as_json: bool = False,
+    **extra: Any,
+) -> NoReturn:
+    """Print `lines`, or `{"status", "findings", **extra}`, and exit.
+
+    A command may also raise a `HarnessError`, which `main` prints in either form.
+    """
+    if as_json:
+        _print_json(exit_code, findings, extra)
+    else:
+        say(lines)
+    raise typer.Exit(exit_code)
+
+
+def say(lines: Iterable[str]) -> None:
+    """Each item stays one line, whatever it holds."""
+    text = "".join(f"{printable(line)}\n" for line in lines)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+
+def report_error(error: HarnessError, *, as_json: bool) -> int:
+    if as_json:
+        finding = Finding("error", "", type(error).__name__, found=str(error))
+        _print_json(error.exit_code, [finding], {})
+    print("harness:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+    return error.exit_code
+
+
+def printable(text: str) -> str:
+    """Names come from untrusted files, and a control character would drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _print_json(exit_code: int, findings: Iterable[Finding], extra: dict[str, Any]) -> None:
+    report = {"status": STATUS[exit_code], "findings": [item.as_json() for item in findings]}
+    print(json.dumps(jsonable(report | extra), indent=2))
