@@ -36,6 +36,8 @@ stages:
       - harness/errors.py
       - harness/identity
       - harness/receipts
+      - harness/kernels/__init__.py
+      - harness/kernels/qwen.py
       - harness/models/__init__.py
       - harness/models/determinism.py
       - harness/models/tiny.py

@@ -14,6 +14,8 @@ from harness.errors import UsageError
 
 T = TypeVar("T")
 
+TINY_VOCABULARY = 2048
+
 Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16"]
 Backend = Literal["torch", "fla"]

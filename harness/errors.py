@@ -27,6 +27,10 @@ class NotRun(CannotTell):
     """A kernel that was asked for is not installed, or cannot run on this device."""
 
 
+class KernelDidNotRun(HarnessError):
+    """A back end was named, but something else computed the result."""
+
+
 class AdapterRefused(HarnessError):
     """An adapter does not fit its base exactly."""
 

@@ -1,0 +1,1 @@
+"""Examples, their tokens, and batches of them."""

@@ -1,0 +1,1 @@
+"""The parity and repeat gates."""

@@ -1,0 +1,92 @@
+"""What a built-in gate consists of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from attrs import field, frozen
+from torch import Tensor
+
+from harness.config import Runtime
+from harness.gates.execution import Function, Inputs
+from harness.gates.report import Report
+from harness.models.tiny import Shapes
+
+_DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@frozen
+class Bench:
+    """What all the gates of one run have in common."""
+
+    runtime: Runtime
+    shapes: Shapes
+    seed: int = 0
+    tiny: Path | None = None
+    """The model gates' weights; without it they are drawn from the seed."""
+
+
+@frozen
+class Variant:
+    """One back end at one precision."""
+
+    bench: Bench
+    backend: str
+    precision: str
+
+    @property
+    def device(self) -> str:
+        return self.bench.runtime.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The type of decays and states, which stay in FP32 beside BF16 activations."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def put(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
+        """Inputs are drawn on the CPU, from torch's generator, which each case starts seeded."""
+        return tensor.to(self.device, self.wide if wide else self.dtype)
+
+
+@frozen
+class Workload:
+    """A function to repeat, forward and backward."""
+
+    function: Function
+    inputs: Inputs
+    outputs: tuple[str, ...] = ()
+    backward: bool = True
+
+
+ParityCases = Mapping[str, Callable[[Variant], Report]]
+RepeatCases = Mapping[str, Callable[[Variant], Workload]]
+
+
+def _no_cases(_: Variant) -> dict[str, Function]:
+    return {}
+
+
+@frozen
+class Gate:
+    name: str
+    variants: Callable[[str, Sequence[str]], list[tuple[str, str]]]
+    """From the device and `kernels.backends`, each (back end, precision) to run."""
+    parity: Callable[[Variant], ParityCases] = _no_cases
+    repeat: Callable[[Variant], RepeatCases] = _no_cases
+    triton: Mapping[str, tuple[str, ...]] = field(factory=dict)
+    """For each back end that is written in Triton, parts of the names of kernels that every case
+    must launch. Such a back end runs with pinned configs, and on a CPU in the interpreter."""
+
+
+def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """Both precisions, but for fla on a CPU: Triton's interpreter gets BF16 wrong."""
+    return [
+        (backend, precision)
+        for backend in backends
+        for precision in ("fp32", "bf16")
+        if (device, backend, precision) != ("cpu", "fla", "bf16")
+    ]

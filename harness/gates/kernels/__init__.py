@@ -1,0 +1,7 @@
+"""One file a kernel. To add one, write its `Gate`, list it here, and name it in `config.Kernel`."""
+
+from harness.gates.kernels import attention, conv, gdn, kda, mamba3
+
+KERNEL_GATES = {
+    gate.name: gate for gate in (gdn.GATE, conv.GATE, attention.GATE, kda.GATE, mamba3.GATE)
+}

@@ -1,0 +1,135 @@
+"""Grouped-query flash attention: alone against float64, and in a decoder against composed."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from harness.gates.execution import Layout, relayout
+from harness.gates.gate import Gate, ParityCases, Variant, Workload
+from harness.gates.kernels import decoder
+from harness.gates.parity import check_parity
+from harness.gates.repeat import bit_difference, observe
+from harness.gates.report import Figure, Report
+from harness.kernels import backends, references
+
+_AXES = dict.fromkeys(("q", "k", "v", "output"), "bht.")
+
+
+def _variants(device: str, _wanted: Sequence[str]) -> list[tuple[str, str]]:
+    # Flash attention refuses FP32 on CUDA, where the model then uses the composed form.
+    composed = [("composed", "fp32")] if device == "cuda" else []
+    return [("flash", "fp32"), ("flash", "bf16"), *composed]
+
+
+def _cases(variant: Variant) -> ParityCases:
+    alone = {
+        "length-1": partial(_check_alone, length=1),
+        "under-tile": partial(_check_alone, length=40),
+        "on-boundary": partial(_check_alone, length=128),
+        "past-boundary": partial(_check_alone, length=150),
+        "sharp-scores": partial(_check_alone, length=70, sharpness=4.0),
+        "non-contiguous": partial(_check_alone, length=70, layout="sliced"),
+    }
+    if variant.backend != "flash":
+        return alone
+    return {
+        "decoder-40": partial(_check_decoder, length=40),
+        "decoder-150": partial(_check_decoder, length=150),
+        "one-head-a-group": _check_against_multi_head,
+        **alone,
+    }
+
+
+def _draw(variant: Variant, length: int, sharpness: float = 1.0) -> dict[str, Tensor]:
+    shapes = variant.bench.shapes
+    # It takes two groups to show a head in the wrong one.
+    groups = max(shapes.num_key_value_heads, 2)
+    heads = groups * shapes.num_attention_heads // shapes.num_key_value_heads
+    return {
+        "q": variant.put(sharpness * torch.randn(2, heads, length, shapes.head_dim)),
+        "k": variant.put(torch.randn(2, groups, length, shapes.head_dim)),
+        "v": variant.put(torch.randn(2, groups, length, shapes.head_dim)),
+    }
+
+
+def _check_alone(
+    variant: Variant, length: int, sharpness: float = 1.0, layout: Layout = "dense"
+) -> Report:
+    inputs = _draw(variant, length, sharpness)
+    return check_parity(
+        backends.attention(variant.backend),
+        references.causal_attention,
+        {name: relayout(tensor, layout) for name, tensor in inputs.items()},
+        baseline=backends.composed_attention if variant.backend == "flash" else None,
+        axes=_AXES,
+        gradient_layouts=[layout],
+        # The softmax of one score is 1, whatever the query and the key.
+        zero=("dq", "dk") if length == 1 else (),
+    )
+
+
+def _check_decoder(variant: Variant, length: int) -> Report:
+    model = decoder.Decoder().to(variant.device, variant.dtype)
+    tokens = torch.randint(decoder.VOCABULARY, (2, length + 1)).to(variant.device)
+    found = model.logits_loss_and_gradients(tokens, backends.flash_attention)
+    expected = model.logits_loss_and_gradients(tokens, backends.composed_attention)
+    judge = _fp32_figures if variant.precision == "fp32" else _bf16_figures
+    figures = [
+        figure for name in expected for figure in judge(name, found[name].double(), expected[name])
+    ]
+    for name, gradient in found.items():
+        if name.endswith(("k_proj.weight", "v_proj.weight")):
+            extra = abs(len(gradient) - decoder.KV_HEADS * decoder.HEAD_SIZE)
+            figures.append(Figure(name, "rows beyond the KV heads' width", extra, 0))
+    return Report(figures)
+
+
+def _element_errors(found: Tensor, expected: Tensor, floor: float) -> Tensor:
+    errors = (found - expected).abs() / expected.double().abs().clamp(min=floor)
+    return errors.flatten() if expected.any() else torch.tensor([torch.nan])
+
+
+def _fp32_figures(name: str, found: Tensor, expected: Tensor) -> Iterator[Figure]:
+    floor, bound = (1e-4, 1e-3) if name in ("logits", "loss") else (1e-3, 2e-2)
+    yield Figure(name, "worst element", float(_element_errors(found, expected, floor).max()), bound)
+
+
+def _bf16_figures(name: str, found: Tensor, expected: Tensor) -> Iterator[Figure]:
+    if name == "loss":
+        yield Figure(name, "error", float(_element_errors(found, expected, 1e-4).max()), 2e-2)
+    elif name == "logits":
+        errors = _element_errors(found, expected, 1.0).cpu()
+        yield Figure(name, "mean error", float(errors.mean()), 1e-2)
+        yield Figure(name, "99th percentile", float(errors.quantile(0.99)), 5e-2)
+    else:
+        error = (found - expected).abs().mean() / expected.abs().max()
+        yield Figure(name, "mean error over the largest value", float(error), 3e-2)
+
+
+def _check_against_multi_head(variant: Variant) -> Report:
+    """With one query head a group, grouping must change nothing."""
+
+    def multi_head(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    shape = (2, decoder.HEADS, 150, decoder.HEAD_SIZE)
+    inputs = {name: variant.put(torch.randn(shape)) for name in "qkv"}
+    grouped, plain = (
+        observe(function, inputs, True, ()).tensors
+        for function in (backends.flash_attention, multi_head)
+    )
+    return Report(
+        bit_difference(name, grouped[name], plain[name], "multi-head attention") for name in plain
+    )
+
+
+def _workload(variant: Variant) -> Workload:
+    length = 1000 if variant.device == "cuda" else 150
+    return Workload(backends.attention(variant.backend), _draw(variant, length))
+
+
+GATE = Gate("attention", _variants, parity=_cases, repeat=lambda _: {"past-boundary": _workload})

@@ -1,0 +1,138 @@
+"""Does a kernel compute what its reference does, forward and backward?"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import torch
+from attrs import evolve, frozen
+from torch import Tensor
+
+from harness.errors import UsageError
+from harness.gates.execution import (
+    Function,
+    Inputs,
+    Layout,
+    Tensors,
+    floating,
+    fresh_memory_as_nan,
+    run_function,
+)
+from harness.gates.report import Figure, Report, fault
+from harness.gates.tiles import tiling, worst_tile
+
+
+@frozen
+class Limits:
+    """A bound is MULTIPLE times the error of plain PyTorch, kept between these."""
+
+    floor: float
+    ceiling: float
+
+
+MULTIPLE = 4
+LIMITS = {
+    torch.float64: Limits(1e-10, 1e-10),
+    torch.float32: Limits(1e-5, 5e-4),
+    torch.float16: Limits(2e-3, 1e-2),
+    torch.bfloat16: Limits(1.5e-2, 8e-2),
+}
+
+
+def check_parity(
+    kernel: Function,
+    reference: Function,
+    inputs: Inputs,
+    *,
+    baseline: Function | None = None,
+    axes: Mapping[str, str] | None = None,
+    chunk: int = 64,
+    outputs: Sequence[str] = (),
+    backward: bool = True,
+    gradient_layouts: Sequence[Layout] = ("dense", "sliced", "transposed"),
+    zero: Collection[str] = (),
+) -> Report:
+    """Compare every output and gradient with the reference in float64, or raise `GateFailed`.
+
+    Both functions take `inputs` as keywords. docs/gates.md describes the options.
+    """
+    if kernel is reference or kernel is baseline:
+        raise UsageError("the kernel is its own reference or baseline, so it could never fail")
+    dtype = _narrowest_type(inputs)
+
+    def run(function: Function, dtype: torch.dtype | None, layout: Layout = "dense") -> Tensors:
+        names = tuple(outputs)
+        return run_function(
+            function, inputs, backward=backward, layout=layout, dtype=dtype, names=names
+        )
+
+    expected = run(reference, torch.float64)
+    # A recurrence that rounds to 16 bits at every step would excuse almost any kernel.
+    wide = torch.promote_types(dtype, torch.float32)
+    plain = run(baseline, None) if baseline else run(reference, wide)
+    judge = _Judge(expected, plain, LIMITS[dtype], axes or {}, chunk, zero)
+    figures = []
+    for layout in gradient_layouts if backward else ("dense",):
+        with fresh_memory_as_nan():
+            found = run(kernel, None, layout)
+        for figure in judge.figures(found):
+            is_gradient = figure.tensor.startswith("d") and figure.tensor[1:] in inputs
+            if layout != "dense" and is_gradient and not figure.detail:
+                figure = evolve(figure, detail=f"{layout}, non-contiguous output gradient")
+            if figure not in figures:
+                figures.append(figure)
+    return Report(figures).required()
+
+
+@frozen
+class _Judge:
+    expected: Tensors
+    plain: Tensors
+    limits: Limits
+    axes: Mapping[str, str]
+    chunk: int
+    zero: Collection[str]
+
+    def figures(self, found: Tensors) -> Iterator[Figure]:
+        for name in self.expected | found:
+            expected, tensor = self.expected.get(name), found.get(name)
+            if expected is None and name in self.zero and tensor is not None:
+                expected = torch.zeros_like(tensor)
+            if tensor is None and name in self.zero:
+                continue
+            if expected is None:
+                yield fault(name, "the reference gives none, so it cannot be checked")
+            elif tensor is None:
+                yield fault(name, "the kernel gives none")
+            elif tensor.shape != expected.shape:
+                yield fault(name, f"shape {tuple(tensor.shape)}, not {tuple(expected.shape)}")
+            else:
+                yield self._measure(name, tensor, expected.double().to(tensor.device))
+
+    def _measure(self, name: str, found: Tensor, expected: Tensor) -> Figure:
+        if not expected.isfinite().all():
+            return fault(name, "the reference is not finite")
+        if expected.numel() == 0 or (name not in self.zero and not expected.any()):
+            return fault(name, "the reference is empty or all zero, which would prove nothing")
+        scale = float(expected.square().mean().sqrt())
+        if name in self.zero:
+            if scale > self.limits.floor:
+                return fault(name, "it is declared zero, but the reference is not")
+            scale = 1.0
+        found, expected = torch.atleast_1d(found), torch.atleast_1d(expected)
+        axes = self.axes.get(name) or (self.axes.get(name[1:]) if name.startswith("d") else None)
+        tiles = tiling(expected.shape, axes, self.chunk)
+        error, where = worst_tile(found, expected, tiles, scale)
+        bound, plain = self.limits.floor, self.plain.get(name)
+        if plain is not None and name not in self.zero:
+            usual, _ = worst_tile(plain.to(found.device).view_as(found), expected, tiles, scale)
+            if usual < torch.inf:
+                bound = min(max(bound, MULTIPLE * usual), self.limits.ceiling)
+        return Figure(name, "relative error", error, bound, where)
+
+
+def _narrowest_type(inputs: Inputs) -> torch.dtype:
+    if not isinstance(inputs, Mapping):
+        raise UsageError("inputs must map argument names to tensors")
+    types = {tensor.dtype for tensor in floating(inputs).values()}
+    if not types or not types <= LIMITS.keys():
+        raise UsageError(f"the inputs need a tensor of, and no other float than, {list(LIMITS)}")
+    return max(types, key=lambda dtype: LIMITS[dtype].floor)

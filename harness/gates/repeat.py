@@ -1,0 +1,141 @@
+"""Does a function give the same bits again, here and in a fresh process?"""
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from attrs import frozen
+from joblib.externals.loky.process_executor import BrokenProcessPool
+from torch import Tensor
+
+from harness.errors import NotRun, UsageError
+from harness.gates.execution import Function, Inputs, run_function
+from harness.gates.report import Figure, Report, fault
+from harness.gates.tracing import Trace, first_parting, traced_modules
+from harness.gates.workers import fresh_processes, other_hash_seeds
+
+REPEATS = 3
+FRESH = "a fresh process"
+_SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@frozen
+class Observation:
+    """All that one run gave, on the CPU."""
+
+    tensors: dict[str, Tensor]
+    trace: Trace
+
+
+def check_repeat(
+    function: Function, inputs: Inputs, *, backward: bool = True, outputs: Sequence[str] = ()
+) -> Report:
+    """Run four times here and once in a fresh process; raise `GateFailed` unless all bits agree.
+
+    The fresh process gets torch's numeric settings as they are here, and another PYTHONHASHSEED.
+    Nothing is seeded: a function that draws random numbers must seed itself.
+    """
+    if not isinstance(inputs, Mapping):
+        raise UsageError("inputs must map argument names to tensors")
+    first, figures = repeat_here(function, inputs, backward, tuple(outputs))
+    with fresh_processes(1, other_hash_seeds()[0]) as pool:
+        task = pool.submit(_observe_with, _settings(), function, inputs, backward, tuple(outputs))
+        try:
+            fresh = task.result()
+        except (pickle.PicklingError, BrokenProcessPool) as error:
+            cause = str(error.__cause__ or error).strip("\n\"' ").splitlines()[-1]
+            raise NotRun(f"the function could not run in a fresh process: {cause}") from error
+    return Report([*figures, *compare_bits(first, fresh, FRESH)]).required()
+
+
+def repeat_here(
+    function: Function, inputs: Inputs, backward: bool, names: tuple[str, ...]
+) -> tuple[Observation, list[Figure]]:
+    first = observe(function, inputs, backward, names)
+    figures = list(_emptiness(first))
+    for number in range(1, REPEATS + 1):
+        again = observe(function, inputs, backward, names)
+        figures += compare_bits(first, again, f"repeat {number}")
+    return first, figures
+
+
+def observe(
+    function: Function, inputs: Inputs, backward: bool, names: tuple[str, ...]
+) -> Observation:
+    with traced_modules() as trace:
+        tensors = run_function(function, inputs, backward=backward, names=names)
+    # Copied, since a function may hand back one buffer that it writes over at every call.
+    copies = {name: x.to("cpu", copy=True) for name, x in tensors.items() if x is not None}
+    return Observation(copies, trace)
+
+
+def compare_bits(first: Observation, second: Observation, run: str) -> Iterator[Figure]:
+    if module := first_parting(first.trace, second.trace):
+        yield fault("modules", f"in {run}, the runs first part at {module}")
+    for name in first.tensors | second.tensors:
+        one, other = first.tensors.get(name), second.tensors.get(name)
+        if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+            yield fault(name, f"in {run} it is missing, or has another shape or type")
+        else:
+            yield bit_difference(name, one, other, run)
+
+
+def bit_difference(name: str, one: Tensor, other: Tensor, run: str) -> Figure:
+    """By bytes, so that -0.0 is not 0.0."""
+    integer = _SAME_WIDTH_INTEGER[one.element_size()]
+    bits, other_bits = (x.flatten().contiguous().view(integer) for x in (one, other))
+    differs = bits != other_bits
+    detail = run
+    if differs.any():
+        steps = [_ordinal(x[differs], one.is_floating_point()) for x in (bits, other_bits)]
+        same_sign = (steps[0] < 0) == (steps[1] < 0)
+        # Across zero, the distance between two float64 values may not fit an integer.
+        gaps = torch.where(
+            same_sign, (steps[0] - steps[1]).double(), steps[0].double() - steps[1].double()
+        )
+        detail = f"of {one.numel()}, by up to {gaps.abs().max():.0f} ULP, in {run}"
+    return Figure(name, "differing elements", int(differs.sum()), 0, detail=detail)
+
+
+def _ordinal(bits: Tensor, is_float: bool) -> Tensor:
+    """Neighbouring floats get neighbouring integers."""
+    magnitude = (bits & torch.iinfo(bits.dtype).max).long()
+    return torch.where(bits < 0, -magnitude, magnitude) if is_float else bits.long()
+
+
+def _emptiness(run: Observation) -> Iterator[Figure]:
+    for name, tensor in run.tensors.items():
+        if tensor.isnan().any():
+            yield fault(name, "it holds NaN, which repeats without meaning anything")
+    if not any(tensor.any() for tensor in run.tensors.values()):
+        yield fault("outputs", "there are none, or all are zero")
+
+
+def _settings() -> dict[str, Any]:
+    matmul = torch.backends.cuda.matmul
+    return {
+        "threads": torch.get_num_threads(),
+        "mode": torch.get_deterministic_debug_mode(),
+        "dtype": torch.get_default_dtype(),
+        "matmul": {
+            "fp32_precision": matmul.fp32_precision,
+            "allow_bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        },
+        "cudnn": {
+            name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic")
+        },
+        "conv": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+    }
+
+
+def _observe_with(settings: dict[str, Any], *arguments: Any) -> Observation:
+    torch.set_num_threads(settings["threads"])
+    torch.set_deterministic_debug_mode(settings["mode"])
+    torch.set_default_dtype(settings["dtype"])
+    for name, value in settings["matmul"].items():
+        setattr(torch.backends.cuda.matmul, name, value)
+    for name, value in settings["cudnn"].items():
+        setattr(torch.backends.cudnn, name, value)
+    torch.backends.cudnn.conv.fp32_precision = settings["conv"]  # type: ignore[attr-defined]
+    return observe(*arguments)

@@ -1,0 +1,45 @@
+"""A back end may be used only where the gates passed it: in that precision, on this runtime."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from harness.errors import HarnessError
+from harness.kernels.launches import Launches
+from harness.receipts.checks import differences
+from harness.receipts.params import flatten
+from harness.receipts.receipt import Receipt
+
+GATE_STAGES = ("parity", "repeat")
+
+
+def require_gated(
+    upstream: Mapping[str, Receipt],
+    runtime: Mapping[str, Any],
+    backends: Mapping[str, str],
+    precision: str,
+) -> None:
+    """`runtime` is measured after determinism is set; `backends` is by kernel."""
+    for stage in GATE_STAGES:
+        if stage not in upstream:
+            raise HarnessError(f"refused: add receipts/{stage}.json to this stage's deps")
+        receipt = upstream[stage]
+        changes = differences("runtime", stage, flatten(receipt.inputs.runtime), flatten(runtime))
+        if change := next(changes, None):
+            raise HarnessError(
+                f"refused: {stage} passed on another runtime, where {change.name} was "
+                f"{change.expected!r} and not {change.found!r}; run `dvc repro -f {stage}`"
+            )
+        for kernel, backend in backends.items():
+            if precision not in receipt.results["backends"].get(kernel, {}).get(backend, ()):
+                raise HarnessError(
+                    f"refused: {stage} did not gate the {backend} back end of {kernel} in "
+                    f"{precision}; see kernels.check and kernels.backends in params.yaml"
+                )
+
+
+def require_gated_launches(upstream: Mapping[str, Receipt], launches: Launches) -> None:
+    """Afterwards: every autotuned kernel ran with a launch config that parity checked."""
+    gated = upstream["parity"].results["launch_configs"]
+    for kernel, configs in launches.sorted_configs().items():
+        if unchecked := [config for config in configs if config not in gated.get(kernel, ())]:
+            raise HarnessError(f"{kernel} ran with {unchecked[0]}, which parity never checked")

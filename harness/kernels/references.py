@@ -1,0 +1,146 @@
+"""Slow, step-by-step statements of each kernel, for float64. They share no code with any kernel."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+_NORM_EPSILON = 1e-6
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gated DeltaNet, with `g` as (B, T, H), and KDA, with `g` as (B, T, H, K)."""
+    heads, key_size, value_size = v.shape[2], k.shape[3], v.shape[3]
+    if A_log is not None and dt_bias is not None:
+        g = -A_log.exp()[:, None] * softplus(g + dt_bias.view(heads, key_size))
+    if g.ndim == 3:
+        g = g[..., None]
+    key_head = torch.arange(heads, device=v.device) // (heads // k.shape[2])
+    q, k = (x / (x.square().sum(-1, keepdim=True) + _NORM_EPSILON).sqrt() for x in (q, k))
+    q, k = q[:, :, key_head] / math.sqrt(key_size), k[:, :, key_head]
+
+    outputs, final_states = [], []
+    for index, (row, start, end) in enumerate(_sequences(v, cu_seqlens)):
+        state = v.new_zeros(heads, key_size, value_size)
+        if initial_state is not None:
+            state = initial_state[index]
+        steps = (x[row, start:end].unbind() for x in (q, k, v, g, beta))
+        for q_t, k_t, v_t, g_t, beta_t in zip(*steps, strict=True):
+            state = state * g_t.exp()[:, :, None]
+            correction = beta_t[:, None] * (v_t - torch.einsum("hk,hkv->hv", k_t, state))
+            state = state + k_t[:, :, None] * correction[:, None, :]
+            outputs.append(torch.einsum("hk,hkv->hv", q_t, state))
+        final_states.append(state)
+    return torch.stack(outputs).view(v.shape), torch.stack(final_states)
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """A depthwise conv with SiLU. The state is the window of the last inputs, (N, D, W)."""
+    outputs, final_states = [], []
+    for index, (row, start, end) in enumerate(_sequences(x, cu_seqlens)):
+        window = x.new_zeros(weight.shape) if initial_state is None else initial_state[index]
+        for x_t in x[row, start:end].unbind():
+            window = torch.cat([window[:, 1:], x_t[:, None]], dim=1)
+            total = (window * weight).sum(1)
+            outputs.append(silu(total if bias is None else total + bias))
+        final_states.append(window)
+    final_state = None if initial_state is None else torch.stack(final_states)
+    return torch.stack(outputs).view(x.shape), final_state
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One query position at a time, with (B, heads, T, size) and fewer heads for k and v."""
+    key_head = torch.arange(q.shape[1], device=q.device) // (q.shape[1] // k.shape[1])
+    k, v = k[:, key_head], v[:, key_head]
+    outputs = []
+    for t, q_t in enumerate(q.unbind(2)):
+        scores = torch.einsum("bhd,bhsd->bhs", q_t, k[:, :, : t + 1]) / math.sqrt(q.shape[3])
+        weights = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+        weights = weights / weights.sum(-1, keepdim=True)
+        outputs.append(torch.einsum("bhs,bhsd->bhd", weights, v[:, :, : t + 1]))
+    return torch.stack(outputs, dim=2)
+
+
+def mamba3(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bias: Tensor,
+    k_bias: Tensor,
+    mimo_v: Tensor,
+    mimo_o: Tensor,
+    angles: Tensor,
+    adt: Tensor,
+    dt: Tensor,
+    trap: Tensor,
+    z: Tensor | None = None,
+    mimo_z: Tensor | None = None,
+    D: Tensor | None = None,
+) -> Tensor:
+    """Mamba-3 MIMO, with the arguments of `harness.kernels.mamba3.forward`."""
+    batch, length, heads, value_size = v.shape
+    group = torch.arange(heads, device=v.device) // (heads // q.shape[3])
+    theta = torch.zeros_like(angles[:, 0])
+    state = previous = v.new_zeros(batch, heads, value_size, q.shape[4])
+    outputs = []
+    steps = [x.unbind(1) for x in (q, k, v, angles)] + [x.unbind(2) for x in (adt, dt, trap)]
+    gates = [None] * length if z is None else z.unbind(1)
+    for q_t, k_t, v_t, angles_t, adt_t, dt_t, trap_t, z_t in zip(*steps, gates, strict=True):
+        theta = theta + math.pi * angles_t.tanh() * dt_t[..., None]
+        queries = _rotate(q_t[:, :, group].transpose(1, 2) + q_bias, theta)
+        keys = _rotate(k_t[:, :, group].transpose(1, 2) + k_bias, theta)
+        values = v_t[:, :, None] * mimo_v
+        update = torch.einsum("bhrp,bhrn->bhpn", values, keys)
+        decay, step, mix = (x[..., None, None] for x in (adt_t.exp(), dt_t, trap_t.sigmoid()))
+        state = decay * (state + (1 - mix) * step * previous) + mix * step * update
+        previous = update
+        y = torch.einsum("bhpn,bhrn->bhrp", state, queries)
+        if D is not None:
+            y = y + D[:, None, None] * values
+        if z_t is not None and mimo_z is not None:
+            y = y * silu(z_t[:, :, None] * mimo_z)
+        outputs.append((mimo_o * y).sum(2))
+    return torch.stack(outputs, dim=1)
+
+
+def in_float64(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """For use inside a model: `(output, state)`, with the output in its first argument's type."""
+
+    def run(*arguments: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        output, state = reference(*(x.double() for x in (*arguments, bias) if x is not None))
+        return output.to(arguments[0].dtype), state
+
+    return run
+
+
+def _rotate(x: Tensor, theta: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)
+    cos, sin = theta.cos()[:, :, None], theta.sin()[:, :, None]
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+
+
+def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, int, int]]:
+    """The row, start and end of each sequence: one a row, or several packed into one row."""
+    if cu_seqlens is None:
+        return [(row, 0, x.shape[1]) for row in range(x.shape[0])]
+    return [(0, start, end) for start, end in pairwise(cu_seqlens.tolist())]

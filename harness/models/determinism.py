@@ -1,0 +1,40 @@
+"""One function sets all determinism."""
+
+import os
+import sys
+
+import torch
+
+from harness.config import Runtime
+from harness.errors import UsageError
+
+_CUDA_ENVIRONMENT = {
+    # cuBLAS may otherwise split a sum differently from one call to the next.
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    # "FP32" in Triton, and in fla's triangular solve, is TF32 unless these say otherwise.
+    "TRITON_F32_DEFAULT": "ieee",
+    "FLA_TRIL_PRECISION": "ieee",
+    # fla would swap its Triton kernels for those of whatever else is installed.
+    "FLA_DISABLE_BACKEND_DISPATCH": "1",
+}
+
+
+def set_determinism(runtime: Runtime, seed: int) -> None:
+    """The same bits across processes, on one runtime. Call it before any other work.
+
+    Triton's launch configs are pinned where kernels are bound. A variable that the user has set
+    is kept, and the receipt shows it.
+    """
+    if runtime.device == "cuda":
+        unset = {key: value for key, value in _CUDA_ENVIRONMENT.items() if key not in os.environ}
+        if unset and "fla" in sys.modules:
+            raise UsageError(f"fla was imported before {', '.join(unset)} could be set")
+        os.environ.update(unset)
+    torch.set_num_threads(runtime.threads)
+    # This also fills fresh memory with NaN, which shows a read of what nothing wrote.
+    torch.set_deterministic_debug_mode("error")
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.manual_seed(seed)

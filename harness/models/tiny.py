@@ -1,0 +1,142 @@
+"""Qwen3.5's text model cut to four layers, with the head sizes that its kernels depend on."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import asdict, evolve, fields_dict, frozen
+from safetensors.torch import save_file
+
+from harness.config import TINY_VOCABULARY
+from harness.errors import UsageError
+from harness.kernels.qwen import qwen_module
+
+# A LoRA weight lies upstream of each DeltaNet layer, so a wrong backward shows in a gradient.
+LAYER_TYPES = ("full_attention", "linear_attention", "linear_attention", "full_attention")
+_FULL_WIDTH, _REDUCED_WIDTH = 1024, 256
+
+
+@frozen
+class Shapes:
+    """Named as in a checkpoint's config.json."""
+
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    linear_num_key_heads: int
+    linear_num_value_heads: int
+    linear_key_head_dim: int
+    linear_value_head_dim: int
+    linear_conv_kernel_dim: int
+    hidden_size: int = _FULL_WIDTH
+
+    @property
+    def conv_channels(self) -> int:
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
+
+    def for_device(self, device: str) -> "Shapes":
+        """On a CPU the head counts shrink, keeping their ratios and the real head sizes."""
+        if device != "cpu":
+            return evolve(self, hidden_size=_FULL_WIDTH)
+        attention = math.gcd(self.num_attention_heads, self.num_key_value_heads)
+        linear = math.gcd(self.linear_num_key_heads, self.linear_num_value_heads)
+        return evolve(
+            self,
+            num_attention_heads=self.num_attention_heads // attention,
+            num_key_value_heads=self.num_key_value_heads // attention,
+            linear_num_key_heads=self.linear_num_key_heads // linear,
+            linear_num_value_heads=self.linear_num_value_heads // linear,
+            hidden_size=_REDUCED_WIDTH,
+        )
+
+
+PRESETS = {
+    "qwen3.5-9b": Shapes(16, 4, 256, 16, 32, 128, 128, 4),
+    "qwen3.5-0.8b": Shapes(8, 2, 256, 16, 16, 128, 128, 4),
+}
+
+
+def read_shapes(folder: Path) -> Shapes:
+    """From a checkpoint's config.json alone; a multimodal wrapper's text model counts."""
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+        text = config.get("text_config") or config
+        values = {name: text.get(name) for name in fields_dict(Shapes)}
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is not a model config: {error}") from error
+    if bad := [name for name, value in values.items() if type(value) is not int or value < 1]:
+        raise UsageError(
+            f"{path} is not a Qwen3.5-style config: it has no positive {', '.join(bad)}"
+        )
+    shapes = Shapes(**values)
+    if (
+        shapes.num_attention_heads % shapes.num_key_value_heads
+        or shapes.linear_num_value_heads % shapes.linear_num_key_heads
+    ):
+        raise UsageError(f"{path}: the heads do not divide evenly among the key heads")
+    return shapes
+
+
+def build_tiny(shapes: Shapes, seed: int) -> torch.nn.Module:
+    """Random weights from the seed, in BF16, drawn on the CPU whatever the device."""
+    qwen = qwen_module()
+    # transformers' own initialisation changes between its versions, so draw every weight here.
+    with torch.device("meta"):
+        model = qwen.Qwen3_5TextModel(qwen.Qwen3_5TextConfig(**tiny_config(shapes)))
+    generator = torch.Generator().manual_seed(seed)
+    weights = {
+        name: _draw(name, parameter.shape, generator).bfloat16()
+        for name, parameter in sorted(model.named_parameters())
+    }
+    model.load_state_dict(weights, assign=True)
+    model.rotary_emb = type(model.rotary_emb)(model.config)
+    return model
+
+
+def save_tiny(model: torch.nn.Module, shapes: Shapes, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    config = json.dumps(tiny_config(shapes), indent=2, sort_keys=True)
+    (folder / "config.json").write_text(config + "\n")
+    # safetensors orders several metadata keys at random, so write one.
+    save_file(model.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def tiny_config(shapes: Shapes) -> dict[str, Any]:
+    return asdict(shapes) | {
+        "architectures": ["Qwen3_5TextModel"],
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": TINY_VOCABULARY,
+        "intermediate_size": shapes.hidden_size,
+        "num_hidden_layers": len(LAYER_TYPES),
+        "layer_types": list(LAYER_TYPES),
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        },
+        "tie_word_embeddings": False,
+        "use_cache": False,
+    }
+
+
+def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+    uniform = torch.rand(shape, generator=generator)
+    if name.endswith("A_log"):
+        return (1 + 15 * uniform).log()
+    if name.endswith("dt_bias"):
+        # Steps from 0.001 to 0.1, as in Gated DeltaNet, so that state survives a chunk boundary.
+        return (0.001 * 100**uniform).expm1().log()
+    if name.endswith("conv1d.weight"):
+        return uniform - 0.5
+    if name.endswith("norm.weight"):
+        # The gated norm multiplies by its weight, and the others by one plus theirs.
+        return torch.full(shape, float("linear_attn" in name))
+    return 0.02 * torch.randn(shape, generator=generator)
