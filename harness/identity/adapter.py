@@ -1,17 +1,17 @@
 """The adapter digest: its weights, and the config fields that change the maths."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError
 from harness.identity.canonical import digest_value, same_value
-from harness.identity.files import unreadable
+from harness.identity.files import read_limited
+from harness.identity.strict_json import load_object
 from harness.identity.weights import digest_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MAX_CONFIG_BYTES = 16 << 20
 
 # Any other field counts once it is set, so one that a later PEFT adds cannot go unseen.
 _NO_BEARING = frozenset(
@@ -49,15 +49,7 @@ def adapter_digest(weights: str, config: Mapping[str, Any]) -> str:
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     path = folder / ADAPTER_CONFIG
-    try:
-        config = json.loads(path.read_bytes())
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise UsageError(f"{path} is not a JSON object")
-    return config
+    return load_object(read_limited(path, MAX_CONFIG_BYTES), path)
 
 
 def fields_that_matter(config: Mapping[str, Any]) -> dict[str, Any]:

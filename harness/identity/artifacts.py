@@ -1,12 +1,13 @@
 """All the digests that a file or a folder has."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, digest_adapter, is_adapter
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, list_files
-from harness.identity.weights import digest_weights, weight_files
+from harness.identity.weights import digest_weights, usable_cores, weight_files
 
 Digests = dict[str, str]
 """`sha256`, with `weights` for safetensors and `adapter` for a PEFT adapter."""
@@ -14,13 +15,16 @@ Digests = dict[str, str]
 
 def identify(path: Path) -> Digests:
     """Read the bytes. A folder's `sha256` is the digest of `{relative path: sha256}`."""
-    if path.is_dir():
-        files = {file.relative_to(path).as_posix(): digest_file(file) for file in list_files(path)}
-        digests = {"sha256": digest_value(files)}
-    else:
-        digests = {"sha256": digest_file(path)}
-    if path.suffix == ".safetensors" or any(path.glob("*.safetensors")):
-        digests["weights"] = digest_weights(path)
+    if not has_weights(path):
+        return {"sha256": digest_bytes(path)}
+    with ThreadPoolExecutor(1) as pool:
+        whole = pool.submit(digest_bytes, path)
+        digests = identify_tensors(path)
+        return {"sha256": whole.result()} | digests
+
+
+def identify_tensors(path: Path) -> Digests:
+    digests = {"weights": digest_weights(path)}
     if folder := _adapter_folder(path):
         digests["adapter"] = digest_adapter(folder)
     return digests
@@ -29,9 +33,22 @@ def identify(path: Path) -> Digests:
 def identify_cached(path: Path) -> Digests:
     """As `identify`, without reading again what has not been written since."""
     files = list_files(path)
-    if folder := _adapter_folder(path):
+    if has_weights(path) and (folder := _adapter_folder(path)):
         files += [folder / ADAPTER_CONFIG, *weight_files(folder)]
     return remembered(f"identify {path.absolute()}", map(str, files), lambda: identify(path))
+
+
+def digest_bytes(path: Path) -> str:
+    if not path.is_dir():
+        return digest_file(path)
+    files = list_files(path)
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        names = (file.relative_to(path).as_posix() for file in files)
+        return digest_value(dict(zip(names, pool.map(digest_file, files), strict=True)))
+
+
+def has_weights(path: Path) -> bool:
+    return any(path.glob("*.safetensors")) if path.is_dir() else path.suffix == ".safetensors"
 
 
 def _adapter_folder(path: Path) -> Path | None:

@@ -1,7 +1,9 @@
 """The digest of a value: SHA-256 over its RFC 8785 form."""
 
 import hashlib
+import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ import rfc8785
 from harness.errors import UsageError
 
 _FIRST_INEXACT_INTEGER = 2**53
+_FLOAT_OR_LONG = re.compile(r"-?\d+[.e][\d.e+-]+|-?\d{16,}|NaN|-?Infinity")
 
 
 def jsonable(value: Any) -> Any:
@@ -45,6 +48,29 @@ def digest_value(value: Any) -> str:
     return hashlib.sha256(canonical_bytes(value)).hexdigest()
 
 
+def digest_parsed(value: Any) -> str:
+    """`digest_value` for what `json.loads` gave, several times faster: an audit reads thousands.
+
+    For ASCII with no escapes, the json module writes RFC 8785 but for its spelling of numbers.
+    """
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
+    if "\\" in text:
+        return digest_value(value)
+    pieces = text.split('"')
+    pieces[::2] = _FLOAT_OR_LONG.sub(_respell, '"'.join(pieces[::2])).split('"')
+    return hashlib.sha256('"'.join(pieces).replace("\0", '"').encode()).hexdigest()
+
+
+def _respell(number: re.Match[str]) -> str:
+    text = number[0]
+    if "." in text and "e" not in text and not text.endswith(".0"):
+        return text
+    # A number that becomes a string must not add quotes to the text that is split on them.
+    return canonical_bytes(json.loads(text)).decode().replace('"', "\0")
+
+
 def same_value(first: Any, second: Any) -> bool:
     """Equality as JSON sees it; Python's `==` takes `true` for 1."""
+    if isinstance(first, str) and isinstance(second, str):
+        return first == second
     return canonical_bytes(first) == canonical_bytes(second)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +20,21 @@ def digest_file(path: Path) -> str:
         raise unreadable(path, error) from error
 
 
+def read_limited(path: Path, limit: int) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file")
+        require_size(path, path.stat().st_size, limit)
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def require_size(origin: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise UsageError(f"{origin} is too large: {size:,} bytes, over the limit of {limit:,}")
+
+
 def unreadable(path: Path, error: OSError) -> UsageError:
     if path.is_symlink() and not path.exists():
         return UsageError(f"{path} is a dangling link to {path.readlink()}")
@@ -34,8 +48,9 @@ def list_files(path: Path) -> list[Path]:
     return [Path(name) for name in sorted(walk_files(str(path)))]
 
 
-def walk_files(folder: str, parents: tuple[int, ...] = ()) -> Iterator[str]:
-    inode = os.stat(folder).st_ino  # noqa: PTH116 - strings keep a walk of torch fast
+def walk_files(folder: str, parents: tuple[tuple[int, int], ...] = ()) -> Iterator[str]:
+    stat = os.stat(folder)  # noqa: PTH116 - strings keep a walk of torch fast
+    inode = (stat.st_dev, stat.st_ino)
     if inode in parents:
         raise UsageError(f"{folder} is a link to a folder that contains it")
     with os.scandir(folder) as entries:
@@ -51,7 +66,7 @@ def walk_files(folder: str, parents: tuple[int, ...] = ()) -> Iterator[str]:
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     """After a crash or a full disk, `path` holds either all of the content or what it held."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with draft.open("wb") as stream:
             stream.write(content)

@@ -16,7 +16,8 @@ from harness.errors import UsageError
 from harness.identity.packages import describe_packages
 
 SECRET_NAME = re.compile(
-    r"(^|[^a-z])(token|secret|passw(or)?d|pwd|credentials?|auth|(api|access|private)?key)($|[^a-z])",
+    r"secret|passw(or)?d|passphrase|credential|(token|(api|access|private)key)($|[^a-z])"
+    r"|(^|[^a-z])(auth|authorization|key|pat|pass|pwd|cookie|sig|signature)($|[^a-z])",
     re.IGNORECASE,
 )
 _NUMERIC_VARIABLES = re.compile(

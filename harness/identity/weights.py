@@ -1,22 +1,28 @@
 """The weights digest: the same for any sharding, header order or metadata, and from memory."""
 
 import hashlib
-import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from safetensors import SafetensorError, safe_open
 
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.files import unreadable
+from harness.identity.files import require_size, unreadable
+from harness.identity.strict_json import load_object
 
+MAX_HEADER_BYTES = 32 << 20
 _BLOCK = 1 << 20
 _TORCH_DTYPES = {
     "bool": "BOOL",
     "uint8": "U8",
     "int8": "I8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
     "int16": "I16",
     "int32": "I32",
     "int64": "I64",
@@ -33,6 +39,28 @@ class TensorEntry(TypedDict):
     dtype: str
     shape: list[int]
     sha256: str
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    dtype: str
+    shape: list[int]
+    offset: int
+    size: int
+
+    def blocks(self, block: int = _BLOCK) -> Iterator[memoryview]:
+        """Its bytes, through one buffer: a block is valid until the next is asked for."""
+        buffer = memoryview(bytearray(min(block, self.size)))
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(self.offset)
+                for done in range(0, self.size, block):
+                    part = buffer[: self.size - done]
+                    if stream.readinto(part) != len(part):
+                        raise UsageError(f"{self.path} was cut short while it was read")
+                    yield part
+        except OSError as error:
+            raise unreadable(self.path, error) from error
 
 
 def digest_weights(path: Path) -> str:
@@ -73,33 +101,63 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def stored_tensors(files: Iterable[Path]) -> dict[str, TensorEntry]:
-    tensors: dict[str, TensorEntry] = {}
+    """Tensors are hashed on all cores, a block at a time."""
+    tensors = locate_tensors(files)
+    pool = ThreadPoolExecutor(usable_cores())
+    try:
+        # The largest go first, so that no core is left alone with one at the end.
+        order = sorted(tensors, key=lambda name: -tensors[name].size)
+        described = pool.map(_describe_stored, [tensors[name] for name in order])
+        entries = dict(zip(order, described, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return {name: entries[name] for name in tensors}
+
+
+def locate_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in files:
-        entries = _digest_each_tensor(path)
+        entries = _read_header(path)
         if repeated := sorted(entries.keys() & tensors.keys()):
-            raise UsageError(f"the tensor {repeated[0]} is in {path.name} and in another file")
+            other = tensors[repeated[0]].path.name
+            raise UsageError(f"the tensor {repeated[0]} is in both {other} and {path.name}")
         tensors |= entries
     return tensors
 
 
-def _digest_each_tensor(path: Path) -> dict[str, TensorEntry]:
-    entries: dict[str, TensorEntry] = {}
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
-        with path.open("rb") as stream, safe_open(path, "numpy"):  # safe_open checks the layout
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is not a regular file")
+        with path.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            if 8 + length > path.stat().st_size:
+                raise UsageError(f"{path} is not a whole safetensors file: it has no whole header")
+            require_size(f"the header of {path}", length, MAX_HEADER_BYTES)
+            header = load_object(stream.read(length), f"the header of {path}")
+        with safe_open(path, "numpy"):  # checks types, shapes and that the offsets tile the file
             header.pop("__metadata__", None)
-            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                start, end = entry["data_offsets"]
-                sha256 = hashlib.sha256()
-                for offset in range(start, end, _BLOCK):
-                    sha256.update(stream.read(min(_BLOCK, end - offset)))
-                entries[name] = {
-                    "dtype": entry["dtype"],
-                    "shape": entry["shape"],
-                    "sha256": sha256.hexdigest(),
-                }
     except OSError as error:
         raise unreadable(path, error) from error
     except SafetensorError as error:
         raise UsageError(f"{path} is not a whole safetensors file: {error}") from error
-    return entries
+    tensors = {}
+    for name, entry in header.items():
+        if not isinstance(entry, dict):
+            raise UsageError(f"the header of {path} does not describe {name} with an object")
+        start, end = entry["data_offsets"]
+        offset = 8 + length + start
+        tensors[name] = StoredTensor(path, entry["dtype"], entry["shape"], offset, end - start)
+    return tensors
+
+
+def _describe_stored(tensor: StoredTensor) -> TensorEntry:
+    sha256 = hashlib.sha256()
+    for block in tensor.blocks():
+        sha256.update(block)
+    return {"dtype": tensor.dtype, "shape": tensor.shape, "sha256": sha256.hexdigest()}

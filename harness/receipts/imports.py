@@ -22,9 +22,14 @@ def belongs_to(project: Project, file: Path) -> bool:
     )
 
 
-def require_declared_imports(project: Project, stage: str, covered: Collection[str]) -> None:
+def require_declared_imports(
+    project: Project, stage: str, covered: Collection[str], packages: Collection[str] = ()
+) -> None:
+    """`packages` are in the receipt's runtime by their content, wherever they lie."""
     undeclared = set()
     for module, file in _imported_files():
+        if module.partition(".")[0] in packages and _source_name(module, file) not in covered:
+            continue
         if belongs_to(project, file):
             if project.relative(file) not in covered:
                 undeclared.add(project.relative(file))
@@ -44,7 +49,10 @@ def require_declared_imports(project: Project, stage: str, covered: Collection[s
 def _imported_files() -> Iterator[tuple[str, Path]]:
     for name, module in list(sys.modules.items()):
         # Lazy modules answer any attribute, and torch.ops claims a file that does not exist.
-        file = getattr(module, "__dict__", {}).get("__file__")
+        names = getattr(module, "__dict__", {})
+        file = names.get("__file__")
+        if name in ("__main__", "__mp_main__"):
+            name = getattr(names.get("__spec__"), "name", name)
         if isinstance(file, str) and Path(file).is_file():
             yield name, Path(file).parent.resolve() / Path(file).name
 

@@ -1,39 +1,53 @@
 """Params as DVC reads them: YAML 1.2, selected by the keys that a stage declares."""
 
+import copy
+import functools
 import json
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from harness.errors import UsageError
-from harness.identity.files import unreadable
+from harness.identity.files import read_limited
+from harness.identity.strict_json import load_object
 
 PARAMS_FILE = "params.yaml"
+MAX_PARAMS_BYTES = 16 << 20
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML, JSON or TOML file that holds keys."""
+    return parse_mapping(read_limited(path, MAX_PARAMS_BYTES), path.name)
+
+
+def parse_mapping(content: bytes, name: str) -> dict[str, Any]:
+    return copy.deepcopy(_parse(content, name))
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(content: bytes, name: str) -> dict[str, Any]:
+    # Imported here because most audits read no params.
+    import tomllib
+
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+    if name.endswith(".json"):
+        return load_object(content, name)
+    if name.endswith(".py"):
+        raise UsageError(f"{name}: params in Python are not read; list the file under deps")
     try:
-        content = path.read_bytes()
-        if path.suffix == ".json":
-            values = json.loads(content)
-        elif path.suffix == ".toml":
+        if name.endswith(".toml"):
             values = tomllib.loads(content.decode("utf-8-sig"))
         else:
             values = _yaml_reader().load(content)
-    except OSError as error:
-        raise unreadable(path, error) from error
+        json.dumps(values, default=str, skipkeys=True)  # refuses an alias that contains itself
     except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise UsageError(f"{path.name}, line {line}: {_one_line(error.problem)}") from error
-    except (YAMLError, ValueError) as error:
-        raise UsageError(f"cannot read {path.name}: {_one_line(error)}") from error
+        mark = error.problem_mark or error.context_mark
+        raise UsageError(f"{name}, line {mark.line + 1}: {_one_line(error.problem)}") from error
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"cannot read {name}: {_one_line(error)}") from error
     if not isinstance(values, dict | None):
-        raise UsageError(f"{path.name} must hold keys and values")
+        raise UsageError(f"{name} must hold keys and values")
     return values or {}
 
 
@@ -95,7 +109,9 @@ def _look_up(value: Any, key: str) -> Any:
     return value
 
 
-def _yaml_reader() -> YAML:
+def _yaml_reader() -> Any:
+    from ruamel.yaml import YAML
+
     reader = YAML(typ="safe", pure=True)
     # JSON has no dates, so one stays the text that it was written as.
     constructors = reader.constructor.yaml_constructors

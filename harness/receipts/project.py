@@ -4,14 +4,16 @@ import functools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from attrs import frozen
 
 from harness.errors import UsageError
+from harness.identity.canonical import digest_value
 from harness.identity.files import list_files
-from harness.receipts.params import PARAMS_FILE, read_mapping
+from harness.receipts.params import PARAMS_FILE, read_mapping, select_params
 
 PIPELINE_FILE = "dvc.yaml"
 RECEIPTS = "receipts"
@@ -35,17 +37,42 @@ def is_within(name: str, paths: Iterable[str]) -> bool:
     return any(path in (name, ".") or name.startswith(f"{path}/") for path in paths)
 
 
+def is_outside(name: str) -> bool:
+    return name == ".." or name.startswith(("/", "../"))
+
+
+def is_receipt(name: str) -> bool:
+    return posixpath.dirname(name) == RECEIPTS and name.endswith(".json")
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern names a path, or a folder above it, from any depth; `*` also crosses `/`."""
+    return any(
+        fnmatchcase(f"/{name}/", f"*/{pattern.removeprefix('./').strip('/')}/*")
+        for pattern in patterns
+    )
+
+
 @frozen
 class Declaration:
     """One stage's deps, params and outs, with paths relative to the project."""
 
     name: str
+    """That of its receipt."""
     command: tuple[str, ...] = ()
     deps: tuple[str, ...] = ()
     params: tuple[str, ...] = ()
     outs: tuple[str, ...] = ()
     persisted: tuple[str, ...] = ()
     frozen: bool = False
+    address: str = ""
+    """Its name in dvc.yaml. Empty for a run outside DVC."""
+    uncached: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    """Deps that count as sources whatever their suffix."""
+    ignored: tuple[str, ...] = ()
+    """Patterns for outputs, such as logs, that the receipt leaves out."""
 
     @property
     def receipt(self) -> str:
@@ -53,16 +80,42 @@ class Declaration:
 
     @property
     def upstream(self) -> list[str]:
-        return [PurePosixPath(dep).stem for dep in self.deps if dep.startswith(f"{RECEIPTS}/")]
+        return [PurePosixPath(dep).stem for dep in self.deps if is_receipt(dep)]
 
     @property
     def file_deps(self) -> list[str]:
-        """Sources and artifacts. A fingerprint only triggers, so it is neither."""
-        return [dep for dep in self.deps if not is_within(dep, (RECEIPTS, FINGERPRINTS))]
+        """Sources and artifacts in the project. A fingerprint only triggers, so it is neither."""
+        skipped = (FINGERPRINTS,) if self.address else ()
+        return [
+            dep
+            for dep in self.deps
+            if not (is_receipt(dep) or is_outside(dep) or is_within(dep, skipped))
+        ]
+
+    @property
+    def outside_deps(self) -> dict[str, str]:
+        """By role, which is the last part of the path."""
+        paths = [dep for dep in self.deps if is_outside(dep)]
+        roles = {posixpath.basename(path): path for path in paths}
+        if len(roles) < len(set(paths)):
+            raise UsageError(f"two deps of {self.name} outside the project have the same name")
+        return roles
 
     @property
     def file_outs(self) -> list[str]:
         return [out for out in self.outs if out != self.receipt]
+
+    def is_source(self, name: str) -> bool:
+        return is_code(name) or is_within(name, self.sources)
+
+    def describe(self) -> dict[str, Any]:
+        """What a receipt keeps. A `cmd` may hold a secret or a path, so it goes in as a digest."""
+        described: dict[str, Any] = {"outs": sorted(self.file_outs)}
+        if self.ignored:
+            described["ignored"] = sorted(self.ignored)
+        if self.address:
+            return described | {"by": PIPELINE_FILE, "cmd": digest_value(self.command)}
+        return described | {"by": "caller", "deps": sorted(self.file_deps)}
 
 
 @frozen(slots=False)
@@ -77,7 +130,7 @@ class Project:
             if (folder / PIPELINE_FILE).is_file() or any((folder / RECEIPTS).glob("*.json")):
                 return cls(folder)
             if (folder / ".git").exists():
-                break
+                return cls(folder)
         return cls(start)
 
     @functools.cached_property
@@ -90,16 +143,57 @@ class Project:
             entries = pipeline.get("stages") or {}
             if "${" in str(entries) or any({"foreach", "matrix"} & {*e} for e in entries.values()):
                 entries = self._resolve_templates(pipeline)
-            return {name: self._declare(name, entry) for name, entry in entries.items()}
+            declared = [self._declare(name, entry) for name, entry in entries.items()]
         except (AttributeError, KeyError, TypeError) as error:
             raise UsageError(f"{PIPELINE_FILE} is not a DVC pipeline: {error!r}") from error
+        stages = {stage.name: stage for stage in declared}
+        if shadowed := [stage for stage in declared if stages[stage.name] is not stage]:
+            raise UsageError(f"two stages of {PIPELINE_FILE} would write {shadowed[0].receipt}")
+        return stages
 
     def receipt_path(self, stage: str) -> Path:
         return self.root / receipt_name(stage)
 
+    def receipt_entry(self, declared: Declaration) -> str:
+        """The receipt's path as dvc.yaml should spell it, for a whole `foreach` or `matrix`."""
+        group, templated, _ = declared.address.partition("@")
+        entry = read_mapping(self.root / PIPELINE_FILE)["stages"][group]
+        name = declared.name
+        if templated and declared.receipt not in declared.outs:
+            name = f"{group}@${{{self._template_variable(entry)}}}"
+        wdir = entry.get("do", entry).get("wdir", ".")
+        return Path(os.path.relpath(self.receipt_path(name), self.root / wdir)).as_posix()
+
+    def _template_variable(self, entry: Mapping[str, Any]) -> str:
+        items = entry.get("foreach")
+        if isinstance(items, str):
+            key = items.strip("${} ")
+            items = select_params(self.root, [key]).get(key, [])
+        if not isinstance(items, list):
+            return "key"
+        return f"item.{next(iter(items[0]))}" if items and isinstance(items[0], dict) else "item"
+
     def relative(self, path: str | Path) -> str:
         """The name of a path that is given relative to the working directory."""
-        return Path(os.path.relpath(path, self.root)).as_posix()
+        name = Path(os.path.relpath(path, self.root)).as_posix()
+        if is_outside(name):  # it may still reach the project through a link, as /tmp on macOS
+            real = Path(path).absolute().parent.resolve() / Path(path).name
+            if real.is_relative_to(self.root):
+                return real.relative_to(self.root).as_posix()
+        return name
+
+    def input_files(self, declared: Declaration) -> list[str]:
+        """A dep such as `.` holds the run's own outputs and the tools' state: not inputs."""
+        own = (*declared.outs, RECEIPTS, ".git", ".dvc", ".harness")
+        return [
+            name
+            for name in self.files_under(declared.file_deps)
+            if name in declared.deps or not is_within(name, own)
+        ]
+
+    def output_files(self, declared: Declaration) -> list[str]:
+        names = self.files_under(declared.file_outs)
+        return [name for name in names if not matches(name, declared.ignored)]
 
     def files_under(self, names: Iterable[str]) -> list[str]:
         """The files that exist at or below these project paths."""
@@ -110,7 +204,9 @@ class Project:
         """A folder for locks, which git ignores."""
         folder = self.root / ".harness"
         folder.mkdir(exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
+        ignore = folder / ".gitignore"
+        if not ignore.exists() or not ignore.stat().st_size:
+            ignore.write_text("*\n")
         return folder
 
     def _resolve_templates(self, pipeline: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +223,8 @@ class Project:
 
     def _declare(self, name: str, entry: Mapping[str, Any]) -> Declaration:
         def locate(path: str) -> str:
-            return posixpath.normpath(posixpath.join(entry.get("wdir", "."), path))
+            path = posixpath.normpath(posixpath.join(entry.get("wdir", "."), path))
+            return self.relative(self.root / path) if is_outside(path) else path
 
         outs = {
             locate(path): flags or {}
@@ -139,8 +236,13 @@ class Project:
             for file, keys in ({PARAMS_FILE: [item]} if isinstance(item, str) else item).items():
                 prefix = "" if locate(file) == PARAMS_FILE and keys else f"{locate(file)}:"
                 params += [prefix + key for key in keys or [""]]
+        # A `foreach` over a list of mappings has no variable for its stages' names.
+        receipts = [PurePosixPath(path).stem for path in outs if is_receipt(path)]
         return Declaration(
-            name=name,
+            name=receipts[0] if receipts and name not in receipts else name,
+            address=name,
+            uncached=tuple(path for path, flags in outs.items() if flags.get("cache") is False),
+            metrics=tuple(locate(path) for path, _ in _items(entry.get("metrics"))),
             command=(entry["cmd"],) if isinstance(entry["cmd"], str) else tuple(entry["cmd"]),
             deps=tuple(locate(path) for path, _ in _items(entry.get("deps"))),
             params=tuple(params),

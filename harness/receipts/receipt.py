@@ -5,13 +5,16 @@ from typing import Any, Literal
 
 from attrs import asdict, field, frozen
 
-from harness.identity.artifacts import Digests
 from harness.identity.canonical import digest_value
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:harness:receipt:v1"
 
+RESULTS_SUBJECT = "#results"
+"""in-toto wants a subject, so a run that wrote no file attests to its own results."""
+
 Verdict = Literal["pass", "fail"]
+Digests = dict[str, str]
 
 
 @frozen
@@ -24,6 +27,14 @@ class Inputs:
     """By project-relative path; an outside input is named by its role, with `outside: true`."""
     runtime: dict[str, Any] = field(factory=dict)
     upstream: dict[str, str] = field(factory=dict)
+    declaration: dict[str, Any] = field(factory=dict)
+    """How the run was declared: see `Declaration.describe`."""
+
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(self, recurse=False)
+        if not self.declaration:
+            del fields["declaration"]
+        return fields
 
 
 @frozen(slots=False)
@@ -36,11 +47,15 @@ class Receipt:
 
     @functools.cached_property
     def input_id(self) -> str:
-        return digest_value(asdict(self.inputs, recurse=False))
+        return digest_value(self.inputs.as_json())
 
     @functools.cached_property
     def id(self) -> str:
         return digest_value(self._statement_without_id())
+
+    @property
+    def from_dvc(self) -> bool:
+        return self.inputs.declaration.get("by", "dvc.yaml") == "dvc.yaml"
 
     def statement(self) -> dict[str, Any]:
         statement = self._statement_without_id()
@@ -48,14 +63,15 @@ class Receipt:
         return statement
 
     def _statement_without_id(self) -> dict[str, Any]:
+        subjects = self.outputs or {RESULTS_SUBJECT: {"sha256": digest_value(self.results)}}
         return {
             "_type": STATEMENT_TYPE,
-            "subject": [_subject(name, self.outputs[name]) for name in sorted(self.outputs)],
+            "subject": [_subject(name, subjects[name]) for name in sorted(subjects)],
             "predicateType": PREDICATE_TYPE,
             "predicate": {
                 "stage": self.stage,
                 "verdict": self.verdict,
-                "inputs": asdict(self.inputs, recurse=False),
+                "inputs": self.inputs.as_json(),
                 "results": self.results,
                 "input_id": self.input_id,
             },

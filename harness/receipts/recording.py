@@ -1,33 +1,34 @@
 """The one way to record: check the upstream, digest the inputs, run, and write the receipt."""
 
+import errno
 import os
-import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
-import filelock
 from attrs import define, evolve, field
 
 from harness.config import Runtime, structure, unstructure
 from harness.errors import GateFailed, HarnessError, UsageError
-from harness.identity.artifacts import identify_cached
-from harness.identity.cache import stamp_files
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
-from harness.receipts.checks import differences
-from harness.receipts.codec import read_receipt, write_receipt
-from harness.receipts.command import describe_command
+from harness.receipts.codec import is_stage_name, read_receipt, write_receipt
+from harness.receipts.command import describe_command, redact
+from harness.receipts.finding import differences
 from harness.receipts.imports import belongs_to, require_declared_imports
+from harness.receipts.locking import locked
 from harness.receipts.params import flatten, nest, select_params
-from harness.receipts.project import Declaration, Project, is_code, is_within
-from harness.receipts.receipt import Inputs, Receipt
+from harness.receipts.project import Declaration, Project, is_within
+from harness.receipts.receipt import Digests, Inputs, Receipt
+from harness.receipts.snapshot import clear_outputs, digest_outputs, require_paths, take_snapshot
 from harness.receipts.upstream import require_upstream
 
 ConfigT = TypeVar("ConfigT")
+MeasureRuntime = Callable[[], dict[str, Any]]
+_INSTALLED = ("packages", "distributions")
 
 
 @define
@@ -38,11 +39,16 @@ class Run(Generic[ConfigT]):
     upstream: dict[str, Receipt]
     inputs: Inputs
     """As digested before the work began."""
-    runtime: Callable[[], dict[str, Any]]
+    runtime: MeasureRuntime
     """Measures the runtime as it is now, with the numeric settings that the work has made."""
     _project: Project
     _declared: Declaration
     results: dict[str, Any] = field(factory=dict)
+    receipt: Receipt | None = None
+    """Once it is written."""
+    lock: int | None = None
+    annotated: dict[str, Digests] = field(factory=dict)
+    """Further outputs, or further annotations of the declared ones."""
 
     def input(self, path: str | Path) -> Path:
         """A path to read, relative to the working directory. The deps must cover it."""
@@ -61,7 +67,7 @@ class Run(Generic[ConfigT]):
 
     def report(self, **results: Any) -> None:
         """Put JSON values into the receipt's results."""
-        self.results |= jsonable(results)
+        self.results |= redact(jsonable(results))
 
 
 @contextmanager
@@ -90,18 +96,24 @@ def exiting_on_error(who: str) -> Iterator[None]:
     except HarnessError as error:
         print(f"{who}: {error}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"{who}: cannot write: {error}; make room and run it again", file=sys.stderr)
+        raise SystemExit(UsageError.exit_code) from None
 
 
 def find_declaration(project: Project, dvc_stage: str) -> Declaration:
     if not dvc_stage:
         raise UsageError("DVC_STAGE is not set: start this stage with `dvc repro`")
-    name = dvc_stage.rpartition("dvc.yaml:")[2]
-    if name not in project.stages:
-        raise UsageError(f"{project.root / 'dvc.yaml'} has no stage {name!r}")
-    declared = project.stages[name]
-    if declared.receipt not in declared.persisted:
+    address = dvc_stage.rpartition("dvc.yaml:")[2]
+    declared = next((stage for stage in project.stages.values() if stage.address == address), None)
+    if declared is None:
+        raise UsageError(f"{project.root / 'dvc.yaml'} has no stage {address!r}")
+    if declared.receipt not in declared.persisted or declared.receipt not in declared.uncached:
         raise UsageError(
-            f"in dvc.yaml, add to the outs of {name}:\n      - {declared.receipt}:\n"
+            f"in dvc.yaml, add to the outs of {address.partition('@')[0]}:\n"
+            f"      - {project.receipt_entry(declared)}:\n"
             "          cache: false\n          persist: true"
         )
     return declared
@@ -114,114 +126,99 @@ def record(
     config_type: type[ConfigT] | None,
     command: Sequence[str],
     packages: Iterable[str],
+    *,
+    config: ConfigT | None = None,
+    outside: Mapping[str, Path] | None = None,
+    child_runtime: MeasureRuntime | None = None,
 ) -> Iterator[Run[ConfigT]]:
-    """Nothing of the last run is touched until the config and the upstream have been accepted."""
+    """Nothing of the last run is touched until the config and the upstream have been accepted.
+
+    A `declared` that is not from dvc.yaml records a run outside DVC. Its old outputs are not
+    removed, and those that it does not write again are left out of the receipt.
+
+    `config` is a ready attrs value, used in place of params; its `runtime` field, if it has one,
+    names the device and threads. `outside` maps a role, such as "adapter", to a file or folder
+    anywhere: its digests go into `inputs.artifacts[role]` with `outside: true`, and are checked
+    again after the work. `child_runtime` is for work that another process does.
+    """
+    if not is_stage_name(declared.name):
+        raise UsageError(f"{declared.name!r} cannot name a receipt: give a plain file name")
+    owner = project.stages.get(declared.name)
+    if not declared.address and owner and owner.receipt in owner.outs:
+        raise UsageError(f"{owner.receipt} belongs to a stage of dvc.yaml: give another name")
+    roles = {role: project.root / path for role, path in declared.outside_deps.items()}
+    roles |= {role: path.absolute() for role, path in (outside or {}).items()}
     leads = os.environ.get("RANK", "0") == "0"
-    with _locked(project, declared.name, leads):
-        run = _prepare(project, declared, config_type, command, packages)
-        stamps = _stamp_inputs(project, declared)
-        run.inputs = _digest_inputs(project, declared, run.inputs)
-        if leads:
-            _clear_outputs(project, declared)
+    with locked(project, declared.name) if leads else nullcontext() as lock:
+        run = _prepare(project, declared, config_type, config, packages, child_runtime)
+        require_paths(project, declared, roles)
+        before = take_snapshot(project, declared, roles)
+        run.lock = lock
+        run.inputs = evolve(
+            run.inputs,
+            command=describe_command(command, project),
+            sources=before.sources,
+            artifacts=before.artifacts,
+        )
+        old = clear_outputs(project, declared) if leads else {}
         failure = None
         try:
             yield run
         except GateFailed as error:
             failure = error
-            run.results.setdefault("failures", [str(error)])
+            run.results.setdefault("failures", [redact(str(error))])
         inputs = evolve(run.inputs, runtime=run.runtime())
-        _require_unchanged(project, declared, run.inputs, inputs, stamps)
-        require_declared_imports(project, declared.name, inputs.sources)
+        _require_unchanged(run, inputs, before.changed_in(take_snapshot(project, declared, roles)))
+        if child_runtime is None:
+            watched = inputs.runtime["packages"]
+            require_declared_imports(project, declared.name, inputs.sources, watched)
         if leads:
-            outputs = _digest_outputs(project, declared, complete=failure is None)
-            receipt = Receipt(
-                declared.name, "fail" if failure else "pass", inputs, outputs, run.results
-            )
-            write_receipt(project.receipt_path(declared.name), receipt)
+            _write(run, inputs, old, passed=failure is None)
         if failure:
             raise failure
-
-
-@contextmanager
-def _locked(project: Project, stage: str, leads: bool) -> Iterator[None]:
-    """The stage's own process holds the lock: it outlives a DVC that was killed."""
-    lock = filelock.FileLock(project.scratch() / f"{stage}.lock")
-    if leads:
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            print(f"{stage}: waiting for another run of this stage to end", file=sys.stderr)
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _prepare(
     project: Project,
     declared: Declaration,
     config_type: type[ConfigT] | None,
-    command: Sequence[str],
+    config: ConfigT | None,
     packages: Iterable[str],
+    child_runtime: MeasureRuntime | None,
 ) -> Run[ConfigT]:
     params = select_params(project.root, declared.params)
     if missing := [name for name in declared.params if name not in params]:
         raise UsageError(f"bad params: {', '.join(missing)}: declared in dvc.yaml, but missing")
-    config = structure(nest(params), config_type) if config_type else cast(ConfigT, nest(params))
+    if config is None:
+        values = nest(params)
+        config = structure(values, config_type) if config_type else cast(ConfigT, values)
     section = getattr(config, "runtime", None)
     settings = section if isinstance(section, Runtime) else None
     if settings:
         require_device(settings.device)
     upstream = require_upstream(project, declared.upstream)
-    for dep in declared.file_deps:
-        if dep.startswith(("/", "../")):
-            raise UsageError(f"the dep {dep} is outside the project: link to it from inside")
-        if not os.path.lexists(project.root / dep):
-            raise UsageError(f"the dep {dep} does not exist")
-    is_source = belongs_to(project, Path(__file__).resolve())
+    is_source = declared.address and belongs_to(project, Path(__file__).resolve())
     watched = (*packages, *(() if is_source else ("harness",)))
+    measure = child_runtime or (lambda: measure_runtime(settings, watched))
     inputs = Inputs(
-        command=describe_command(command, project),
         params=jsonable(params),
-        config=jsonable(unstructure(config)),
-        runtime=measure_runtime(settings, watched),
+        config=redact(jsonable(unstructure(config))),
+        runtime=measure(),
         upstream={name: receipt.id for name, receipt in upstream.items()},
+        declaration=declared.describe() | {"imports": "unchecked" if child_runtime else "checked"},
     )
-    return Run(
-        config, upstream, inputs, lambda: measure_runtime(settings, watched), project, declared
-    )
+    return Run(config, upstream, inputs, measure, project, declared)
 
 
-def _digest_inputs(project: Project, declared: Declaration, inputs: Inputs) -> Inputs:
-    names = project.files_under(declared.file_deps)
-    digests = {name: identify_cached(project.root / name) for name in names}
-    return evolve(
-        inputs,
-        sources={name: digests[name]["sha256"] for name in names if is_code(name)},
-        artifacts={name: digests[name] for name in names if not is_code(name)},
-    )
-
-
-def _stamp_inputs(project: Project, declared: Declaration) -> dict[str, str]:
-    """Stamps see an edit that was undone again, which the work may have read."""
-    names = project.files_under(declared.file_deps)
-    return {name: stamp_files([str(project.root / name)])[0] for name in names}
-
-
-def _require_unchanged(
-    project: Project, declared: Declaration, before: Inputs, now: Inputs, stamps: dict[str, str]
-) -> None:
-    digested = _digest_inputs(project, declared, now)
-    upstream = {name: read_receipt(project.receipt_path(name)).id for name in before.upstream}
-    pairs: list[tuple[dict[str, Any], dict[str, Any]]] = [
-        (stamps, _stamp_inputs(project, declared)),
-        (before.sources | before.artifacts, digested.sources | digested.artifacts),
-        (flatten(before.params), flatten(select_params(project.root, declared.params))),
-        (before.runtime["packages"], now.runtime["packages"]),
-        (before.upstream, upstream),
+def _require_unchanged(run: Run[Any], now: Inputs, changed: set[str]) -> None:
+    project, before = run._project, run.inputs
+    paths = {name: project.receipt_path(name) for name in before.upstream}
+    pairs = [
+        (flatten(before.params), flatten(select_params(project.root, run._declared.params))),
+        (before.upstream, {name: read_receipt(p).id for name, p in paths.items() if p.exists()}),
+        *((before.runtime.get(key, {}), now.runtime.get(key, {})) for key in _INSTALLED),
     ]
-    changed = {found.name for pair in pairs for found in differences("", declared.name, *pair)}
+    changed |= {finding.name for pair in pairs for finding in differences("", "", *pair)}
     if changed:
         raise HarnessError(
             f"{', '.join(sorted(changed))} changed while the stage ran, so it has no receipt; "
@@ -229,24 +226,12 @@ def _require_unchanged(
         )
 
 
-def _clear_outputs(project: Project, declared: Declaration) -> None:
-    project.receipt_path(declared.name).unlink(missing_ok=True)
-    # DVC has removed these already, but a run that it lost track of may have written them since.
-    for name in declared.file_outs:
-        path = project.root / name
-        if name in declared.persisted:
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-
-
-def _digest_outputs(
-    project: Project, declared: Declaration, *, complete: bool
-) -> dict[str, dict[str, str]]:
-    unwritten = [name for name in declared.file_outs if not (project.root / name).exists()]
-    if complete and unwritten:
-        raise HarnessError(f"it did not write {', '.join(unwritten)}, which its outs declare")
-    names = project.files_under(declared.file_outs)
-    return {name: identify_cached(project.root / name) for name in names}
+def _write(run: Run[Any], inputs: Inputs, old: Mapping[str, str], *, passed: bool) -> None:
+    project, declared = run._project, run._declared
+    outputs, leftovers = digest_outputs(project, declared, old, complete=passed)
+    for name, annotations in run.annotated.items():
+        outputs[name] = annotations | outputs.get(name, {})
+    results = run.results | ({"leftovers": leftovers} if leftovers else {})
+    receipt = Receipt(declared.name, "pass" if passed else "fail", inputs, outputs, results)
+    write_receipt(project.receipt_path(declared.name), receipt)
+    run.receipt = receipt

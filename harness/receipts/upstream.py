@@ -1,11 +1,13 @@
 """A stage starts only on upstream receipts that passed and still hold."""
 
+import functools
 from collections.abc import Iterable
 
 from harness.errors import CannotTell, HarnessError
 from harness.identity.artifacts import identify_cached
-from harness.receipts.checks import Finding, check_receipt
+from harness.receipts.checks import check_receipt
 from harness.receipts.codec import read_receipt
+from harness.receipts.finding import Finding
 from harness.receipts.project import Project, receipt_name
 from harness.receipts.receipt import Receipt
 
@@ -16,6 +18,12 @@ _REASONS = {
     "source": "the source {name} has changed since it ran",
     "artifact": "{name} is not the file that it recorded",
     "absent": "{name} is absent",
+    "dangling": "{found}",
+    "unreadable": "{found}",
+    "command": "its cmd has changed since it ran",
+    "orphan": "dvc.yaml no longer has that stage",
+    "undeclared": "its receipt was not written by that stage of dvc.yaml",
+    "unrecorded": "it has no record of {name}",
 }
 
 
@@ -29,29 +37,31 @@ def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Recei
         if name in ancestors:
             continue
         if not project.receipt_path(name).exists():
-            raise HarnessError(f"refused: {receipt_name(name)} is missing; run `dvc repro {name}`")
+            raise HarnessError(f"refused: {receipt_name(name)} is missing; {_rerun(project, name)}")
         ancestors[name] = receipt = read_receipt(project.receipt_path(name))
         if receipt.stage != name:
             raise HarnessError(f"refused: {receipt_name(name)} is a receipt of {receipt.stage}")
         waiting += receipt.inputs.upstream
+    digest = functools.cache(lambda path: identify_cached(path)["sha256"])
     findings = [
         finding
         for receipt in ancestors.values()
-        for finding in check_receipt(
-            project, receipt, ancestors, lambda path: identify_cached(path)["sha256"]
-        )
+        for finding in check_receipt(project, receipt, ancestors, digest)
     ]
     if findings:
-        raise _refusal(findings)
+        raise _refusal(project, findings)
     return {name: ancestors[name] for name in stages}
 
 
-def _refusal(findings: list[Finding]) -> HarnessError:
+def _rerun(project: Project, stage: str) -> str:
+    declared = project.stages.get(stage)
+    return f"run `dvc repro -f -s {declared.address}`" if declared else f"run {stage} again"
+
+
+def _refusal(project: Project, findings: list[Finding]) -> HarnessError:
     first = min(findings, key=lambda finding: (finding.kind != "failed", finding.kind == "absent"))
-    reason = _REASONS[first.kind].format(name=first.name)
+    reason = _REASONS[first.kind].format(name=first.name, found=first.found)
     more = f" (and {len(findings) - 1} more: see `harness verify`)" if len(findings) > 1 else ""
-    remedy = (
-        "`dvc pull` or `dvc repro`" if first.kind == "absent" else f"`dvc repro -f {first.stage}`"
-    )
+    remedy = _rerun(project, first.stage) + (", or `dvc pull`" if first.kind == "absent" else "")
     error = CannotTell if first.kind == "absent" else HarnessError
-    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; run {remedy}")
+    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; {remedy}")
