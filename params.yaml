@@ -38,3 +38,6 @@ train:
 
 evaluate:
   batch: 64
+  arithmetic: native  # or peft, or merged
+  delta: torch  # fused on a GPU
+  graphs: false  # replay CUDA graphs

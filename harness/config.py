@@ -20,6 +20,7 @@ Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16"]
 Backend = Literal["torch", "fla"]
 Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta"]
+Arithmetic = Literal["native", "peft", "merged"]
 Preset = Literal["qwen3.5-9b", "qwen3.5-0.8b"]
 
 
@@ -105,6 +106,13 @@ class Train:
 @frozen
 class Evaluate:
     batch: int = field(default=64, validator=_POSITIVE)
+    arithmetic: Arithmetic = "native"
+    delta: Literal["torch", "fused"] = "torch"
+    graphs: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.delta == "fused" and self.arithmetic != "native":
+            raise _Invalid("delta", "the fused kernel computes the native arithmetic only")
 
 
 @frozen

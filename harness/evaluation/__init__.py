@@ -1,0 +1,1 @@
+"""Score an adapter on labelled rows, and say exactly what was scored."""

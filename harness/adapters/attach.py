@@ -1,0 +1,104 @@
+"""Put a checked plan into a model. Its modules, their hooks and its state dict stay the base's."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from harness.adapters.kinds import Substitution, has_own_forward, kind_of
+from harness.adapters.layers import LAYER_FOR, DeltaLayer
+from harness.adapters.plan import Plan
+from harness.adapters.selection import own_tensors
+from harness.adapters.sharding import Split, sharded_forward
+from harness.config import Arithmetic
+from harness.errors import HarnessError
+
+DELTA = "harness_delta"
+
+
+@frozen
+class Manner:
+    arithmetic: Arithmetic
+    fused: bool
+    heads: Collection[nn.Module]
+    """Their outputs stay in FP32."""
+    splits: dict[nn.Module, Split]
+
+
+def attach(model: nn.Module, plan: Plan, manner: Manner) -> dict[str, DeltaLayer]:
+    layers = {}
+    native = manner.arithmetic == "native"
+    for name, module in list(model.named_modules()):
+        whole, is_head = plan.whole.get(module, {}), native and module in manner.heads
+        is_linear = kind_of(module) not in (None, "embedding")
+        for attribute, tensor in whole.items():
+            _shadow(module, attribute, tensor, native)
+        needs_fp32_sum = native and is_linear and (whole or is_head)
+        if module in plan.deltas or module in manner.splits or needs_fp32_sum:
+            layers[name] = _attach_layer(module, plan, manner, is_head)
+        elif native and whole and not any(module.children()):
+            compute_in_fp32(module, keep=is_head)
+    return layers
+
+
+def _shadow(module: nn.Module, attribute: str, tensor: Tensor, native: bool) -> None:
+    """An instance attribute is found before a parameter of the same name, which so stays put."""
+    own = getattr(module, attribute)
+    # PEFT holds a trained whole tensor in the base's type.
+    vars(module)[attribute] = tensor.to(own.device, tensor.dtype if native else own.dtype)
+
+
+def _attach_layer(module: nn.Module, plan: Plan, manner: Manner, is_head: bool) -> DeltaLayer:
+    delta = plan.deltas.get(module)
+    layer = LAYER_FOR[kind_of(module)](
+        module,
+        *((delta.a, delta.b, delta.scale) if delta else ()),
+        b_bias=delta.b_bias if delta else None,
+        arithmetic=manner.arithmetic,
+        fused=manner.fused,
+        fp32_output=is_head,
+    )
+    forward: Callable[..., Tensor] = layer.forward
+    if split := manner.splits.get(module):
+        # Partial sums are added up, so one rank alone may add the bias.
+        layer.adds_bias = split.style != "row" or split.rank == 0
+        forward = partial(sharded_forward, layer, split)
+    if has_own_forward(module):
+        forward = partial(_inside_own_forward, module, module.forward, forward)
+    module.add_module(DELTA, layer.eval())
+    vars(module)["forward"] = forward
+    return layer
+
+
+def _inside_own_forward(
+    module: nn.Module, own: Callable[..., Any], product: Callable[..., Any], *args: Any, **kw: Any
+) -> Any:
+    with Substitution(module, product) as substitution:
+        result = own(*args, **kw)
+    if not substitution.uses:
+        raise HarnessError(f"a {type(module).__name__} ran without its delta")
+    return result
+
+
+def compute_in_fp32(module: nn.Module, *, keep: bool) -> None:
+    """For a norm or an embedding with FP32 tensors inside a BF16 model: round once, after it."""
+    # A norm wants its weight and its bias of one type, and only the bias may have been trained.
+    for attribute, tensor in own_tensors(module).items():
+        if attribute not in vars(module) and tensor.is_floating_point():
+            vars(module)[attribute] = tensor.detach().float()
+    vars(module)["forward"] = partial(_widened, module.forward, keep)
+
+
+def _widened(forward: Callable[..., Any], keep: bool, *args: Any, **kwargs: Any) -> Any:
+    was_wide = bool(args) and getattr(args[0], "dtype", None) == torch.float32
+    args, kwargs = _recast((args, kwargs), torch.bfloat16, torch.float32)
+    result = forward(*args, **kwargs)
+    return result if keep or was_wide else _recast(result, torch.float32, torch.bfloat16)
+
+
+def _recast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda t: t.to(new) if t.dtype == old else t, tree)

@@ -1,0 +1,150 @@
+"""Is this the base that the adapter was trained on, and does every head have trained weights?"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from safetensors import safe_open
+from torch import nn
+
+from harness.adapters.folder import Note
+from harness.adapters.naming import Naming
+from harness.adapters.refusal import Reasons
+from harness.adapters.selection import HEAD_NAMES, output_embeddings, own_tensors
+from harness.adapters.settings import Settings
+from harness.identity.artifacts import identify_cached
+from harness.identity.canonical import digest_value
+from harness.identity.weights import TensorEntry
+
+_HUB_CACHE = re.compile(r"models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_OTHER_BASE = "the adapter was trained on another base"
+
+
+def check_base(
+    model: nn.Module,
+    entries: Mapping[str, TensorEntry],
+    naming: Naming,
+    note: Note,
+    settings: Settings,
+    base_name: str | None,
+    reasons: Reasons,
+) -> str:
+    """Says how the base was recognised: by `digest`, `name`, `assertion`, or `nothing`."""
+    if expected := note.base.get("weights"):
+        root = naming.in_model
+        inner = {k.removeprefix(root): v for k, v in entries.items() if k.startswith(root)}
+        if expected not in (digest_value(entries), digest_value(inner)):
+            reasons.add(_OTHER_BASE, f"its base's weights   {expected}")
+            reasons.add(_OTHER_BASE, f"these weights        {digest_value(entries)}")
+        return "digest"
+    named, loaded = settings.base_model_name_or_path, _loaded_from(model)
+    if not named or not (loaded or base_name):
+        return "nothing"
+    folders = [Path(name) for name in (named, loaded) if name and _has_weights(Path(name))]
+    if len(folders) == 2 and not folders[0].samefile(folders[1]):
+        if len({identify_cached(folder)["weights"] for folder in folders}) > 1:
+            reasons.add(_OTHER_BASE, f"the weights in {named} are not those in {loaded}")
+        return "digest"
+    if len(folders) < 2 and not _same_name(named, base_name or loaded):
+        reasons.add(
+            _OTHER_BASE,
+            f"it names {named}, and this is {base_name or loaded}",
+            f"If they are the same, say so: --base-name {named}, or base_name= in Python.",
+        )
+    cached = _HUB_CACHE.search(loaded)
+    commit = cached[3] if cached else getattr(getattr(model, "config", None), "_commit_hash", None)
+    if commit and _COMMIT.fullmatch(settings.revision or "") and commit != settings.revision:
+        reasons.add(_OTHER_BASE, f"it names revision {settings.revision}, and this is {commit}")
+    return "assertion" if base_name else "name"
+
+
+def _loaded_from(model: nn.Module) -> str:
+    return str(getattr(model, "name_or_path", None) or "")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
+def _same_name(first: str, second: str) -> bool:
+    """Two hub names agree in full; a folder can only agree in its last part."""
+    names = [_hub_name(name) for name in (first, second)]
+    if all(names):
+        return names[0].casefold() == names[1].casefold()
+    return _last_part(names[0] or first) == _last_part(names[1] or second)
+
+
+def _last_part(name: str) -> str:
+    return PureWindowsPath(name).name.casefold()  # it splits on either kind of slash
+
+
+def _hub_name(name: str) -> str:
+    if cached := _HUB_CACHE.search(name):
+        return f"{cached[1]}/{cached[2]}"
+    return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists() else ""
+
+
+def check_heads_trained(model: Any, replaced: Collection[nn.Module], reasons: Reasons) -> None:
+    """transformers fills a head that the checkpoint lacks with noise, and only warns."""
+    if not hasattr(model, "base_model_prefix"):
+        return
+    stored = _checkpoint_shapes(model)
+    for name, module in _task_modules(model):
+        if module in replaced:
+            continue
+        if stored is None:
+            # With no checkpoint to consult, a language model's head is taken as part of the base.
+            is_head = name.partition(".")[0] in HEAD_NAMES
+            is_random = is_head and module is not output_embeddings(model)
+        else:
+            stem = name.removeprefix(f"{model.base_model_prefix}.")
+            endings = (f".{stem}.weight", f".{stem}.gamma")
+            shapes = [shape for key, shape in stored.items() if f".{key}".endswith(endings)]
+            is_random = list(own_tensors(module)["weight"].shape) not in shapes
+        if is_random:
+            reasons.add(
+                "a head would be left randomly initialised",
+                name,
+                "Neither the base's checkpoint nor the adapter has its weights. Train with it in "
+                "modules_to_save, or with the task_type that saves it.",
+            )
+
+
+def _task_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """What lies on top of the backbone, and has a weight that is not tied to one inside it."""
+    inside = set(model.base_model.modules()) - set(_pooler(model))
+    tied = {id(tensor) for module in inside for tensor in own_tensors(module).values()}
+    for name, module in model.named_modules():
+        weight = own_tensors(module).get("weight")
+        if module not in inside and weight is not None and id(weight) not in tied:
+            yield name, module
+
+
+def _pooler(model: Any) -> list[nn.Module]:
+    """BERT's is part of the head, though it lies in the backbone."""
+    pooler = getattr(model.base_model, "pooler", None)
+    return list(pooler.modules()) if pooler is not None and model.base_model is not model else []
+
+
+def _checkpoint_shapes(model: Any) -> dict[str, list[int]] | None:
+    folder = _checkpoint_folder(model)
+    if folder is None or not _has_weights(folder):
+        return None
+    shapes = {}
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    return shapes
+
+
+def _checkpoint_folder(model: Any) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    name = _loaded_from(model)
+    if name and Path(name).is_dir():
+        return Path(name)
+    commit = getattr(model.config, "_commit_hash", None)
+    cached = try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
+    return Path(cached).parent if isinstance(cached, str) else None

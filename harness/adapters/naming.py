@@ -1,0 +1,78 @@
+"""How the names in an adapter's file map to the modules of a model."""
+
+from collections.abc import Collection
+
+from attrs import frozen
+from torch import nn
+
+PEFT_PREFIX = "base_model.model."
+# Where Qwen3.5's text model lies: in the multimodal wrapper with a head and without one, under
+# a head of its own, and bare. Longest first.
+_QWEN_ROOTS = ("model.language_model.", "language_model.", "model.", "")
+_QWEN_TEXT_MODELS = ("Qwen3_5TextModel", "Qwen3_5MoeTextModel")
+_QWEN_PARTS = ("layers.", "embed_tokens.", "norm.")
+
+
+@frozen
+class Naming:
+    """One prefix stands for another. The default maps every name to itself."""
+
+    in_file: str = ""
+    in_model: str = ""
+
+    def modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The model's modules, by the names that the adapter's trainer knew them by."""
+        named = model.named_modules(remove_duplicate=False)
+        return {known: module for name, module in named if (known := self._known_as(name))}
+
+    def _known_as(self, name: str) -> str | None:
+        if name.startswith(self.in_model):
+            return self.in_file + name.removeprefix(self.in_model)
+        # A head lies beside the text model in both layouts; a vision tower is in one only.
+        is_head = name.partition(".")[0] in ("lm_head", "score")
+        return name if is_head and self.in_file else None
+
+
+def choose_naming(model: nn.Module, keys: Collection[str]) -> Naming:
+    text_models = [
+        f"{name}." if name else ""
+        for name, module in model.named_modules()
+        if type(module).__name__ in _QWEN_TEXT_MODELS
+    ]
+    roots = {
+        root
+        for root in _QWEN_ROOTS
+        for part in _QWEN_PARTS
+        if any(key.startswith(PEFT_PREFIX + root + part) for key in keys)
+    }
+    if len(text_models) != 1 or len(roots) != 1 or roots == set(text_models):
+        return Naming()
+    return Naming(in_file=roots.pop(), in_model=text_models[0])
+
+
+def likely_cause(key: str, modules: Collection[str]) -> tuple[str, str]:
+    """For a key that fits nothing: the module that it resembles, and why it might not fit."""
+    path = key.partition(".lora_")[0].removeprefix(PEFT_PREFIX)
+    nearest = max(modules, key=lambda name: _shared_ending(name, path), default="")
+    shared = _shared_ending(nearest, path)
+    if "_orig_mod." in key:
+        cause = "It was saved from a torch.compile wrapper. Save the unwrapped model instead."
+    elif key.startswith("module.") or ".module." in key or "_wrapped_module." in key:
+        cause = "It was saved from a DDP, FSDP or checkpointing wrapper. Save the unwrapped model."
+    elif key.count(PEFT_PREFIX) > 1:
+        cause = "get_peft_model was applied twice. Apply it once, to the base."
+    elif not key.startswith(PEFT_PREFIX):
+        cause = f"The prefix is wrong: PEFT's keys begin with {PEFT_PREFIX}"
+    elif shared and shared >= min(nearest.count("."), path.count(".")):
+        cause = (
+            "The prefix is wrong, or the base has other layers: load the base with the class "
+            "that was trained (AutoModel, AutoModelForCausalLM, ...)."
+        )
+    else:
+        cause = "It was probably trained on another architecture, or on a deeper base."
+    return (nearest if shared else "nothing like it"), cause
+
+
+def _shared_ending(first: str, second: str) -> int:
+    pairs = list(zip(reversed(first.split(".")), reversed(second.split(".")), strict=False))
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))

@@ -1,0 +1,150 @@
+"""Which modules a config gives a delta, and which tensors it trains whole, by PEFT's rules."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from attrs import evolve, frozen
+from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as _DEFAULTS
+from torch import nn
+
+from harness.adapters.kinds import kind_of
+from harness.adapters.naming import PEFT_PREFIX
+from harness.adapters.refusal import Reasons
+from harness.adapters.settings import Settings
+
+HEAD_NAMES = ("classifier", "score", "qa_outputs", "lm_head")
+
+
+@frozen
+class Selection:
+    targets: list[str]
+    saved: list[str]
+    """The modules of `modules_to_save`."""
+    whole: dict[str, list[str]]
+    """Names of trained tensors, by module."""
+
+    @property
+    def replaced(self) -> list[str]:
+        """The modules whose weight comes from the adapter."""
+        return [name for name, attributes in self.whole.items() if "weight" in attributes]
+
+    def spellings(self, module: str, attribute: str) -> list[str]:
+        """PEFT's versions, and its `bias` settings, write one tensor under several keys."""
+        paths = [module, *([f"{module}.base_layer"] if module in self.targets else [])]
+        for inner in ("modules_to_save", "modules_to_save.default"):
+            paths += self._inside_wrapper(module, inner)
+        return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
+
+    def frozen_twins(self, module: str, attribute: str) -> list[str]:
+        paths = self._inside_wrapper(module, "original_module") if attribute == "bias" else []
+        return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
+
+    def _inside_wrapper(self, module: str, inner: str) -> list[str]:
+        roots = [root for root in self.saved if is_under(module, root)]
+        return [f"{root}.{inner}{module.removeprefix(root)}" for root in roots]
+
+
+def is_under(name: str, root: str) -> bool:
+    return name == root or name.startswith(f"{root}.")
+
+
+def output_embeddings(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def select(
+    model: nn.Module,
+    modules: Mapping[str, nn.Module],
+    settings: Settings,
+    keys: Collection[str],
+    reasons: Reasons,
+) -> Selection:
+    settings = evolve(settings, target_modules=_written_out(model, modules, settings))
+    saved = _saved_modules(modules, settings, keys, reasons)
+    targets = [
+        name
+        for name in modules
+        if settings.targets(name) and not any(is_under(name, root) for root in saved)
+    ]
+    for entry in _idle_entries(modules, settings, targets):
+        reasons.add(
+            "targets match nothing in this base",
+            entry,
+            "A misspelt target trains nothing, and PEFT does not say so. Or the base is another.",
+        )
+    whole = {name: _trained(name, modules[name], settings, targets, saved) for name in modules}
+    selection = Selection(targets, saved, {name: own for name, own in whole.items() if own})
+    _require_distinct(modules, {*targets, *selection.whole}, reasons)
+    return selection
+
+
+def _written_out(
+    model: Any, modules: Mapping[str, nn.Module], settings: Settings
+) -> str | list[str]:
+    """PEFT resolves these shorthands before it saves; a config written by hand may hold them."""
+    if settings.target_modules is None:
+        return _DEFAULTS.get(getattr(getattr(model, "config", None), "model_type", None), [])
+    if str(settings.target_modules).lower() != "all-linear":
+        return settings.target_modules
+    linear = (name for name, m in modules.items() if kind_of(m) not in (None, "embedding"))
+    return [name for name in linear if modules[name] is not output_embeddings(model)]
+
+
+def _saved_modules(
+    modules: Collection[str], settings: Settings, keys: Collection[str], reasons: Reasons
+) -> list[str]:
+    def is_saved(name: str, entry: str) -> bool:
+        if f".{name}".endswith(f".{entry}"):
+            return True
+        # An older PEFT matched any ending, so `classifier` saved `pre_classifier` too.
+        stem = f"{PEFT_PREFIX}{name}."
+        return name.endswith(entry) and any(
+            key.startswith(stem) and ".lora_" not in key for key in keys
+        )
+
+    entries = dict.fromkeys([*settings.modules_to_save, *settings.task_heads])
+    found = {entry: [name for name in modules if is_saved(name, entry)] for entry in entries}
+    for entry, names in found.items():
+        if not names and entry not in settings.task_heads:
+            reasons.add("modules_to_save match nothing in this base", entry)
+    return sorted({name for names in found.values() for name in names})
+
+
+def _idle_entries(
+    modules: Collection[str], settings: Settings, targets: list[str]
+) -> Iterator[str]:
+    entries, layers = settings.target_modules, settings.layers_to_transform
+    listed = entries if isinstance(entries, list) else []
+    idle = [e for e in listed if not any(f".{name}".endswith(f".{e}") for name in modules)]
+    yield from idle
+    if not targets and not idle:
+        yield f"target_modules: {entries or None}"
+    for layer in layers if targets and isinstance(layers, list) else ():
+        if not any(map(evolve(settings, layers_to_transform=layer).targets, targets)):
+            yield f"layers_to_transform: {layer}"
+
+
+def _trained(
+    name: str, module: nn.Module, settings: Settings, targets: list[str], saved: list[str]
+) -> list[str]:
+    own = list(own_tensors(module))
+    if any(is_under(name, root) for root in saved):
+        return own
+    if settings.bias == "all":
+        return [key for key in own if key.endswith("bias") and key in module._parameters]
+    return ["bias"] if settings.bias == "lora_only" and name in targets and "bias" in own else []
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """The module's share of the state dict, without its children's."""
+    tensors = module._parameters | module._buffers
+    transient = module._non_persistent_buffers_set
+    return {key: t for key, t in tensors.items() if t is not None and key not in transient}
+
+
+def _require_distinct(modules: Mapping[str, nn.Module], chosen: set[str], reasons: Reasons) -> None:
+    first_name: dict[nn.Module, str] = {}
+    for name, module in modules.items():
+        other = first_name.setdefault(module, name)
+        if other != name and chosen & {name, other}:
+            reasons.add("adapted modules are shared under two names", f"{other} is {name}")

@@ -1,0 +1,173 @@
+"""The three ways in which an adapted model gives a row a logit for each class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, cast
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from harness.adapters import InstalledAdapter
+from harness.adapters.folder import AdapterFolder
+from harness.adapters.selection import HEAD_NAMES
+from harness.data.examples import Example, class_names
+from harness.errors import UsageError
+from harness.evaluation.texts import Encoder
+from harness.models.classifier import Classifier, Heads
+
+
+@frozen
+class TokenRow:
+    tokens: list[int]
+    start: int = 0
+    """Where the tokens of a candidate label begin."""
+
+
+@frozen
+class Task:
+    classes: Mapping[str, Sequence[str]]
+    """By head, in the order of its logits."""
+    name: ClassVar[str]
+    auto_class: ClassVar[str]
+
+    def load_options(self, encoder: Encoder) -> dict[str, Any]:
+        return {}
+
+    def fp32_outputs(self, model: Any) -> list[str]:
+        return []
+
+    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
+        """The modules of each head that has trained tensors of its own."""
+        return {}
+
+    def encode(self, encoder: Encoder, texts: Sequence[str]) -> list[TokenRow]:
+        return [TokenRow(tokens) for tokens in encoder.encode(texts)]
+
+    def forward(
+        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
+    ) -> dict[str, Tensor]:
+        """`tokens` are right-padded, and `spans` holds each row's start and length."""
+        raise NotImplementedError
+
+
+class OwnHeads(Task):
+    """An adapter that harness trained, with linear heads on the last real token."""
+
+    name, auto_class = "heads", "AutoModel"
+
+    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
+        return {head: [f"heads.{head}"] for head in installed.note.labels}
+
+    def forward(
+        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
+    ) -> dict[str, Tensor]:
+        return Classifier(model, cast(Heads, installed.heads))(tokens, spans[:, 1])
+
+
+class SequenceClassification(Task):
+    """PEFT's SEQ_CLS: the model's own head."""
+
+    name, auto_class = "sequence classification", "AutoModelForSequenceClassification"
+
+    def load_options(self, encoder: Encoder) -> dict[str, Any]:
+        (names,) = self.classes.values()
+        # A decoder finds its last real token by the padding's id.
+        return {"num_labels": len(names), "pad_token_id": encoder.padding}
+
+    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
+        (head,) = self.classes
+        return {head: [name for name in HEAD_NAMES if hasattr(model, name)]}
+
+    def forward(
+        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
+    ) -> dict[str, Tensor]:
+        return dict.fromkeys(self.classes, _logits(model, tokens, spans).float())
+
+
+class LabelLikelihood(Task):
+    """PEFT's CAUSAL_LM: a class's logit is the log-probability of its name after the text."""
+
+    name, auto_class = "label likelihood", "AutoModelForCausalLM"
+
+    def fp32_outputs(self, model: Any) -> list[str]:
+        head = model.get_output_embeddings()
+        return [name for name, module in model.named_modules() if module is head]
+
+    def encode(self, encoder: Encoder, texts: Sequence[str]) -> list[TokenRow]:
+        (names,) = self.classes.values()
+        endings = encoder.encode_continuations([f" {name}" for name in names])
+        prompts = encoder.encode(texts)
+        return [TokenRow(prompt + ending, len(prompt)) for prompt in prompts for ending in endings]
+
+    def forward(
+        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
+    ) -> dict[str, Tensor]:
+        logits = _logits(model, tokens, spans)[:, :-1].float()
+        chosen = logits.gather(-1, tokens[:, 1:, None]).squeeze(-1) - logits.logsumexp(-1)
+        place = torch.arange(1, tokens.shape[1], device=tokens.device)
+        in_label = (place >= spans[:, :1]) & (place < spans[:, 1:])
+        return dict.fromkeys(self.classes, chosen.where(in_label, 0).sum(-1, keepdim=True))
+
+
+def is_qwen(model: Any) -> bool:
+    return any(type(module).__name__ == "Qwen3_5TextModel" for module in model.modules())
+
+
+def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
+    # Qwen3.5's bound kernels take no mask, and being causal need none for padding on the right.
+    place = torch.arange(tokens.shape[1], device=tokens.device)
+    mask = None if is_qwen(model) else (place < spans[:, 1:]).long()
+    return model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+
+
+def choose_task(
+    adapter: AdapterFolder,
+    base_config: Mapping[str, Any],
+    examples: Sequence[Example],
+    classes: Sequence[str],
+) -> Task:
+    """`classes` names the logits of an adapter that does not say what they stand for."""
+    heads = list(examples[0].labels)
+    if adapter.note.labels or adapter.heads:
+        if classes:
+            raise UsageError("this adapter lists its own classes, so --classes has no use")
+        known = adapter.note.labels
+        if unknown := [head for head in heads if known and head not in known]:
+            raise UsageError(f"the adapter has no head {unknown[0]}; it has {', '.join(known)}")
+        return OwnHeads({head: known.get(head, []) for head in heads})
+    if len(heads) != 1:
+        raise UsageError(f"this adapter predicts one label, not {len(heads)}: give one --label")
+    trained_as = str((adapter.config.get("auto_mapping") or {}).get("base_model_class"))
+    kind = adapter.config.get("task_type")
+    if kind == "SEQ_CLS" or (not kind and trained_as.endswith("ForSequenceClassification")):
+        return SequenceClassification({heads[0]: _name_logits(adapter, base_config, classes)})
+    if kind == "CAUSAL_LM" or (not kind and trained_as.endswith(_LANGUAGE_MODELS)):
+        names = list(classes) or class_names(examples)[heads[0]]
+        if len(names) < 2:
+            raise UsageError("a language model needs two labels or more to choose from: --classes")
+        return LabelLikelihood({heads[0]: names})
+    raise UsageError(
+        f"the adapter's task_type is {kind}, and harness evaluate scores SEQ_CLS, CAUSAL_LM and "
+        "harness's own heads; for another task, call harness.install_adapter in your evaluator"
+    )
+
+
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def _name_logits(
+    adapter: AdapterFolder, base_config: Mapping[str, Any], classes: Sequence[str]
+) -> list[str]:
+    """PEFT saves no class names. They are those given, or the base's, or the logits' numbers."""
+    endings = tuple(f".{name}.weight" for name in ("classifier", "score", "classifier.out_proj"))
+    sizes = [len(t) for key, t in adapter.tensors.items() if key.endswith(endings) and t.ndim == 2]
+    named = base_config.get("id2label") or {}
+    count = sizes[0] if sizes else len(classes) or len(named) or 2
+    if count < 2:
+        raise UsageError("the adapter's head has one output, which is a regression, not classes")
+    if classes and len(classes) != count:
+        raise UsageError(f"--classes names {len(classes)}, and the adapter's head has {count}")
+    own = [str(named.get(str(index), "LABEL_")) for index in range(count)]
+    if len(named) != count or any(name.startswith("LABEL_") for name in own):
+        own = [str(index) for index in range(count)]
+    return list(classes) or own
