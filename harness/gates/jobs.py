@@ -37,6 +37,10 @@ class Job:
     def title(self) -> str:
         return f"{self.gate}/{self.variant.backend}/{self.variant.precision}"
 
+    @property
+    def name(self) -> str:
+        return f"{self.mode}/{self.title}/{self.case}"
+
 
 @frozen
 class Outcome:

@@ -1,15 +1,17 @@
 """The gates' outcomes as a receipt holds them: each gate's worst figure, and the full table."""
 
 import csv
+import os
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.config import Runtime
 from harness.gates.jobs import GATES, Job, Outcome, Status
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.report import Figure
-from harness.gates.suite import MODEL
 from harness.kernels.launches import Launches
 
 Outcomes = Mapping[Job, Outcome]
@@ -19,8 +21,7 @@ _FIGURES_NAMED = 8
 
 
 def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict[str, Any]:
-    """`command` is the start of a `harness check` that sets up the same bench."""
-    groups = by_gate(outcomes)
+    groups = _by_gate(outcomes)
     gates = {title: _summarise_gate(group) for title, group in groups.items()}
     passed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     launches = Launches()
@@ -41,7 +42,19 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
     }
 
 
-def by_gate(outcomes: Outcomes) -> dict[str, dict[Job, Outcome]]:
+def check_command(
+    runtime: Runtime, seed: int, *, model: Path | None = None, tiny: Path | None = None
+) -> str:
+    """The start of a `harness check` that sets up the same bench."""
+    words = ["harness", "check", "--device", runtime.device, "--threads", str(runtime.threads)]
+    words += ["--seed", str(seed)]
+    for flag, folder in (("--model", model), ("--tiny", tiny)):
+        if folder:
+            words += [flag, os.path.relpath(folder)]  # a receipt holds no absolute path
+    return shlex.join(words)
+
+
+def _by_gate(outcomes: Outcomes) -> dict[str, dict[Job, Outcome]]:
     groups: dict[str, dict[Job, Outcome]] = defaultdict(dict)
     for job, outcome in outcomes.items():
         groups[job.title][job] = outcome
@@ -65,12 +78,7 @@ def blocking(outcomes: Outcomes) -> list[Job]:
 
 
 def describe(job: Job, outcome: Outcome, command: str) -> str:
-    kernel = job.gate if job.gate in KERNEL_GATES else MODEL
-    again = (
-        f"{command} --gate {job.mode} --kernel {kernel} --backend {job.variant.backend} "
-        f"--precision {job.variant.precision} --case {job.case}"
-    )
-    heading = f"{job.mode} {job.title}, case {job.case}"
+    heading, again = job.name, f"{command} --case {job.name}"
     if outcome.status != "fail":
         return f"{heading}: not run: {outcome.obstacle}\n  run it again: {again}"
     lines = [str(figure) for figure in _worst_of_each_tensor(outcome)] or ["nothing was compared"]

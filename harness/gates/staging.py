@@ -1,13 +1,12 @@
 """The gates as a stage of the pipeline."""
 
-from pathlib import Path
 from typing import Any
 
 from harness.config import Kernels, Runtime
 from harness.errors import GateFailed
 from harness.gates.gate import Bench
 from harness.gates.jobs import Mode
-from harness.gates.results import summarise, write_table
+from harness.gates.results import check_command, summarise, write_table
 from harness.gates.suite import MODEL, plan, run_jobs
 from harness.models.determinism import set_determinism
 from harness.models.tiny import read_shapes
@@ -19,15 +18,11 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
     runtime: Runtime = run.config.runtime
     kernels: Kernels = run.config.kernels
     set_determinism(runtime, seed)
-    folder: Path = run.input(tiny)
+    folder = run.input(tiny)
     bench = Bench(runtime, read_shapes(folder), seed, folder)
     outcomes = run_jobs(plan(mode, bench, [*kernels.check, MODEL], kernels.backends))
     write_table(run.output(table), outcomes)
-    command = (
-        f"harness check --device {runtime.device} --threads {runtime.threads} --seed {seed} "
-        f"--tiny {tiny}"
-    )
-    results = summarise(outcomes, kernels.backends, command)
+    results = summarise(outcomes, kernels.backends, check_command(runtime, seed, tiny=folder))
     run.report(**results)
     if results["failures"]:
         raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))

@@ -32,6 +32,7 @@ def prepare_interpreter() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # Kernels compute on masked-out lanes, where an overflow is harmless and a GPU is silent.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=interpreter.__name__)
+    warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     # fla before 0.6 enters the device of its inputs, which torch has no context for on a CPU.
     if not hasattr(torch.cpu, "device"):
         vars(torch.cpu)["device"] = lambda _index: contextlib.nullcontext()

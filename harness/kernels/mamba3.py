@@ -39,7 +39,7 @@ def forward(
     dtype, length = torch.promote_types(v.dtype, torch.float32), v.shape[1]
 
     def chunks(x: Tensor, dtype: torch.dtype = dtype) -> Tensor:
-        """From (B, H, S, ...) to (B, H, chunks, chunk_size, ...), padded with steps of no effect."""
+        """From (B, H, S, ...) to (B, H, chunks, C, ...), padded with steps of no effect."""
         padding = (0, 0) * (x.ndim - 3) + (0, -length % chunk_size)
         return pad(x.to(dtype), padding).unflatten(2, (-1, chunk_size))
 

@@ -139,4 +139,6 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
     if name.endswith("norm.weight"):
         # The gated norm multiplies by its weight, and the others by one plus theirs.
         return torch.full(shape, float("linear_attn" in name))
-    return 0.02 * torch.randn(shape, generator=generator)
+    # Where the layers' outputs drown the embedding, each layer multiplies the last one's rounding.
+    deviation = 0.2 if name.startswith("embed_tokens") else 0.02
+    return deviation * torch.randn(shape, generator=generator)

@@ -1,7 +1,8 @@
 """One file a kernel. To add one, write its `Gate`, list it here, and name it in `config.Kernel`."""
 
-from harness.gates.kernels import attention, conv, gdn, kda, mamba3
+from harness.gates.kernels import attention, conv, delta, gdn, kda, mamba3
 
 KERNEL_GATES = {
-    gate.name: gate for gate in (gdn.GATE, conv.GATE, attention.GATE, kda.GATE, mamba3.GATE)
+    gate.name: gate
+    for gate in (gdn.GATE, conv.GATE, attention.GATE, kda.GATE, mamba3.GATE, delta.GATE)
 }

@@ -72,7 +72,9 @@ def _check_alone(
 
 
 def _check_decoder(variant: Variant, length: int) -> Report:
-    model = decoder.Decoder().to(variant.device, variant.dtype)
+    # Near zero, FP32's bound allows a logit 1e-7, which two right sums of size 1 do not meet.
+    temperature = 1 / 16 if variant.precision == "fp32" else 1.0
+    model = decoder.Decoder(temperature).to(variant.device, variant.dtype)
     tokens = torch.randint(decoder.VOCABULARY, (2, length + 1)).to(variant.device)
     found = model.logits_loss_and_gradients(tokens, backends.flash_attention)
     expected = model.logits_loss_and_gradients(tokens, backends.composed_attention)
@@ -93,7 +95,7 @@ def _element_errors(found: Tensor, expected: Tensor, floor: float) -> Tensor:
 
 
 def _fp32_figures(name: str, found: Tensor, expected: Tensor) -> Iterator[Figure]:
-    floor, bound = (1e-4, 1e-3) if name in ("logits", "loss") else (1e-3, 2e-2)
+    floor, bound = (1e-4, 1e-3) if name in ("logits", "loss") else (1e-3, 2e-4)
     yield Figure(name, "worst element", float(_element_errors(found, expected, floor).max()), bound)
 
 
@@ -106,7 +108,7 @@ def _bf16_figures(name: str, found: Tensor, expected: Tensor) -> Iterator[Figure
         yield Figure(name, "99th percentile", float(errors.quantile(0.99)), 5e-2)
     else:
         error = (found - expected).abs().mean() / expected.abs().max()
-        yield Figure(name, "mean error over the largest value", float(error), 3e-2)
+        yield Figure(name, "mean error over the largest value", float(error), 1e-2)
 
 
 def _check_against_multi_head(variant: Variant) -> Report:

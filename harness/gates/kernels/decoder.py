@@ -30,8 +30,11 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self) -> None:
+    """The temperature scales the logits, and leaves the loss and the gradients as they are."""
+
+    def __init__(self, temperature: float) -> None:
         super().__init__()
+        self.temperature = temperature
         self.embedding = nn.Embedding(VOCABULARY, _WIDTH)
         self.blocks = nn.ModuleList(Block() for _ in range(_LAYERS))
         self.norm = nn.RMSNorm(_WIDTH, 1e-6)
@@ -41,11 +44,12 @@ class Decoder(nn.Module):
         x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, attention)
-        return self.head(self.norm(x))
+        return self.head(self.norm(x)) * self.temperature
 
     def logits_loss_and_gradients(self, tokens: Tensor, attention: Function) -> dict[str, Tensor]:
         logits = self(tokens[:, :-1], attention)
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+        scores = logits.flatten(0, 1).float() / self.temperature
+        loss = nn.functional.cross_entropy(scores, tokens[:, 1:].flatten())
         parameters = dict(self.named_parameters())
         gradients = torch.autograd.grad(loss, list(parameters.values()))
         return {"logits": logits.detach(), "loss": loss.detach()} | {

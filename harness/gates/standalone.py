@@ -1,0 +1,129 @@
+"""The gates alone, with no DVC project: what `harness check` runs."""
+
+import sys
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from attrs import asdict, frozen
+
+from harness.config import Runtime
+from harness.errors import GateFailed, UsageError, worst_exit_code
+from harness.gates.gate import Bench
+from harness.gates.jobs import Job
+from harness.gates.kernels import KERNEL_GATES
+from harness.gates.results import (
+    Outcomes,
+    blocking,
+    check_command,
+    describe,
+    summarise,
+    write_table,
+)
+from harness.gates.suite import MODEL, plan, run_jobs
+from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.runtime import require_device
+from harness.models.determinism import set_determinism
+from harness.models.tiny import PRESETS, Shapes, read_shapes
+from harness.receipts.finding import Finding
+from harness.receipts.project import Declaration, Project
+from harness.receipts.recording import record
+
+TABLE = "artifacts/check/figures.csv"
+_BACKENDS = ("torch", "fla")
+
+
+@frozen
+class Request:
+    runtime: Runtime
+    kernels: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+    model: Path | None = None
+    tiny: Path | None = None
+    seed: int = 0
+
+
+@frozen
+class Checked:
+    results: dict[str, Any]
+    findings: list[Finding]
+    exit_code: int
+
+
+@frozen
+class _Config:
+    runtime: Runtime
+    kernels: tuple[str, ...]
+    backends: tuple[str, ...]
+    shapes: Shapes
+    seed: int
+
+
+def check(request: Request, *, receipt: bool) -> Checked:
+    if receipt and request.cases:
+        raise UsageError("a receipt vouches for whole gates, so --receipt cannot go with --case")
+    require_device(request.runtime.device)
+    config = _resolve(request)
+    jobs = _select(request, config)
+    set_determinism(request.runtime, request.seed)
+    if not receipt:
+        return _conclude(run_jobs(jobs), request, config)
+    project, declared = Project.find(), Declaration("check", outs=(TABLE,))
+    command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
+    outside = {"tiny": request.tiny} if request.tiny else {}
+    recording = record(project, declared, None, command, packages, config=config, outside=outside)
+    with suppress(GateFailed), recording as run:
+        outcomes = run_jobs(jobs)
+        write_table(run.output(project.root / TABLE), outcomes)
+        checked = _conclude(outcomes, request, config)
+        run.report(**checked.results)
+        if checked.exit_code:
+            raise GateFailed("the gates did not pass")
+    return checked
+
+
+def _resolve(request: Request) -> _Config:
+    if request.model and request.tiny:
+        raise UsageError("--tiny brings its own shapes, so it cannot go with --model")
+    every_kernel = (*KERNEL_GATES, MODEL)
+    for flag, given, known in (
+        ("--kernel", request.kernels, every_kernel),
+        ("--backend", request.backends, _BACKENDS),
+    ):
+        if unknown := [name for name in given if name not in known]:
+            raise UsageError(f"{flag} {unknown[0]} is unknown: give {', '.join(known)}")
+    if request.tiny:
+        shapes = read_shapes(request.tiny)
+    else:
+        real = read_shapes(request.model) if request.model else PRESETS["qwen3.5-9b"]
+        shapes = real.for_device(request.runtime.device)
+    kernels = tuple(dict.fromkeys(request.kernels or every_kernel))
+    backends = tuple(dict.fromkeys(request.backends or _BACKENDS))
+    return _Config(request.runtime, kernels, backends, shapes, request.seed)
+
+
+def _select(request: Request, config: _Config) -> list[Job]:
+    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny)
+    jobs = plan("parity", bench, config.kernels, config.backends)
+    jobs += plan("repeat", bench, config.kernels, config.backends)
+    for pattern in request.cases:
+        if not any(fnmatchcase(job.name, pattern) for job in jobs):
+            raise UsageError(f"--case {pattern} matches no case; one is named {jobs[0].name}")
+    patterns = request.cases or ("*",)
+    return [job for job in jobs if any(fnmatchcase(job.name, pattern) for pattern in patterns)]
+
+
+def _conclude(outcomes: Outcomes, request: Request, config: _Config) -> Checked:
+    command = check_command(request.runtime, request.seed, model=request.model, tiny=request.tiny)
+    results = summarise(outcomes, config.backends, command) | {"shapes": asdict(config.shapes)}
+    findings = []
+    for job in blocking(outcomes):
+        outcome, text = outcomes[job], describe(job, outcomes[job], command)
+        tensors = sorted({figure.tensor for figure in outcome.report.failures})
+        kind = "gate-failed" if outcome.status == "fail" else "not-run"
+        details = {"tensors": tensors, "message": text}
+        findings.append(Finding(kind, job.mode, job.name, "pass", outcome.status, details))
+    codes = (1 if finding.kind == "gate-failed" else 3 for finding in findings)
+    return Checked(results, findings, worst_exit_code(codes))
