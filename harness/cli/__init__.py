@@ -8,6 +8,7 @@ from itertools import takewhile
 
 import typer
 
+from harness.cli import artifacts, audit, check, diff, evaluate, replay, run, verify
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
 
@@ -19,11 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def _group() -> None:
-    pass
+app.command()(verify.verify)
+app.command()(diff.diff)
+app.command()(audit.audit)
+app.command("id")(artifacts.identify)
+app.command()(artifacts.keep)
+app.command()(artifacts.get)
+app.command(context_settings=run.RUN_SETTINGS)(run.run)
+app.command()(replay.replay)
+app.command()(check.check)
+app.command()(evaluate.evaluate)
 
 
 def main() -> None:

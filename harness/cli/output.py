@@ -7,13 +7,19 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.errors import HarnessError
+from harness.errors import HarnessError, UsageError
 from harness.identity.canonical import jsonable
 from harness.receipts.finding import Finding
 
 STATUS = {0: "pass", 1: "fail", 2: "error", 3: "unknown"}
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+MarkdownFlag = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
+
+
+def require_one_format(markdown: bool, as_json: bool) -> None:
+    if markdown and as_json:
+        raise UsageError("give either --markdown or --json")
 
 
 def finish(

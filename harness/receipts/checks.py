@@ -1,6 +1,7 @@
 """Does a receipt hold for the tree? A stage asks of its upstream, and `verify` of them all."""
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from harness.errors import UsageError
 from harness.identity.canonical import digest_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.params import flatten, select_params
-from harness.receipts.project import Declaration, Project, is_within
+from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 
 __all__ = ["Finding", "check_receipt", "declaration_of", "differences"]
@@ -67,6 +68,9 @@ def _check_chain(
 def _check_params(project: Project, receipt: Receipt, declared: Declaration) -> Iterator[Finding]:
     names = declared.params if declared.address else receipt.inputs.params
     try:
+        for name in () if declared.address else names:
+            if is_outside(posixpath.normpath(name.rpartition(":")[0])):
+                raise UsageError(f"{declared.receipt} names {name!r}, which leaves the project")
         found = select_params(project.root, names)
         yield from differences(
             "param", receipt.stage, flatten(receipt.inputs.params), flatten(found)
@@ -95,7 +99,8 @@ def _check_files(
             found = digest(path) if os.path.lexists(path) else None
         except UsageError as error:
             kind = "unreadable" if path.exists() else "dangling"
-            yield Finding(kind, receipt.stage, name, recorded.get(name), str(error))
+            details = {"source": name in receipt.inputs.sources}
+            yield Finding(kind, receipt.stage, name, recorded.get(name), str(error), details)
             continue
         if found != recorded.get(name):
             added_source = name not in recorded and name in inputs and declared.is_source(name)

@@ -1,8 +1,14 @@
 """DVC does not rerun on an undeclared import, so a stage may not make one."""
 
+import marshal
+import os
 import site
+import struct
 import sys
+import time
 from collections.abc import Collection, Iterator
+from importlib import import_module
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -44,6 +50,42 @@ def require_declared_imports(
             f"it imported code that its deps do not cover. In dvc.yaml, add to the deps of "
             f"{stage}:{lines}"
         )
+
+
+def require_loaded_as_on_disk(project: Project, sources: Collection[str]) -> None:
+    """Imports come before the first digest, and Python trusts bytecode by size and mtime alone."""
+    started = _process_start_ns()
+    for _, file in _imported_files():
+        if not belongs_to(project, file) or (name := project.relative(file)) not in sources:
+            continue
+        if file.stat().st_ctime_ns > started:
+            raise HarnessError(f"{name} changed after this process began; run the stage again")
+        if file.suffix == ".py" and _drop_misleading_bytecode(file):
+            raise HarnessError(f"Python ran outdated bytecode for {name}; run the stage again")
+
+
+def _process_start_ns() -> int:
+    if sys.platform != "linux":
+        return int(import_module("psutil").Process().create_time() * 1e9)
+    # psutil would add a boot time that is rounded to the second.
+    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+    since_boot = (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
+
+
+def _drop_misleading_bytecode(source: Path) -> bool:
+    cached, stat = Path(cache_from_source(str(source))), source.stat()
+    if not cached.is_file() or cached.stat().st_mtime_ns > stat.st_ctime_ns:
+        return False
+    content = cached.read_bytes()
+    if content[4:16] != struct.pack("<3I", 0, int(stat.st_mtime) % 2**32, stat.st_size % 2**32):
+        return False
+    if marshal.loads(content[16:]) == compile(
+        source.read_bytes(), source, "exec", dont_inherit=True
+    ):
+        return False
+    cached.unlink(missing_ok=True)
+    return True
 
 
 def _imported_files() -> Iterator[tuple[str, Path]]:

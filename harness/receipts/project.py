@@ -67,6 +67,7 @@ class Declaration:
     frozen: bool = False
     address: str = ""
     """Its name in dvc.yaml. Empty for a run outside DVC."""
+    wdir: str = "."
     uncached: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
@@ -161,8 +162,7 @@ class Project:
         name = declared.name
         if templated and declared.receipt not in declared.outs:
             name = f"{group}@${{{self._template_variable(entry)}}}"
-        wdir = entry.get("do", entry).get("wdir", ".")
-        return Path(os.path.relpath(self.receipt_path(name), self.root / wdir)).as_posix()
+        return Path(os.path.relpath(self.receipt_path(name), self.root / declared.wdir)).as_posix()
 
     def _template_variable(self, entry: Mapping[str, Any]) -> str:
         items = entry.get("foreach")
@@ -241,6 +241,7 @@ class Project:
         return Declaration(
             name=receipts[0] if receipts and name not in receipts else name,
             address=name,
+            wdir=str(entry.get("wdir", ".")),
             uncached=tuple(path for path, flags in outs.items() if flags.get("cache") is False),
             metrics=tuple(locate(path) for path, _ in _items(entry.get("metrics"))),
             command=(entry["cmd"],) if isinstance(entry["cmd"], str) else tuple(entry["cmd"]),

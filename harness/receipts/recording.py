@@ -18,7 +18,7 @@ from harness.identity.runtime import measure_runtime, require_device
 from harness.receipts.codec import is_stage_name, read_receipt, write_receipt
 from harness.receipts.command import describe_command, redact
 from harness.receipts.finding import differences
-from harness.receipts.imports import belongs_to, require_declared_imports
+from harness.receipts.imports import belongs_to, require_declared_imports, require_loaded_as_on_disk
 from harness.receipts.locking import locked
 from harness.receipts.params import flatten, nest, select_params
 from harness.receipts.project import Declaration, Project, is_within
@@ -153,6 +153,8 @@ def record(
         run = _prepare(project, declared, config_type, config, packages, child_runtime)
         require_paths(project, declared, roles)
         before = take_snapshot(project, declared, roles)
+        if child_runtime is None:
+            require_loaded_as_on_disk(project, before.sources)
         run.lock = lock
         run.inputs = evolve(
             run.inputs,
@@ -172,6 +174,7 @@ def record(
         if child_runtime is None:
             watched = inputs.runtime["packages"]
             require_declared_imports(project, declared.name, inputs.sources, watched)
+            require_loaded_as_on_disk(project, inputs.sources)
         if leads:
             _write(run, inputs, old, passed=failure is None)
         if failure:

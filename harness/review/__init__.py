@@ -1,0 +1,1 @@
+"""Verify, diff, audit, keep, get and replay. Nothing here imports torch."""

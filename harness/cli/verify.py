@@ -1,0 +1,48 @@
+"""`harness verify`."""
+
+from typing import Annotated
+
+import typer
+
+from harness.cli.output import JsonFlag, finish
+from harness.cli.sentences import rows_of
+from harness.cli.words import aligned, count, some
+from harness.receipts.project import Project
+
+
+def verify(
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Pass, and list, absent artifacts.")
+    ] = False,
+    allow_stale: Annotated[
+        bool,
+        typer.Option(
+            "--allow-stale", help="Pass, and list, receipts whose sources are an earlier commit's."
+        ),
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Do the receipts hold for this tree?"""
+    from harness.review.reading import in_order
+    from harness.review.verify import verify
+
+    receipts, report = verify(Project.find(), allow_missing=allow_missing, allow_stale=allow_stale)
+    stages = [receipt.stage for receipt in in_order(receipts.values())]
+    rows = rows_of(report.findings)
+    allowed = sum(row[0] == "allowed" for row in rows)
+    found = count(len(rows) - allowed, "finding")
+    verdict = {
+        0: f"verified {count(len(stages), 'receipt')}: {some(stages, 10)}"
+        + (f", but for the {allowed} allowed above" if allowed else ""),
+        1: f"does not hold: {found}",
+        2: f"unreadable input: {found}",
+        3: f"cannot tell: {found}",
+    }
+    finish(
+        [*aligned(rows + rows_of(report.remarks, "remark")), verdict[report.exit_code]],
+        report.findings,
+        exit_code=report.exit_code,
+        as_json=as_json,
+        remarks=[remark.as_json() for remark in report.remarks],
+        receipts={stage: receipts[stage].id for stage in stages},
+    )

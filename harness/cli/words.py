@@ -1,0 +1,95 @@
+"""Small pieces of wording, and rows as aligned text or as Markdown."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from harness.cli.output import printable
+
+Row = tuple[str, ...]
+
+_DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{56}\b")
+_LONGEST_VALUE = 160
+_PLAIN = re.compile(r"(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ .,;/()%+='\"→×…-]|:(?= )|:(?=\d))*")
+_MARKUP = re.compile(r"[^\w ,=%/-]|_", re.ASCII)
+_LONGEST_CELL = 300
+
+
+def shown(value: Any) -> str:
+    """A value as a person would write it, with digests cut to eight digits."""
+    if value is None:
+        return "none"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = _DIGEST.sub(r"\1", text)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+
+
+def change(old: Any, new: Any) -> str:
+    was, now = shown(old), shown(new)
+    if was == now:  # as 1 and "1" would be, or two long texts
+        was, now = (json.dumps(value, ensure_ascii=False, default=str) for value in (old, new))
+    return f"{was} → {now}"
+
+
+def percent(share: Any) -> str:
+    return f"{share:.1%}" if type(share) in (int, float) else shown(share)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[Any], most: int = 5) -> str:
+    listed = [shown(name) for name in names]
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def aligned(rows: Sequence[Row]) -> list[str]:
+    """The last cell of a row takes the rest of its line."""
+    widths: dict[int, int] = {}
+    for row in rows:
+        for column, cell in enumerate(row[:-1]):
+            widths[column] = max(widths.get(column, 0), min(len(cell), 40))
+    return [
+        "".join(
+            [*(f"{cell:<{widths[n]}}   " for n, cell in enumerate(row[:-1])), *row[-1:]]
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def without_repeats(rows: Sequence[Row]) -> list[Row]:
+    """Blank the leading cells that the row above has already said."""
+    result, above = [], Row()
+    for row in rows:
+        same = 0
+        while same < min(len(row), len(above)) - 1 and row[same] == above[same]:
+            same += 1
+        result.append(("",) * same + row[same:])
+        above = row
+    return result
+
+
+def inert(text: str) -> str:
+    """Markdown that shows the text and does nothing else: no markup, link, mention or HTML."""
+    text = printable(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…")
+    if _PLAIN.fullmatch(text) and "www." not in text.lower():
+        return text
+    escaped = _MARKUP.sub(lambda m: f"&#{ord(m[0])};" if m[0].isascii() else m[0], text)
+    return f"<code>{re.sub(r'(?<!www)&#46;', '.', escaped, flags=re.IGNORECASE)}</code>"
+
+
+def markdown_table(header: Row, rows: Iterable[Row]) -> list[str]:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    # A short row keeps its last cell in the last column.
+    full = [(*row[:-1], *[""] * (len(header) - len(row)), row[-1]) for row in rows]
+    body = [line(map(inert, row)) for row in full]
+    return [line(header), line(["---"] * len(header)), *body, ""] if body else []
+
+
+def mermaid_text(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9 .,-]", lambda match: f"#{ord(match[0])};", printable(text))

@@ -1,0 +1,1 @@
+"""`harness run`: a receipt for a program that knows nothing of us."""

@@ -1,0 +1,142 @@
+"""From a score to what made it, and from an adapter to its scores."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from attrs import define, field
+
+from harness.errors import UsageError
+from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
+from harness.identity.artifacts import has_weights, identify, identify_tensors
+from harness.identity.weights import digest_weights
+from harness.receipts.finding import Finding
+from harness.receipts.project import RECEIPTS, Project
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import adapters_made
+from harness.review.effects import is_nondeterministic
+from harness.review.fetch import open_fetcher
+from harness.review.history import DIGEST_PREFIX, History, Sighting
+from harness.review.lineage import Tracer, summarise
+from harness.review.reading import read_or_find, with_other_line_endings
+from harness.review.report import Report
+from harness.review.scores import is_score
+
+MOST_TRACED = 3
+
+
+@define
+class Audit(Report):
+    traces: list[dict[str, Any]] = field(factory=list)
+    """The runs that the target is, or that made it, in full."""
+    others: list[dict[str, Any]] = field(factory=list)
+    """Further such runs, and the scores that came of the target, in brief."""
+    searched: dict[str, Any] = field(factory=dict)
+
+
+def audit(project: Project, target: str | None) -> Audit:
+    report = Audit()
+    history = History.read(project, report)
+    report.searched = history.searched()
+    if target is None:
+        _list_scores(history, report)
+        return report
+    runs, users = _resolve(project, history, target, report)
+    with open_fetcher(history.git) as fetcher:
+        tracer = Tracer(history, fetcher, report)
+        report.traces = [tracer.trace(seen) for seen in runs[:MOST_TRACED]]
+    shown = {seen.receipt.id for seen in runs[:MOST_TRACED]}
+    rest = {s.receipt.id: s for s in (*runs, *users) if s.receipt.id not in shown}
+    known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
+    report.others = [summarise(seen, known) for seen in rest.values()]
+    for seen in runs[:MOST_TRACED]:
+        report.remarks += _other_outcomes(history, seen.receipt)
+    return report
+
+
+def _list_scores(history: History, report: Audit) -> None:
+    everything = history.containing("")
+    known = {seen.receipt.id: seen.receipt for seen in everything}
+    report.others = [summarise(seen, known.get) for seen in everything if is_score(seen.receipt)]
+    if not everything:
+        report.findings.append(Finding("no-receipts", "", RECEIPTS))
+
+
+def _resolve(
+    project: Project, history: History, target: str, report: Audit
+) -> tuple[list[Sighting], list[Sighting]]:
+    path = Path(target)
+    if _looks_like_receipt(path):
+        read = read_or_find(project, path)
+        if isinstance(read, Finding):
+            report.findings += [] if read in report.findings else [read]
+            return [], []
+        runs = [history.by_id(read.id) or Sighting(read)]
+        return runs, _scores_of(history, adapters_made(read))
+    for digest in _digests(history, target):
+        runs, users = _match(history, digest)
+        if runs or users:
+            return runs, users
+    if is_adapter(path) and (path / ADAPTER_WEIGHTS).exists():
+        weights = digest_weights(path / ADAPTER_WEIGHTS)
+        # The scores belong to the whole adapter, and this is not it.
+        if runs := [s for s in history.containing(weights) if _among(weights, s.receipt.outputs)]:
+            made, this = adapters_made(runs[0].receipt), identify_tensors(path)["adapter"]
+            stage = runs[0].receipt.stage
+            report.findings.append(
+                Finding("near-match", stage, target, next(iter(made), None), this)
+            )
+            return runs, []
+    report.findings.append(Finding("unsearched" if history.is_partial() else "unknown", "", target))
+    return [], []
+
+
+def _looks_like_receipt(path: Path) -> bool:
+    if not path.is_file() or path.suffix == ".safetensors":
+        return False
+    with path.open("rb") as stream:
+        text = stream.read(1 << 20).replace(b"\0", b"")
+    in_place = path.absolute().parent.name == RECEIPTS
+    return in_place or b"in-toto.io/Statement" in text
+
+
+def _digests(history: History, target: str) -> list[str]:
+    """What the target may be recorded as, the most telling first."""
+    path = Path(target)
+    if is_adapter(path):
+        return [identify_tensors(path)["adapter"]]
+    if has_weights(path):
+        digests = identify_tensors(path)
+        return [digests[kind] for kind in ("adapter", "weights") if kind in digests][:1]
+    if path.exists() or path.is_symlink():
+        return [identify(path)["sha256"], *sorted(with_other_line_endings(path))]
+    if prefix := DIGEST_PREFIX.fullmatch(target):
+        return [digest] if (digest := history.expand(prefix[1].lower())) else []
+    raise UsageError(f"{target} is no file or folder, nor six or more hex digits of a digest")
+
+
+def _match(history: History, digest: str) -> tuple[list[Sighting], list[Sighting]]:
+    """The runs that the digest names or that made it, and the scores that rest on it."""
+    mentions = history.containing(digest)
+    named = [seen for seen in mentions if digest in (seen.receipt.id, seen.receipt.input_id)]
+    made = [seen for seen in mentions if _among(digest, seen.receipt.outputs)]
+    runs = named or made or mentions
+    if named:
+        adapters = [adapter for seen in named for adapter in adapters_made(seen.receipt)]
+        return runs, _scores_of(history, adapters)
+    return runs, [seen for seen in mentions if is_score(seen.receipt)]
+
+
+def _among(digest: str, files: Mapping[str, Mapping[str, Any]]) -> bool:
+    return any(digest in digests.values() for digests in files.values())
+
+
+def _scores_of(history: History, adapters: list[str]) -> list[Sighting]:
+    return [seen for one in adapters for seen in history.containing(one) if is_score(seen.receipt)]
+
+
+def _other_outcomes(history: History, receipt: Receipt) -> Iterator[Finding]:
+    for seen in history.containing(receipt.input_id):
+        if seen.receipt.input_id == receipt.input_id and is_nondeterministic(receipt, seen.receipt):
+            yield Finding("nondeterministic", receipt.stage, "id", receipt.id, seen.receipt.id)

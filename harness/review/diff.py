@@ -1,0 +1,121 @@
+"""What changed between two sides, and why."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from attrs import define, field
+
+from harness.errors import UsageError
+from harness.identity.adapter import fields_that_matter, is_adapter, read_adapter_config
+from harness.identity.artifacts import identify_cached
+from harness.identity.canonical import same_value
+from harness.identity.files import digest_file, list_files
+from harness.identity.weights import weight_files
+from harness.receipts.checks import check_receipt
+from harness.receipts.finding import Finding, differences
+from harness.receipts.project import RECEIPTS, Project
+from harness.receipts.receipt import Receipt
+from harness.review.causes import Pair, find_causes
+from harness.review.effects import find_effects, is_nondeterministic, outcome
+from harness.review.fetch import open_fetcher
+from harness.review.git import Git
+from harness.review.reading import in_order
+from harness.review.report import Report
+from harness.review.sides import WORKING_TREE, Side, open_sides
+from harness.review.tensors import compare_tensors
+
+
+@define(kw_only=True)
+class Diff(Report):
+    old: str
+    new: str
+    same: list[str] = field(factory=list)
+
+
+def diff(project: Project, first: str | None, second: str | None) -> Diff:
+    with open_fetcher(Git(project.root)) as fetcher:
+        old, new = open_sides(project, fetcher, first, second)
+        if old.weights and new.weights:
+            return _compare_weights(old.weights, new.weights)
+        if old.weights or new.weights:
+            raise UsageError("weights compare only with weights: name two files or folders of them")
+        report = compare(old, new)
+    if new.label == WORKING_TREE:
+        report.remarks += _not_yet_run(project, new.receipts)
+    return report
+
+
+def compare(old: Side, new: Side) -> Diff:
+    report = Diff(old=old.label, new=new.label, findings=old.problems + new.problems)
+    if not (old.receipts or new.receipts or report.findings):
+        report.findings.append(Finding("no-receipts", "", RECEIPTS))
+    pairs = _pair(old, new, report)
+    alike = [(a, b) for a, b in pairs if a.input_id == b.input_id and not is_nondeterministic(a, b)]
+    report.same = [b.stage for _, b in alike]
+    report.remarks += [
+        Finding("retimed", b.stage, "id", a.id, b.id) for a, b in alike if a.id != b.id
+    ]
+    pairs = [(a, b) for a, b in pairs if b.stage not in report.same]
+    report.findings += find_causes(old, new, pairs)
+    for a, b in pairs:
+        report.findings += _judge(a, b)
+        find_effects(old, new, a, b, report)
+    return report
+
+
+def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
+    if old.single and new.single:
+        return list(zip(old.receipts.values(), new.receipts.values(), strict=False))
+    unread = {problem.stage for problem in report.findings}
+    pairs = []
+    for receipt in in_order((old.receipts | new.receipts).values()):
+        a, b = old.receipts.get(receipt.stage), new.receipts.get(receipt.stage)
+        if a and b:
+            pairs.append((a, b))
+        elif receipt.stage not in unread and not (new if a else old).single:
+            details = {"verdict": receipt.verdict, "scores": receipt.results.get("scores")}
+            ids = (a and a.id, b and b.id)
+            kind = "removed" if a else "added"
+            report.findings.append(Finding(kind, receipt.stage, receipt.stage, *ids, details))
+    return pairs
+
+
+def _judge(a: Receipt, b: Receipt) -> Iterator[Finding]:
+    if is_nondeterministic(a, b):
+        yield Finding("nondeterministic", b.stage, "input_id", a.input_id, b.input_id)
+    elif same_value(outcome(a), outcome(b)):
+        yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id)
+
+
+def _not_yet_run(project: Project, receipts: dict[str, Receipt]) -> Iterator[Finding]:
+    """A diff compares receipts, so an edit that has not been run would pass for no change."""
+    digest = functools.cache(lambda path: identify_cached(path)["sha256"])
+    try:
+        for receipt in in_order(receipts.values()):
+            for finding in check_receipt(project, receipt, receipts, digest):
+                if finding.kind in ("param", "source", "artifact", "command"):
+                    yield Finding("outdated", finding.stage, finding.name)
+    except UsageError as error:
+        yield Finding("unreadable", "", WORKING_TREE, found=str(error))
+
+
+def _compare_weights(old: Path, new: Path) -> Diff:
+    report = Diff(old=str(old), new=str(new))
+    report.findings += compare_tensors("", weight_files(old), weight_files(new))
+    files = list(differences("output", "", *(_files(side) for side in (old, new))))
+    if files and not report.findings:
+        report.remarks.append(Finding("same-tensors", "", "weights"))
+    beside = [file for file in files if not file.name.endswith((".safetensors", ".index.json"))]
+    if is_adapter(old) and is_adapter(new):
+        configs = (fields_that_matter(read_adapter_config(side)) for side in (old, new))
+        report.findings += differences("config", "", *configs)
+    elif old.is_dir() and new.is_dir():
+        report.findings += beside
+    return report
+
+
+def _files(path: Path) -> dict[str, str]:
+    if not path.is_dir():
+        return {".safetensors": digest_file(path)}
+    return {file.relative_to(path).as_posix(): digest_file(file) for file in list_files(path)}

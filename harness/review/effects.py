@@ -1,0 +1,136 @@
+"""What changed in a stage's outputs: from file to tensor, and from score to row."""
+
+import csv
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from attrs import asdict, evolve
+
+from harness.errors import UsageError
+from harness.identity.canonical import same_value
+from harness.receipts.finding import Finding, differences
+from harness.receipts.params import flatten
+from harness.receipts.receipt import Receipt
+from harness.review import scores
+from harness.review.causes import mark_line_endings
+from harness.review.report import Report
+from harness.review.sides import Side
+from harness.review.tensors import compare_tensors
+
+
+def comparable_outputs(receipt: Receipt) -> dict[str, str]:
+    """A metrics file of `harness run` may hold the time, so its numbers stand for it."""
+    return {name: d["sha256"] for name, d in receipt.outputs.items() if "metrics" not in d}
+
+
+def comparable_results(receipt: Receipt, *, identities: bool = False) -> dict[str, Any]:
+    """An identity covers the inputs, so it moves with a comment."""
+    results = {key: value for key, value in receipt.results.items() if key != "leftovers"}
+    return {
+        name: value
+        for name, value in flatten(results).items()
+        if identities or not (name.startswith("identities.") or name.endswith(".identity"))
+    }
+
+
+def outcome(receipt: Receipt, *, identities: bool = False) -> list[Any]:
+    results = comparable_results(receipt, identities=identities)
+    return [receipt.verdict, comparable_outputs(receipt), results]
+
+
+def is_nondeterministic(a: Receipt, b: Receipt) -> bool:
+    if a.id == b.id:
+        return False
+    if a.input_id == b.input_id:
+        return not same_value(outcome(a, identities=True), outcome(b, identities=True))
+    # A harmless change upstream moves every id below it, and must not hide this.
+    reads = [asdict(evolve(side.inputs, upstream={}), recurse=False) for side in (a, b)]
+    same_files = comparable_outputs(a) == comparable_outputs(b)
+    return (
+        a.inputs.upstream.keys() == b.inputs.upstream.keys()
+        and same_value(*reads)
+        and not same_files
+    )
+
+
+def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> None:
+    if a.verdict != b.verdict:
+        details = {"failures": b.results.get("failures", [])}
+        report.findings.append(
+            Finding("verdict", b.stage, "verdict", a.verdict, b.verdict, details)
+        )
+    for change in differences("output", b.stage, comparable_outputs(a), comparable_outputs(b)):
+        was, now = a.outputs.get(change.name, {}), b.outputs.get(change.name, {})
+        if "weights" in was and was["weights"] == now.get("weights"):
+            change.details["same_tensors"] = True
+        report.findings.append(mark_line_endings(old, new, change))
+        if was.get("adapter") != now.get("adapter"):
+            adapters = was.get("adapter"), now.get("adapter")
+            report.findings.append(Finding("adapter", b.stage, "adapter", *adapters))
+        if was and now and not change.details:
+            _look_inside(old, new, change, "weights" in was and "weights" in now, report)
+    _compare_scores(old, new, a, b, report)
+    worded = tuple(f"scores.{head}." for head in scores.head_scores(a) | scores.head_scores(b))
+    told = [(f.expected, f.found) for f in report.findings if f.kind in ("adapter", "output")]
+    for change in differences("result", b.stage, comparable_results(a), comparable_results(b)):
+        if not change.name.startswith(worded) and (change.expected, change.found) not in told:
+            report.findings.append(change)
+
+
+def _look_inside(old: Side, new: Side, change: Finding, is_weights: bool, report: Report) -> None:
+    if not is_weights and not change.name.endswith("steps.csv"):
+        return
+    found = [old.path(change.name, change.expected), new.path(change.name, change.found)]
+    paths = _both(old, new, found, change, report)
+    if paths and is_weights:
+        for finding in compare_tensors(change.stage, paths[:1], paths[1:]):
+            finding.details["file"] = change.name
+            report.findings.append(finding)
+    elif paths:
+        report.findings += _first_other_link(change, *paths)
+
+
+def _both(
+    old: Side, new: Side, paths: list[Path | None], file: Finding, report: Report
+) -> list[Path]:
+    if lacking := [side.label for side, path in zip((old, new), paths, strict=True) if not path]:
+        report.remarks.append(Finding("skipped", file.stage, file.name, details={"sides": lacking}))
+        return []
+    return [path for path in paths if path]
+
+
+def _first_other_link(change: Finding, old: Path, new: Path) -> Iterator[Finding]:
+    tables = [csv.DictReader(p.read_text(errors="replace").splitlines()) for p in (old, new)]
+    for a, b in zip_longest(*tables, fillvalue=dict[str, str]()):
+        if a.get("link") != b.get("link"):
+            details = {"step": (b or a).get("step")}
+            yield Finding("step", change.stage, change.name, a.get("link"), b.get("link"), details)
+            return
+
+
+def _compare_scores(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> None:
+    before, after = scores.head_scores(a), scores.head_scores(b)
+    rows = _changed_predictions(old, new, a, b, report) if before and after else []
+    for head in sorted(before.keys() | after.keys()):
+        was, now = (dict(side.get(head, {}), identity=None) for side in (before, after))
+        paired = scores.compare_predictions(rows[0], rows[1], head) if rows else {}
+        moved = {f.name: [f.expected, f.found] for f in differences("", "", was, now)}
+        if moved or paired.get("flipped"):
+            accuracies = was.get("accuracy"), now.get("accuracy")
+            details = {"figures": moved} | paired
+            report.findings.append(Finding("score", b.stage, head, *accuracies, details))
+
+
+def _changed_predictions(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> list[Any]:
+    was, name = scores.predictions_name(a), scores.predictions_name(b)
+    if not was or not name or a.outputs[was]["sha256"] == b.outputs[name]["sha256"]:
+        return []
+    paths = [old.path(was, a.outputs[was]["sha256"]), new.path(name, b.outputs[name]["sha256"])]
+    try:
+        present = _both(old, new, paths, Finding("output", b.stage, name), report)
+        return [scores.read_predictions(path, name) for path in present]
+    except UsageError as error:
+        report.remarks.append(Finding("unreadable", b.stage, name, found=str(error)))
+        return []

@@ -1,0 +1,35 @@
+"""Keeping receipts by id, so that they outlive reruns, squash merges and dropped experiments."""
+
+from harness.identity.files import write_atomically
+from harness.receipts.codec import encode
+from harness.receipts.finding import Finding
+from harness.receipts.project import RECEIPTS, Project
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import KEPT, current_paths
+from harness.review.history import History, Sighting
+from harness.review.lineage import ancestry
+from harness.review.reading import in_order, read_or_find
+from harness.review.report import Report
+
+
+def keep(project: Project) -> tuple[list[Receipt], Report]:
+    """Keeps the whole chain, or nothing: half a chain would prove nothing later."""
+    reads = [read_or_find(project, path) for path in current_paths(project)]
+    report = Report([read for read in reads if isinstance(read, Finding)])
+    chain = {read.id: read for read in reads if isinstance(read, Receipt)}
+    if not reads:
+        report.findings.append(Finding("no-receipts", "", RECEIPTS))
+    if broken := [r for r in chain.values() if not chain.keys() >= {*r.inputs.upstream.values()}]:
+        history = History.read(project, Report())
+        for receipt in broken:
+            found, lost = ancestry(history, Sighting(receipt))
+            chain |= {cited: seen.receipt for cited, seen in found.items()}
+            report.findings += lost
+    if report.findings:
+        return [], report
+    ordered = in_order(chain.values())
+    for receipt in ordered:
+        path, content = project.root / KEPT / f"{receipt.id}.json", encode(receipt)
+        if not path.is_file() or path.read_bytes() != content:
+            write_atomically(path, content)
+    return ordered, report

@@ -1,0 +1,210 @@
+"""Everything behind one receipt, as plain values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from attrs import frozen
+
+from harness.errors import HarnessError
+from harness.receipts.finding import Finding
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import adapters_made
+from harness.review import scores
+from harness.review.commits import find_commit
+from harness.review.fetch import Fetcher
+from harness.review.history import History, Sighting
+from harness.review.reading import files_of, in_order
+from harness.review.report import Report
+from harness.review.scores import section
+
+LookUp = Callable[[str], Receipt | None]
+
+
+def is_gate(receipt: Receipt) -> bool:
+    return bool(section(receipt.results, "gates"))
+
+
+def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
+    """Its digest, and whether the run itself reported it; otherwise it was only declared."""
+    if isinstance(reported := receipt.results.get("adapter"), str):
+        return reported, True
+    if made := adapters_made(receipt):
+        return made[0], True
+    given = {str(d["adapter"]) for d in receipt.inputs.artifacts.values() if "adapter" in d}
+    return (" ".join(sorted(given)) or None), False
+
+
+def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
+    receipt = seen.receipt
+    adapter, observed = adapter_of(receipt)
+    return {
+        "stage": receipt.stage,
+        "id": receipt.id,
+        "verdict": receipt.verdict,
+        "adapter": adapter,
+        "adapter_observed": observed,
+        "scores": scores.head_scores(receipt),
+        "metrics": section(receipt.results, "metrics"),
+        "gated": _gated(receipt, known),
+        "current": seen.current,
+        "kept": seen.kept,
+        "commit": seen.commit,
+        "date": seen.date,
+        "experiment": seen.experiment,
+    }
+
+
+def _gated(receipt: Receipt, known: LookUp) -> bool | None:
+    """Has a gate passed among its ancestors? None if a lost receipt may have been one."""
+    waiting, visited, lost = list(receipt.inputs.upstream.values()), set(), False
+    while waiting:
+        if (cited := waiting.pop()) in visited:
+            continue
+        visited.add(cited)
+        ancestor = known(cited)
+        if ancestor is None:
+            lost = True
+        elif ancestor.verdict == "pass" and "pass" in gate_statuses(ancestor).values():
+            return True
+        else:
+            waiting += ancestor.inputs.upstream.values()
+    return None if lost else False
+
+
+def gate_statuses(receipt: Receipt) -> dict[str, Any]:
+    gates = section(receipt.results, "gates")
+    return {name: section(gates, name).get("status") for name in gates}
+
+
+def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], list[Finding]]:
+    """The receipt and all that it cites, by id; and those that could not be found."""
+    found, lost, waiting = {start.receipt.id: start}, dict[str, Finding](), [start]
+    while waiting:
+        receipt = waiting.pop().receipt
+        for stage, cited in receipt.inputs.upstream.items():
+            if cited in found or cited in lost:
+                continue
+            if seen := history.by_id(cited):
+                found[cited] = seen
+                waiting.append(seen)
+            else:
+                lost[cited] = Finding("lost-receipt", receipt.stage, stage, cited)
+    return found, list(lost.values())
+
+
+def makers(history: History, adapter: str) -> list[Sighting]:
+    return [seen for seen in history.containing(adapter) if adapter in adapters_made(seen.receipt)]
+
+
+@frozen
+class Tracer:
+    history: History
+    fetcher: Fetcher
+    report: Report
+
+    def trace(self, start: Sighting) -> dict[str, Any]:
+        chain, lost = ancestry(self.history, start)
+        receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
+        summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
+        made_by = self._maker(summary["adapter"], chain)
+        if made_by and made_by.receipt.id not in chain:
+            more, more_lost = ancestry(self.history, made_by)
+            chain, lost = more | chain, lost + more_lost
+        ordered = [chain[r.id] for r in in_order(seen.receipt for seen in chain.values())]
+        git = self.history.git
+        likely = start.commit or (None if git.problem else git.commit("HEAD"))
+        stages = [self._stage(seen, likely) for seen in ordered]
+        self.report.findings += [*lost, *self._problems(start, cited)]
+        if summary["gated"] is False and (summary["adapter"] or scores.is_score(receipt)):
+            self.report.remarks.append(Finding("ungated", receipt.stage, receipt.id))
+        own = next(stage for stage in stages if stage["id"] == receipt.id)
+        workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
+        return summary | {
+            "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
+            "base": _base(receipt),
+            "data": {name: sha256 for worker in workers for name, sha256 in _data(worker).items()},
+            "runtime": receipt.inputs.runtime,
+            "backends": {w.stage: b for w in workers if (b := section(w.results, "backends"))},
+            "gates": {r.stage: gate_statuses(r) for r in in_order(cited) if is_gate(r)},
+            "code": own["code"] and self.history.git.describe(own["code"]),
+            "recorded_in": start.commit and self.history.git.describe(start.commit),
+            "lineage": stages,
+        }
+
+    def _maker(self, adapter: str | None, chain: Mapping[str, Sighting]) -> Sighting | None:
+        cited = [seen for seen in chain.values() if adapter in adapters_made(seen.receipt)]
+        return next(iter(cited or (makers(self.history, adapter) if adapter else ())), None)
+
+    def _stage(self, seen: Sighting, likely: str | None) -> dict[str, Any]:
+        receipt, git = seen.receipt, self.history.git
+        code, never = find_commit(git, receipt.inputs.sources, [likely, seen.commit])
+        if receipt.inputs.sources and not code:
+            details = {"files": never}
+            self.report.remarks.append(
+                Finding("uncommitted", receipt.stage, "sources", details=details)
+            )
+        lock = None if seen.current else seen.commit
+        files = {
+            name: {"sha256": d["sha256"], "at": self.fetcher.whereabouts(name, d["sha256"], lock)}
+            for name, d in files_of(receipt).items()
+        }
+        return {
+            "stage": receipt.stage,
+            "id": receipt.id,
+            "verdict": receipt.verdict,
+            "upstream": receipt.inputs.upstream,
+            "runtime": receipt.inputs.runtime,
+            "sources": len(receipt.inputs.sources),
+            "imports": receipt.inputs.declaration.get("imports"),
+            "code": code,
+            "artifacts": files,
+        }
+
+    def _problems(self, start: Sighting, cited: list[Receipt]) -> Iterator[Finding]:
+        receipt = start.receipt
+        for ancestor in cited:
+            if ancestor.verdict != "pass":
+                details = {"failures": ancestor.results.get("failures", [])}
+                yield Finding("failed", ancestor.stage, "verdict", "pass", "fail", details)
+        yield from scores.check_identities(receipt)
+        if not scores.head_scores(receipt):
+            return
+        name = scores.predictions_name(receipt)
+        try:
+            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], start.commit)
+            if name and path:
+                yield from scores.check_scores(receipt, scores.read_predictions(path, name))
+                return
+        except HarnessError as error:
+            yield Finding("unreadable", receipt.stage, str(name), found=str(error))
+        self.report.remarks.append(Finding("not-recomputed", receipt.stage, "scores"))
+
+
+def _base(receipt: Receipt) -> dict[str, Any]:
+    """As reported; or else the weights among its inputs that are not an adapter's."""
+    adapters = {
+        _folder(n) for n, digests in receipt.inputs.artifacts.items() if "adapter" in digests
+    }
+    return section(receipt.results, "base") or {
+        name: digests["weights"]
+        for name, digests in receipt.inputs.artifacts.items()
+        if "weights" in digests
+        and "adapter" not in digests
+        and _folder(name) not in adapters - {"."}
+    }
+
+
+def _data(receipt: Receipt) -> dict[str, Any]:
+    """The inputs that are not part of a model's folder."""
+    inputs = receipt.inputs.artifacts
+    models = {_folder(name) for name, digests in inputs.items() if "weights" in digests} - {"."}
+    return {
+        name: digests.get("sha256")
+        for name, digests in inputs.items()
+        if "weights" not in digests and _folder(name) not in models
+    }
+
+
+def _folder(name: str) -> str:
+    return str(PurePosixPath(name).parent)

@@ -1,0 +1,22 @@
+"""What a review comes to."""
+
+from attrs import define, field
+
+from harness.errors import worst_exit_code
+from harness.receipts.finding import Finding
+
+_EXIT_CODES = {"unreadable": 2} | dict.fromkeys(
+    ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched", "not-replayed"), 3
+)
+
+
+@define
+class Report:
+    findings: list[Finding] = field(factory=list)
+    remarks: list[Finding] = field(factory=list)
+    """Worth knowing, and with no bearing on the exit code."""
+
+    @property
+    def exit_code(self) -> int:
+        counted = [finding for finding in self.findings if not finding.details.get("allowed")]
+        return worst_exit_code(_EXIT_CODES.get(finding.kind, 1) for finding in counted)

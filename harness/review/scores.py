@@ -1,0 +1,149 @@
+"""Scores, read from receipts and worked out again from predictions."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.identity.files import unreadable
+from harness.identity.roles import score_identity
+from harness.identity.strict_json import load_object
+from harness.metrics import Prediction, score_head
+from harness.receipts.finding import Finding, differences
+from harness.receipts.receipt import Receipt
+
+_NOT_FROM_ROWS = ("identity", "label")
+
+
+def section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Results are any JSON, so a key that we know may hold something else."""
+    value = values.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def head_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
+    scores = section(receipt.results, "scores")
+    return {head: score for head, score in scores.items() if isinstance(score, dict)}
+
+
+def is_score(receipt: Receipt) -> bool:
+    return bool(section(receipt.results, "scores") or section(receipt.results, "metrics"))
+
+
+def predictions_name(receipt: Receipt) -> str | None:
+    name = receipt.results.get("predictions")
+    if isinstance(name, str) and name in receipt.outputs:
+        return name
+    return next((name for name in receipt.outputs if name.endswith("predictions.jsonl")), None)
+
+
+def read_predictions(path: Path, name: str) -> list[Prediction]:
+    try:
+        lines = [(n, line) for n, line in enumerate(path.read_bytes().splitlines(), 1) if line]
+    except OSError as error:
+        raise unreadable(path, error) from error
+    rows: list[Prediction] = []
+    for number, line in lines:
+        row = load_object(line, f"{name}, line {number},")
+        columns = [row.get("label"), row.get("predicted"), row.get("base", row.get("label"))]
+        if not all(_is_column(column, row.get("label")) for column in columns):
+            raise UsageError(f"{name}, line {number}, lacks a label and a prediction for each head")
+        if rows and row["label"].keys() != rows[0]["label"].keys():
+            raise UsageError(f"{name}, line {number}, has other heads than the first line")
+        rows.append(row)
+    return rows
+
+
+def _is_column(column: Any, heads: Any) -> bool:
+    if not isinstance(column, dict) or not isinstance(heads, dict):
+        return False
+    return heads.keys() <= column.keys() and not any(
+        isinstance(value, dict | list) for value in column.values()
+    )
+
+
+def check_scores(receipt: Receipt, rows: Sequence[Prediction]) -> Iterator[Finding]:
+    """`expected` is what the predictions give, and `found` what the receipt claims."""
+    claimed = head_scores(receipt)
+    labelled = {head for row in rows for head, label in row["label"].items() if label is not None}
+    for head in sorted(claimed.keys() | labelled):
+        score = claimed.get(head, {})
+        worked_out = score_head(rows, head, score.get("majority_label")) if head in labelled else {}
+        keys = {*score, "accuracy"}.difference(_NOT_FROM_ROWS)
+        yield from differences(
+            "score",
+            receipt.stage,
+            {f"scores.{head}.{key}": worked_out.get(key) for key in keys},
+            {f"scores.{head}.{key}": score.get(key) for key in keys},
+        )
+        if not score and not worked_out:
+            yield Finding("score", receipt.stage, f"scores.{head}", None, score)
+
+
+def check_identities(receipt: Receipt) -> Iterator[Finding]:
+    roles, rows = section(receipt.results, "identities"), receipt.results.get("rows")
+    if roles and isinstance(rows, str):
+        possible = [score_identity(role, rows) for role in roles.values()]
+        for head, score in head_scores(receipt).items():
+            if score.get("identity") not in possible:
+                name = f"scores.{head}.identity"
+                yield Finding("identity", receipt.stage, name, None, score.get("identity"))
+
+
+def check_metrics(receipt: Receipt, name: str, metrics: Mapping[str, Any]) -> Iterator[Finding]:
+    """The file that `dvc metrics show` prints has to tell the same story."""
+    for head, score in head_scores(receipt).items():
+        shown = section(metrics, head)
+        shared = shown.keys() & score.keys()
+        yield from differences(
+            "metrics",
+            receipt.stage,
+            {f"{name}:{head}.{key}": score[key] for key in shared},
+            {f"{name}:{head}.{key}": shown[key] for key in shared},
+        )
+
+
+def compare_predictions(
+    old: Sequence[Prediction], new: Sequence[Prediction], head: str
+) -> dict[str, Any]:
+    """Pair the rows that have the same id and the same label on both sides."""
+    before, after = _by_id(old, head), _by_id(new, head)
+    pairs = [(before[key], after[key]) for key in after if key in before]
+    flipped = [
+        {"id": a.get("id"), "label": a["label"][head]}
+        | {"was": a["predicted"][head], "now": b["predicted"][head]}
+        for a, b in pairs
+        if a["predicted"][head] != b["predicted"][head]
+    ]
+    gained = sum(row["now"] == row["label"] for row in flipped)
+    lost = sum(row["was"] == row["label"] for row in flipped)
+    return {
+        "paired": len(pairs),
+        "unpaired": len(before) + len(after) - 2 * len(pairs),
+        "flipped": flipped,
+        "gained": gained,
+        "lost": lost,
+        "p_value": mcnemar(gained, lost),
+    }
+
+
+def _by_id(rows: Sequence[Prediction], head: str) -> dict[tuple[str, Any, int], Prediction]:
+    keyed, seen = {}, dict[tuple[str, Any], int]()
+    for row in rows:
+        if row["label"].get(head) is not None:
+            key = (repr(row.get("id")), row["label"][head])
+            seen[key] = seen.get(key, 0) + 1  # rows that share an id pair off in order
+            keyed[*key, seen[key]] = row
+    return keyed
+
+
+def mcnemar(gained: int, lost: int) -> float:
+    """The exact two-sided p-value that a flip is as likely to be a gain as a loss."""
+    flips = gained + lost
+    scale = math.lgamma(flips + 1) - flips * math.log(2)
+    tail = math.fsum(
+        math.exp(scale - math.lgamma(k + 1) - math.lgamma(flips - k + 1))
+        for k in range(min(gained, lost) + 1)
+    )
+    return min(1.0, 2 * tail)

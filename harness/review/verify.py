@@ -1,0 +1,181 @@
+"""Do the receipts hold for this tree? Every byte is read; no cache is trusted."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from attrs import evolve
+
+from harness.errors import UsageError
+from harness.identity.artifacts import digest_bytes, identify_tensors
+from harness.identity.files import read_limited
+from harness.identity.strict_json import load_object
+from harness.programs.reported import read_reported
+from harness.receipts.checks import check_receipt
+from harness.receipts.codec import MAX_RECEIPT_BYTES
+from harness.receipts.finding import Finding, differences
+from harness.receipts.project import RECEIPTS, Project
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import current_paths, kept_paths
+from harness.review import scores
+from harness.review.commits import find_commit
+from harness.review.git import Git
+from harness.review.here import runtime_differences
+from harness.review.lock import LOCK_FILE, Lock, check_lock
+from harness.review.reading import files_of, read_or_find, with_other_line_endings
+from harness.review.report import Report
+
+
+def verify(
+    project: Project, *, allow_missing: bool = False, allow_stale: bool = False
+) -> tuple[dict[str, Receipt], Report]:
+    report, git = Report(), Git(project.root)
+    receipts = _read_all(project, git, report)
+    unread = {path.stem for path in current_paths(project)} - receipts.keys()
+    report.findings += _check_declared(project, receipts.keys() | unread)
+    digest, tensors = functools.cache(digest_bytes), functools.cache(identify_tensors)
+    for receipt in receipts.values():
+        found = [
+            _explain(project, finding)
+            for finding in check_receipt(project, receipt, receipts, digest)
+            if not (finding.kind == "upstream" and finding.name in unread)
+        ]
+        intact = files_of(receipt).keys() - {finding.name for finding in found}
+        report.findings += _mark_stale(git, receipt, found)
+        report.findings += _guarded(
+            receipt.stage, _check_tensors(project, receipt, intact, tensors)
+        )
+        report.findings += _guarded(receipt.stage, _check_results(project, receipt, intact))
+        report.remarks += _unchecked(project, receipt, intact)
+    report.findings += _check_absent_agree(project, receipts.values())
+    report.findings += _guarded("", _check_locks(project, receipts.values()))
+    report.remarks += runtime_differences(receipts.values())
+    allowed = {"absent": allow_missing, "dangling": allow_missing, "stale": allow_stale}
+    report.findings = [
+        evolve(finding, details=finding.details | {"allowed": True})
+        if allowed.get(finding.kind) and not finding.details.get("source")
+        else finding
+        for finding in report.findings
+    ]
+    return receipts, report
+
+
+def _read_all(project: Project, git: Git, report: Report) -> dict[str, Receipt]:
+    receipts, current = {}, current_paths(project)
+    for path in (*current, *kept_paths(project)):
+        read = read_or_find(project, path, git)
+        if isinstance(read, Finding):
+            report.findings.append(read)
+        elif (name := read.stage if path in current else read.id) != path.stem:
+            report.findings.append(Finding("misnamed", "", project.relative(path), name, path.stem))
+        elif path in current:
+            receipts[name] = read
+    if not current:
+        report.findings.append(Finding("no-receipts", "", RECEIPTS))
+    return receipts
+
+
+def _check_declared(project: Project, present: set[str]) -> Iterator[Finding]:
+    for declared in project.stages.values():
+        records = declared.receipt in declared.outs
+        wrapped = any("harness run " in command for command in declared.command)
+        if (records or wrapped) and declared.name not in present:
+            yield Finding("missing", declared.name, declared.receipt)
+        if records and declared.receipt not in declared.uncached:
+            yield Finding("cached", declared.name, declared.receipt)
+
+
+def _guarded(stage: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+    """One unreadable file does not hide the other findings."""
+    try:
+        yield from findings
+    except UsageError as error:
+        yield Finding("unreadable", stage, stage or LOCK_FILE, found=str(error))
+
+
+def _explain(project: Project, finding: Finding) -> Finding:
+    if finding.kind not in ("source", "artifact") or not (finding.expected and finding.found):
+        return finding
+    if finding.expected in with_other_line_endings(project.root / finding.name):
+        return evolve(finding, details={"line_endings": True})
+    return finding
+
+
+def _mark_stale(git: Git, receipt: Receipt, findings: list[Finding]) -> list[Finding]:
+    """Stale: the code that ran is still in this branch's history, and has been edited since."""
+    if not any(finding.kind == "source" for finding in findings):
+        return findings
+    commit, _ = find_commit(git, receipt.inputs.sources, [git.commit("HEAD")], "HEAD")
+    if commit:
+        kind, details = "stale", dict[str, Any](commit=commit)
+    else:
+        kind, details = "source", {"shallow": not git.problem and git.shallow}
+    return [
+        evolve(finding, kind=kind, details=finding.details | details)
+        if finding.kind == "source"
+        else finding
+        for finding in findings
+    ]
+
+
+def _check_tensors(
+    project: Project, receipt: Receipt, intact: set[str], read: Callable[[Path], Mapping[str, str]]
+) -> Iterator[Finding]:
+    for name, digests in files_of(receipt).items():
+        if name not in intact or "weights" not in digests:
+            continue
+        folder = PurePosixPath(name).parent
+        beside = [other for other in files_of(receipt) if PurePosixPath(other).parent == folder]
+        found = read(project.root / name)
+        # The adapter digest also covers the files beside it, which have findings of their own.
+        for kind in ("weights", "adapter") if intact.issuperset(beside) else ("weights",):
+            if kind in digests and digests[kind] != found.get(kind):
+                where = f"{name} ({kind})"
+                yield Finding("digest", receipt.stage, where, digests[kind], found.get(kind))
+
+
+def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
+    yield from scores.check_identities(receipt)
+    name = scores.predictions_name(receipt)
+    if name in intact and scores.head_scores(receipt):
+        yield from scores.check_scores(receipt, scores.read_predictions(project.root / name, name))
+    for name in receipt.outputs.keys() & intact if scores.head_scores(receipt) else ():
+        if PurePosixPath(name).name == "metrics.json":
+            metrics = load_object(read_limited(project.root / name, MAX_RECEIPT_BYTES), name)
+            yield from scores.check_metrics(receipt, name, metrics)
+    reported = [name for name, digests in receipt.outputs.items() if "metrics" in digests]
+    if reported and intact.issuperset(reported):
+        claimed = scores.section(receipt.results, "metrics")
+        yield from differences("score", receipt.stage, read_reported(project, reported), claimed)
+
+
+def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
+    if scores.section(receipt.results, "scores") and not (
+        scores.head_scores(receipt) and scores.predictions_name(receipt) in intact
+    ):
+        yield Finding("not-recomputed", receipt.stage, "scores")
+    declared = project.stages.get(receipt.stage)
+    for role, digests in receipt.inputs.artifacts.items():
+        if digests.get("outside") is True and not (declared and role in declared.outside_deps):
+            yield Finding("outside", receipt.stage, role, digests.get("sha256"))
+
+
+def _check_absent_agree(project: Project, receipts: Iterable[Receipt]) -> Iterator[Finding]:
+    """Two receipts that differ about an absent file cannot both hold, whatever it is."""
+    first: dict[str, tuple[str, str]] = {}
+    for receipt in receipts:
+        for name, digests in files_of(receipt).items():
+            stage, sha256 = first.setdefault(name, (receipt.stage, digests["sha256"]))
+            if sha256 != digests["sha256"] and not (project.root / name).exists():
+                details = {"other": stage}
+                yield Finding("conflict", receipt.stage, name, digests["sha256"], sha256, details)
+
+
+def _check_locks(project: Project, receipts: Iterable[Receipt]) -> Iterator[Finding]:
+    path = project.root / LOCK_FILE
+    lock = Lock.parse(read_limited(path, MAX_RECEIPT_BYTES) if path.exists() else b"")
+    for receipt in receipts:
+        declared = project.stages.get(receipt.stage)
+        if declared and receipt.from_dvc and receipt.verdict == "pass":
+            yield from check_lock(project, lock, declared, receipt)

@@ -1,0 +1,2 @@
+def step(weight, rate):
+    return weight + rate
