@@ -41,7 +41,7 @@ class Bounds:
 
 BOUNDS = {
     "fp32": Bounds(1e-4, 1e-3, 1e-6, 5e-4, 5e-5, 2e-4, 1e-6),
-    "bf16": Bounds(5e-2, None, 1e-2, 5e-2, 3e-2, 0.3, 1e-3),
+    "bf16": Bounds(5e-2, None, 1e-2, 5e-2, 3e-2, 0.1, 1e-3),
 }
 
 

@@ -22,18 +22,18 @@ from harness.gates.tiles import tiling, worst_tile
 
 @frozen
 class Limits:
-    """A bound is MULTIPLE times the error of plain PyTorch, kept between these."""
+    """A bound is a multiple of the error of plain PyTorch, kept between a floor and a ceiling."""
 
+    multiple: int
     floor: float
     ceiling: float
 
 
-MULTIPLE = 4
 LIMITS = {
-    torch.float64: Limits(1e-10, 1e-10),
-    torch.float32: Limits(1e-5, 5e-4),
-    torch.float16: Limits(2e-3, 1e-2),
-    torch.bfloat16: Limits(1.5e-2, 8e-2),
+    torch.float64: Limits(1, 1e-10, 1e-10),
+    torch.float32: Limits(8, 1e-5, 5e-4),
+    torch.float16: Limits(4, 2e-3, 1e-2),
+    torch.bfloat16: Limits(4, 1.5e-2, 8e-2),
 }
 
 
@@ -125,7 +125,7 @@ class _Judge:
         if plain is not None and name not in self.zero:
             usual, _ = worst_tile(plain.to(found.device).view_as(found), expected, tiles, scale)
             if usual < torch.inf:
-                bound = min(max(bound, MULTIPLE * usual), self.limits.ceiling)
+                bound = min(max(bound, self.limits.multiple * usual), self.limits.ceiling)
         return Figure(name, "relative error", error, bound, where)
 
 

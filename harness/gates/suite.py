@@ -14,7 +14,7 @@ from harness.gates.gate import Bench, Variant
 from harness.gates.jobs import GATES, Job, Mode, Outcome, could_not_run, run_job, run_once
 from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import FRESH, compare_bits
-from harness.gates.workers import SHARING_CORES, fresh_processes, other_hash_seeds
+from harness.gates.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels import interpreter
 
 MODEL = "model"
@@ -39,7 +39,7 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
 def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
     """The outcomes in the order of the jobs, whichever worker ran them and whenever."""
     device = jobs[0].variant.device
-    environment = SHARING_CORES | (interpreter.ENVIRONMENT if device == "cpu" else {})
+    environment = GATE_ENVIRONMENT | (interpreter.ENVIRONMENT if device == "cpu" else {})
     repeats = [job for job in jobs if job.mode == "repeat"]
     workers, hash_seeds = _worker_count(device), other_hash_seeds()
     interval = 0.1 if sys.stderr.isatty() else 20

@@ -1,17 +1,20 @@
 """Fresh Python processes to run gates in."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager
 
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
 _IDLE_SECONDS = 300
-SHARING_CORES = {
+GATE_ENVIRONMENT = {
     # Workers share the cores, so an idle thread must sleep and not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_NUM_THREADS": "1",
+    # Each worker would repeat every library's advice.
+    "PYTHONWARNINGS": "ignore",
 }
 
 
@@ -28,10 +31,15 @@ def fresh_processes(
     """loky, unlike multiprocessing, sets a child's environment and leaves `__main__` alone."""
     variables = {"PYTHONHASHSEED": hash_seed, **(environment or {})}
     # The time-out ends the workers of a parent that was killed.
-    pool = ProcessPoolExecutor(count, env=variables, timeout=_IDLE_SECONDS)
+    pool = ProcessPoolExecutor(count, env=variables, timeout=_IDLE_SECONDS, initializer=_stay_alive)
     try:
         yield pool
     except BaseException:
         pool.shutdown(kill_workers=True)
         raise
     pool.shutdown()
+
+
+def _stay_alive() -> None:
+    """loky replaces a worker that has grown by 300 MB, as importing transformers makes it."""
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf

@@ -140,5 +140,5 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
         # The gated norm multiplies by its weight, and the others by one plus theirs.
         return torch.full(shape, float("linear_attn" in name))
     # Where the layers' outputs drown the embedding, each layer multiplies the last one's rounding.
-    deviation = 0.2 if name.startswith("embed_tokens") else 0.02
+    deviation = 0.2 if name.startswith("embed_tokens") else 0.32 / math.sqrt(shape[1])
     return deviation * torch.randn(shape, generator=generator)

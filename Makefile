@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV := .venv
+# DVC runs each stage with whichever `python` is on PATH.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: repro test lint install
+
+repro: install
+	@test -e .git || { echo "DVC needs git, and this folder has none: run 'git init'" >&2; exit 2; }
+	$(VENV)/bin/dvc repro $(DVC_FLAGS)
+	@$(VENV)/bin/harness audit receipts/evaluate.json
+
+test: install
+	$(VENV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+
+lint: install
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[train,dev]'
+	touch $@
