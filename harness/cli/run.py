@@ -8,8 +8,6 @@ import typer
 
 from harness.receipts.project import Project
 
-RUN_SETTINGS = {"allow_interspersed_args": False}
-
 _Many = list[str] | None
 
 

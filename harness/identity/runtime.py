@@ -9,11 +9,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.config import Runtime
 from harness.errors import UsageError
 from harness.identity.packages import describe_packages
+
+if TYPE_CHECKING:
+    from harness.config import Runtime
 
 SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|(token|(api|access|private)key)($|[^a-z])"
@@ -29,7 +31,7 @@ _NUMERIC_VARIABLES = re.compile(
 _NUMERIC_INSTRUCTIONS = re.compile(r"avx.*|amx.*|fma|f16c|sse4.*|asimd.*|sve.*|bf16|i8mm")
 
 
-def measure_runtime(settings: Runtime | None, packages: Iterable[str]) -> dict[str, Any]:
+def measure_runtime(settings: "Runtime | None", packages: Iterable[str]) -> dict[str, Any]:
     """Without `settings`, the device is the one that torch has started in this process."""
     torch = sys.modules.get("torch")
     runtime: dict[str, Any] = {

@@ -3,9 +3,11 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -91,7 +93,7 @@ class Scratch:
     def receipt(self, stage):
         return read_receipt(self / f"receipts/{stage}.json")
 
-    def reissue(self, stage, *, inputs=None, **changes):
+    def reissue(self, stage, /, *, inputs=None, **changes):
         """An intact receipt that says something else, as a faulty stage would write it."""
         receipt = self.receipt(stage)
         receipt = evolve(receipt, inputs=evolve(receipt.inputs, **inputs or {}), **changes)
@@ -105,6 +107,28 @@ class Scratch:
     def clone(self, root, *options):
         self.git("clone", "-q", *options, self.root.as_uri(), root)
         return Scratch(root)
+
+
+def isolate(patch, home):
+    """Nothing of the user's git or DVC set-up is read, and nothing of theirs is written."""
+    for name in [name for name in os.environ if name.startswith(("GIT_", "DVC_"))]:
+        patch.delenv(name)
+    patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for name in ("HARNESS_CACHE", "DVC_SITE_CACHE_DIR", "DVC_GLOBAL_CONFIG_DIR"):
+        patch.setenv(name, str(home / name.lower()))
+    patch.setenv("DVC_NO_ANALYTICS", "1")
+    patch.setenv("DVC_TEST", "true")  # no check for updates
+    patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    for role in ("AUTHOR", "COMMITTER"):
+        patch.setenv(f"GIT_{role}_NAME", "Toy")
+        patch.setenv(f"GIT_{role}_EMAIL", "toy@example.invalid")
+
+
+def prefer_an_empty_python(patch, folder):
+    """`harness run` digests the packages of the Python on PATH, and ours has torch."""
+    venv.create(folder, symlinks=True)
+    patch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
 
 
 def build_toy(root):

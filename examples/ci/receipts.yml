@@ -1,0 +1,40 @@
+# Copy to .github/workflows/. It runs no stage, and needs neither torch nor a GPU.
+name: receipts
+on: pull_request
+
+permissions:
+  contents: read
+  pull-requests: write
+
+jobs:
+  receipts:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # telling stale from corrupt takes the history
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install
+        # Where harness is not in the repository, name the copy that you install it from.
+        run: pip install .
+      - name: Verify
+        run: harness verify --allow-missing --allow-stale
+      - name: Diff
+        if: ${{ !cancelled() }}
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+        run: |
+          status=0
+          harness diff "$BASE...HEAD" --markdown > "$RUNNER_TEMP/diff.md" || status=$?
+          cat "$RUNNER_TEMP/diff.md" >> "$GITHUB_STEP_SUMMARY"
+          test "$status" -le 1  # 1 only says that something changed
+      - name: Comment
+        # A fork's token cannot comment; its diff is in the job's summary.
+        if: ${{ !cancelled() && github.event.pull_request.head.repo.full_name == github.repository }}
+        env:
+          GH_TOKEN: ${{ github.token }}
+          PR: ${{ github.event.pull_request.number }}
+        run: gh pr comment "$PR" --body-file "$RUNNER_TEMP/diff.md" --edit-last --create-if-none

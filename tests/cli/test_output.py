@@ -1,0 +1,120 @@
+"""Names stay text, a reviewer needs no torch, and the shipped workflow and hook do their jobs."""
+
+import html
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from harness.cli.words import inert
+from harness.identity.artifacts import identify
+from harness.receipts.params import read_mapping
+from tests.toy.project import ADAPTER, WEIGHTS
+
+ROOT = Path(__file__).parents[2]
+AWKWARD = '\x1b[2J\u202e\n# <img src=x> [a](b) **c** `d` | @e "] --> www.f.invalid ```'
+
+
+@pytest.mark.parametrize(
+    "text", [*AWKWARD.split()[1:], "_a_", "a_b", "x\\|y", "&amp;", "~~a~~", "a: b"]
+)
+def test_markdown_shows_a_name_as_it_is(text):
+    renderer = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    page = renderer.render(f"| h |\n| --- |\n| {inert(text)} |")
+    (cell,) = re.findall(r"<td>(?:<code>)?(.*?)(?:</code>)?</td>", page)
+    assert "<" not in cell
+    assert html.unescape(cell) == text
+
+
+def test_names_stay_text_in_the_terminal_in_markdown_and_in_mermaid(toy):
+    odd = toy.reissue(
+        "evaluate", stage=AWKWARD, results={"scores": {AWKWARD: {"accuracy": AWKWARD}}}
+    )
+    for command in (["verify"], ["diff"], ["audit"], ["audit", odd.id]):
+        text = toy.harness(*command).out
+        assert "\\x1b[2J\\u202e\\n#" in text
+        assert all(line.isprintable() for line in text.splitlines())
+    for command in (["diff"], ["audit"], ["audit", odd.id]):
+        page = toy.harness(*command, "--markdown").out
+        assert not re.search(r"<img|\[a\]|\*\*c|`d`|@e|www\.|\x1b", page.partition("```mermaid")[0])
+    (drawing,) = re.findall(r"```mermaid\nflowchart LR\n(.*?)\n```\n", page, re.DOTALL)
+    allowed = r'  n\d\["[\w #;.,-]+"\]|  n\d --> n\d'
+    assert [bool(re.fullmatch(allowed, line)) for line in drawing.splitlines()] == [True] * 7
+
+
+def test_a_long_diff_fits_a_pull_request_comment(toy):
+    toy.reissue(
+        "data", inputs={"sources": {f"code/{'x' * 90}{n}.py": "0" * 64 for n in range(900)}}
+    )
+    page = toy.harness("diff", "--markdown").out
+    assert len(page) < 65_536
+    assert "more rows" in page
+
+
+def test_id_gives_the_digests_of_a_file_a_model_and_an_adapter(toy):
+    def digests(*arguments):
+        printed = toy.harness("id", "--json", *arguments).json
+        return {key: printed[key] for key in ("sha256", "weights", "adapter") if key in printed}
+
+    recorded = toy.receipt("train").outputs[WEIGHTS]
+    assert digests(WEIGHTS) == recorded
+    assert digests(ADAPTER)["adapter"] == recorded["adapter"]
+    assert digests("raw.csv") == identify(toy / "raw.csv")
+    (toy / f"{ADAPTER}/adapter_config.json").unlink()
+    assert digests(ADAPTER) == digests(WEIGHTS, "--weights") == {"weights": recorded["weights"]}
+    missing = toy.harness("id", "--json", "nothing")
+    assert (missing.code, missing.json["status"]) == (2, "error")
+
+
+def test_a_reviewer_needs_no_torch(toy):
+    script = (
+        "import sys; sys.modules.update(torch=None, transformers=None, peft=None)\n"
+        "from harness.cli import main\n"
+        "for line in sys.argv[1:]:\n"
+        "    sys.argv = ['harness', *line.split()]\n"
+        "    try: main()\n"
+        "    except SystemExit as stop: print('exit', stop.code)"
+    )
+    commands = ("verify", "diff first", f"audit {ADAPTER}", f"id {ADAPTER}", "keep", "--help")
+    done = toy.call(sys.executable, "-c", script, *commands)
+    assert re.findall(r"^exit (\d)", done.out, re.MULTILINE) == list("010000")
+
+
+def workflow_step(name):
+    steps = read_mapping(ROOT / "examples/ci/receipts.yml")["jobs"]["receipts"]["steps"]
+    return ["bash", "-e", "-c", next(step["run"] for step in steps if step.get("name") == name)]
+
+
+def test_the_workflow_verifies_and_posts_the_diff(toy, tmp_path):
+    clone = toy.clone(tmp_path / "clone")
+    tools = type(toy)(tmp_path / "tools")
+    tools.write("gh", '#!/bin/sh\necho "$@" >posted')
+    (tools / "gh").chmod(0o755)
+    environment = os.environ | {
+        "PATH": f"{tools.root}{os.pathsep}{os.environ['PATH']}",
+        "BASE": "first",
+        "PR": "5",
+        "RUNNER_TEMP": str(tmp_path),
+        "GITHUB_STEP_SUMMARY": str(tmp_path / "summary"),
+    }
+    for name in ("Verify", "Diff", "Comment"):
+        clone.call(*workflow_step(name), env=environment)
+    assert (clone / "posted").read_text().startswith(f"pr comment 5 --body-file {tmp_path}/diff.md")
+    assert "train.lr" in (tmp_path / "diff.md").read_text()
+    clone.edit("params.yaml", "lr: 2", "lr: 3")
+    assert clone.call(*workflow_step("Verify"), check=False).code == 1
+
+
+def test_the_hook_stops_a_commit_that_its_receipts_do_not_hold_for(toy):
+    (hook,) = read_mapping(ROOT / "examples/ci/pre-commit-config.yaml")["repos"][0]["hooks"]
+    toy.write(".git/hooks/pre-commit", f"#!/bin/sh\n{hook['entry']}\n")
+    (toy / ".git/hooks/pre-commit").chmod(0o755)
+    toy.edit("code/data.py", "import harness", "import harness  # note")
+    toy.commit()
+    toy.edit("params.yaml", "lr: 2", "lr: 3")
+    refused = toy.call("git", "commit", "-am", "Unrun", check=False)
+    assert refused.code == 1
+    assert "train.lr" in refused.err
