@@ -67,11 +67,18 @@ def _attach_layer(module: nn.Module, plan: Plan, manner: Manner, is_head: bool) 
         # Partial sums are added up, so one rank alone may add the bias.
         layer.adds_bias = split.style != "row" or split.rank == 0
         forward = partial(sharded_forward, layer, split)
-    if has_own_forward(module):
+    if has_own_forward(module) and manner.arithmetic == "peft":
+        forward = partial(_after_own_forward, layer, module.forward)
+    elif has_own_forward(module):
         forward = partial(_inside_own_forward, module, module.forward, forward)
     module.add_module(DELTA, layer.eval())
     vars(module)["forward"] = forward
     return layer
+
+
+def _after_own_forward(layer: DeltaLayer, own: Callable[..., Tensor], x: Tensor) -> Tensor:
+    layer.calls += 1
+    return layer.add_as_peft(own(x), x)
 
 
 def _inside_own_forward(

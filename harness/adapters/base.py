@@ -132,7 +132,7 @@ def _checkpoint_shapes(model: Any) -> dict[str, list[int]] | None:
     folder = _checkpoint_folder(model)
     if folder is None or not _has_weights(folder):
         return None
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118

@@ -44,13 +44,14 @@ class Guard:
 
     def on_change(self, drop: Callable[[], object]) -> None:
         """Call `drop` whenever a change is found: for a row cache, a KV cache, a graph."""
+        drop()  # what it holds now may date from before the install
         self._listeners.append(drop)
 
     def check(self) -> None:
         changed = [
             name
             for (name, holder, key), value, stamp in self._seen
-            if holder.get(key) is not value or (stamp and stamp_tensor(value) != stamp)
+            if (stamp and stamp_tensor(value) != stamp) or holder.get(key) is not value
         ]
         if changed:
             self._drop(changed)
@@ -78,8 +79,8 @@ class Guard:
                 raise ModelChanged("this KV cache was filled under other weights: start a new one")
 
     def after_forward(self, _: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        results = output.values() if isinstance(output, Mapping) else [output]
-        results = output if isinstance(output, tuple) else results
+        parts = tuple(output.values()) if isinstance(output, Mapping) else output
+        results = parts if isinstance(parts, tuple) else (parts,)
         for cache in _caches_among(*args, *kwargs.values(), *results):
             vars(cache)[_BORN] = self._generation
             self._caches.add(cache)

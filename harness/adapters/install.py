@@ -1,6 +1,7 @@
 """Check an adapter against a model, and only then install it: all or nothing, and once."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -23,7 +24,7 @@ from harness.adapters.naming import choose_naming
 from harness.adapters.plan import Ledger, Plan, make_plan
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import HEAD_NAMES, output_embeddings, select
-from harness.adapters.settings import Settings, read_settings
+from harness.adapters.settings import read_settings
 from harness.config import Arithmetic
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
@@ -152,7 +153,7 @@ def _check(
     base = {name: describe_tensor(t) for name, t in state if isinstance(t, torch.Tensor)}
     recognised = check_base(model, base, naming, adapter.note, settings, base_name, reasons)
     check_heads_trained(model, {modules[name] for name in selection.replaced}, reasons)
-    _check_ties(model, plan, settings, arithmetic, reasons)
+    _check_arithmetic(model, plan, arithmetic, reasons)
     details = {
         "key_mapping": asdict(naming),
         "base_recognised_by": recognised,
@@ -164,23 +165,22 @@ def _check(
     return _Checked(plan, _read_heads(model, adapter, reasons), base, details)
 
 
-def _check_ties(
-    model: nn.Module, plan: Plan, settings: Settings, arithmetic: Arithmetic, reasons: Reasons
+def _check_arithmetic(
+    model: nn.Module, plan: Plan, arithmetic: Arithmetic, reasons: Reasons
 ) -> None:
     if arithmetic != "native" and any(kind_of(module) == "grouped" for module in plan.deltas):
         reasons.add(f"PEFT has no grouped layer, so there is no {arithmetic} arithmetic for one")
-    weights = {m: m._parameters.get("weight") for m in model.modules() if kind_of(m)}
-    tied = {m for m, own in weights.items() if sum(own is w for w in weights.values()) > 1}
-    if arithmetic == "merged" and tied & plan.deltas.keys():
+    uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    if arithmetic == "merged" and any(uses[id(module.weight)] > 1 for module in plan.deltas):
         reasons.add("an adapted matrix is tied to another, so merging it has no one meaning")
-    adapted = plan.deltas.keys() | plan.whole.keys()
-    if settings.ensure_weight_tying and tied & adapted and tied - adapted:
-        reasons.add("ensure_weight_tying is set, but only one of two tied layers is in the adapter")
+    hooked = any(module._forward_pre_hooks or module._forward_hooks for module in plan.deltas)
+    if arithmetic == "peft" and hooked:
+        reasons.add("adapted layers have hooks, and PEFT would add its delta outside of those")
 
 
 def _read_heads(model: Any, adapter: AdapterFolder, reasons: Reasons) -> Heads | None:
     classes = {head: len(names) for head, names in adapter.note.labels.items()}
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     width = getattr(text, "hidden_size", 0)
     ledger = Ledger(dict(adapter.heads), reasons)
@@ -208,7 +208,7 @@ def _logit_layers(model: nn.Module, plan: Plan, names: Sequence[str]) -> set[nn.
         module = modules.get(name)
         if module is None or not (kind_of(module) and computes_plain_product(module)):
             raise UsageError(f"fp32_outputs: {name} is not a linear layer of this model")
-    heads = [output_embeddings(model), *map(modules.get, HEAD_NAMES)]
+    heads: list[Any] = [output_embeddings(model), *map(modules.get, HEAD_NAMES)]
     last = {[m for m in head.modules() if kind_of(m)][-1] for head in heads if _has_layer(head)}
     return {modules[name] for name in names} | (last & (plan.deltas.keys() | plan.whole.keys()))
 

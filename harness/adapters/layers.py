@@ -91,10 +91,23 @@ class DeltaLayer(nn.Module):
                 self._derived = (stamp, make())
         return self._derived[1]
 
+    @torch.no_grad()
+    def add_as_peft(self, y: Tensor, x: Tensor) -> Tensor:
+        """Add the delta of `x` to the base layer's own output, which is rounded already."""
+        if (factors := self._factors()) is None:
+            return y
+        if kind_of(self.base) == "embedding":
+            delta = functional.embedding(x, factors.a.T) @ factors.b.T * factors.scale
+            return (y + delta * getattr(self.base, "embed_scale", 1)).to(y.dtype)
+        delta = functional.linear(functional.linear(x.float(), factors.a), factors.b, self.b_bias)
+        return (y + delta * factors.scale).to(y.dtype)
+
     def _merged(self, factors: Factors) -> Tensor:
         def merge() -> list[Tensor]:
             weight = matrix(self.base)
             delta = (factors.b @ factors.a * factors.scale).view(weight.shape)
+            if kind_of(self.base) == "embedding":
+                delta = delta.to(weight.dtype)  # as PEFT does, for embeddings only
             return [torch.add(weight, delta, out=torch.empty_like(weight))]
 
         return self._derive(factors, merge)[0]
@@ -171,11 +184,7 @@ class DeltaLinear(DeltaLayer):
             bias = self._bias()
             bias = None if bias is None else bias.to(x.dtype)
             return functional.linear(x, self._merged(factors), bias)
-        y = functional.linear(x, matrix(self.base), self.base.bias)
-        if factors is None:
-            return y
-        delta = functional.linear(functional.linear(x.float(), factors.a), factors.b, self.b_bias)
-        return (y + delta * factors.scale).to(y.dtype)
+        return self.add_as_peft(functional.linear(x, matrix(self.base), self.base.bias), x)
 
 
 class GroupedDeltaLinear(DeltaLinear):

@@ -145,7 +145,7 @@ def _take_whole(
         own, keys = getattr(module, attribute), selection.spellings(name, attribute)
         counter = None if own.is_floating_point() else ledger.left.get(keys[0])
         if counter is not None and (counter.dtype, counter.shape) == (own.dtype, own.shape):
-            tensor = ledger.left.pop(keys[0])  # as a batch norm's count of batches
+            tensor: Tensor | None = ledger.left.pop(keys[0])  # as a batch norm's count of batches
         else:
             tensor = ledger.take(keys, tuple(own.shape))
         if tensor is not None:

@@ -72,6 +72,8 @@ def select(
             entry,
             "A misspelt target trains nothing, and PEFT does not say so. Or the base is another.",
         )
+    if settings.ensure_weight_tying:
+        saved, targets = (_with_tied_head(model, modules, names) for names in (saved, targets))
     whole = {name: _trained(name, modules[name], settings, targets, saved) for name in modules}
     selection = Selection(targets, saved, {name: own for name, own in whole.items() if own})
     _require_distinct(modules, {*targets, *selection.whole}, reasons)
@@ -108,6 +110,17 @@ def _saved_modules(
         if not names and entry not in settings.task_heads:
             reasons.add("modules_to_save match nothing in this base", entry)
     return sorted({name for names in found.values() for name in names})
+
+
+def _with_tied_head(model: Any, modules: Mapping[str, Any], names: list[str]) -> list[str]:
+    """PEFT then saves the head's tensors too, though its config lists the embedding alone."""
+    head: Any = output_embeddings(model)
+    weights = (getattr(modules[name], "weight", None) for name in names)
+    if head is None or not any(weight is head.weight for weight in weights):
+        return names
+    return names + [
+        name for name, module in modules.items() if module is head and name not in names
+    ]
 
 
 def _idle_entries(

@@ -32,8 +32,8 @@ _HARMLESS = ("merge_weights", "peft_type")
 _PLAIN_INITS = ("mica", "nora")
 _REWRITES_THE_BASE = re.compile(r"pissa.*|olora|corda|astra|loftq|lora_ga", re.IGNORECASE)
 _HEADS_OF_TASK = {
-    "SEQ_CLS": ("classifier", "score"),
-    "TOKEN_CLS": ("classifier", "score"),
+    "SEQ_CLS": ("classifier", "score", "pre_classifier"),
+    "TOKEN_CLS": ("classifier", "score", "pre_classifier"),
     "QUESTION_ANS": ("qa_outputs",),
 }
 
@@ -87,9 +87,12 @@ def read_settings(config: Mapping[str, Any], reasons: Reasons) -> Settings:
         if name not in known and name not in _HARMLESS:
             _refuse_field(name, value, reasons)
     given = {name: config[name] for name in known if config.get(name) is not None}
-    if invalid := [name for name, value in given.items() if not _VALID[name](value)]:
+    invalid = [name for name, value in given.items() if not _VALID[name](value)]
+    # A guessed alpha would scale every delta, and no shape would show it.
+    invalid += [name for name in ("r", "lora_alpha") if name not in given]
+    if invalid:
         for name in invalid:
-            reasons.add("the config has values that make no sense", f"{name}: {given[name]!r}")
+            reasons.add("the config has values that make no sense", f"{name}: {given.get(name)!r}")
         reasons.raise_if_any()
     return Settings(**given)
 

@@ -32,66 +32,90 @@ class Tiling:
     """`x·Aᵀ` is summed in this many parts of the depth, so that few rows still fill the GPU."""
 
 
-FEW = Tiling(16, 32, 256, 4, 4, down_rows=16, parts=8)
-SOME = Tiling(64, 128, 128, 4, 4, down_rows=32, parts=4)
-MANY = Tiling(128, 256, 64, 8, 3, down_rows=64, parts=1)
-# Other GPUs have half of Hopper's shared memory or less.
-PORTABLE = Tiling(64, 64, 64, 4, 3, down_rows=16, parts=4)
+TILINGS = {
+    "few": Tiling(16, 32, 256, 4, 4, down_rows=16, parts=8),
+    "some": Tiling(64, 128, 128, 4, 4, down_rows=32, parts=4),
+    "many": Tiling(128, 256, 64, 8, 3, down_rows=64, parts=2),
+    "streamed": Tiling(128, 256, 2 * _RANK_BLOCK, 8, 3, down_rows=64, parts=1),
+    # Other GPUs may have less than half of Hopper's shared memory.
+    "portable": Tiling(64, 64, 64, 4, 3, down_rows=16, parts=4),
+}
 
 
-def choose_tiling(rows: int, columns: int, hopper: bool) -> Tiling:
-    if not hopper:
-        return PORTABLE
+def tilings_for(device: torch.device) -> list[str]:
+    """Those that `fused` may choose there, all of which the gate runs."""
+    return [name for name in TILINGS if (name != "portable") == _describe(device)[0]]
+
+
+def choose_tiling(x: Tensor, weight: Tensor) -> str:
+    rows, columns = len(x), len(weight)
+    if not _describe(x.device)[0]:
+        return "portable"
     if rows <= 32 or columns <= 64:
-        return FEW
-    return SOME if rows * columns < 2 << 20 else MANY
+        return "few"
+    if rows * columns < 2 << 20:
+        return "some"
+    # Streaming takes longer to launch, which only a large product hides.
+    return "many" if rows * columns < 8 << 20 else "streamed"
 
 
 def pack(factors: Factors, dtype: torch.dtype) -> list[Tensor]:
-    """`A` and `B` as stacked high and low halves, their rank padded with zeros to a whole block."""
-    spare = -factors.a.shape[-2] % _RANK_BLOCK
-    packed = []
-    for factor in (pad(factors.a, (0, 0, 0, spare)), pad(factors.b, (0, spare))):
-        high = factor.bfloat16()
-        halves = torch.stack([high, (factor - high).bfloat16()], dim=-3)
-        packed.append(halves.to(dtype).contiguous())
-    return packed
+    """`A` and `B` with twice the rank: by blocks, the high halves and then the low ones."""
+
+    def halves(factor: Tensor) -> Tensor:
+        blocks = pad(factor, (0, -factor.shape[-1] % _RANK_BLOCK)).unflatten(-1, (-1, _RANK_BLOCK))
+        high = blocks.bfloat16()
+        return torch.stack([high, (blocks - high).bfloat16()], dim=-2).flatten(-3).to(dtype)
+
+    return [halves(factors.a.mT).mT.contiguous(), halves(factors.b).contiguous()]
 
 
 def fused(
-    x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor
+    x: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: str | None = None,
 ) -> Tensor:
     """As `delta.composed`, with the factors from `pack`. The rows of `out` are contiguous."""
     if x.is_cuda and x.device.index != torch.cuda.current_device():
         with torch.cuda.device(x.device):
-            return fused(x, weight, packed, bias, out)
-    (rows, depth), width = x.shape, len(weight)
-    hopper, processors = _describe(x.device)
-    tiling = choose_tiling(rows, width, hopper)
+            return fused(x, weight, packed, bias, out, tiling)
+    tiling = tiling or choose_tiling(x, weight)
+    bias = None if bias is None else bias.contiguous()
+    if tiling != "streamed":
+        _tiled(x, weight, packed, bias, out, tiling)
+    elif all(map(_is_aligned, (x, weight, out, *((packed.a,) if packed else ())))):
+        _streamed(x, weight, packed, bias, out)
+    else:
+        _tiled(x, weight, packed, bias, out, "many")
+    return out
+
+
+def _tiled(
+    x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor, name: str
+) -> None:
+    (rows, depth), width, tiling = x.shape, len(weight), TILINGS[name]
     # The product needs `x·Aᵀ` only at its end, so on Hopper it starts while that is being made.
-    overlap = hopper and x.is_cuda and packed is not None
+    overlap = name != "portable" and x.is_cuda and packed is not None
     low_rank = None if packed is None else _down(x, packed, tiling, overlap)
-    described = hopper and tiling is not FEW and _is_aligned(x) and _is_aligned(weight)
-    tiles = _blocks(rows, tiling.rows) * _blocks(width, tiling.columns)
-    _kernels().delta_product[(tiles if tiling is not MANY else min(tiles, processors),)](
+    described = name in ("some", "many") and _is_aligned(x) and _is_aligned(weight)
+    _kernels().delta_product[(_blocks(rows, tiling.rows) * _blocks(width, tiling.columns),)](
         _descriptor(x, tiling.rows, tiling.depth) if described else x,
         _descriptor(weight, tiling.columns, tiling.depth) if described else weight,
-        low_rank,
-        None if packed is None else packed.b,
-        None if bias is None else bias.contiguous(),
-        out,
+        *(low_rank, packed.b if packed else None, bias, out),
         *(rows, width, depth, *x.stride(), *weight.stride(), out.stride(0)),
-        *(0 if packed is None else packed.b.shape[-1], _RANK_BLOCK, tiling.parts),
+        *(_rank(packed), _RANK_BLOCK, tiling.parts),
         *(tiling.rows, tiling.columns, tiling.depth, described, overlap),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=overlap,
     )
-    return out
 
 
 def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
-    (rows, depth), rank, step = x.shape, packed.a.shape[1], 128
+    (rows, depth), rank, step = x.shape, _rank(packed), min(128, tiling.depth)
     low_rank = x.new_empty((tiling.parts, rows, rank), dtype=torch.float32)
     span = _blocks(depth, tiling.parts * step) * step
     _kernels().delta_down[(_blocks(rows, tiling.down_rows), tiling.parts, rank // _RANK_BLOCK)](
@@ -101,6 +125,40 @@ def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
         num_stages=4,
     )
     return low_rank
+
+
+def _streamed(
+    x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor
+) -> None:
+    (rows, depth), width, tiling = x.shape, len(weight), TILINGS["streamed"]
+    # A tile of output waits in shared memory, so one in FP32 is half as wide.
+    columns = tiling.columns * 2 // out.element_size()
+    halves, b = (x, weight) if packed is None else (_down_streamed(x, packed, tiling), packed.b)
+    tiles = _blocks(rows, tiling.rows) * _blocks(width, columns)
+    _kernels().delta_product_streamed[(min(tiles, _describe(x.device)[1]),)](
+        *(_descriptor(x, tiling.rows, tiling.depth), _descriptor(weight, columns, tiling.depth)),
+        *(_descriptor(halves, tiling.rows, tiling.depth), _descriptor(b, columns, tiling.depth)),
+        *(bias, _descriptor(out, tiling.rows, columns), rows, width, depth),
+        *(_rank(packed), tiling.rows, columns, tiling.depth),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def _down_streamed(x: Tensor, packed: Factors, tiling: Tiling) -> Tensor:
+    (rows, depth), rank, step = x.shape, _rank(packed), 128
+    halves = x.new_empty((rows, 4 * rank))
+    _kernels().delta_down_streamed[(_blocks(rows, tiling.down_rows), rank // _RANK_BLOCK)](
+        *(_descriptor(x, tiling.down_rows, step), _descriptor(packed.a, 2 * _RANK_BLOCK, step)),
+        *(halves, rows, depth, float(packed.scale), rank, _RANK_BLOCK, tiling.down_rows, step),
+        num_warps=4,
+        num_stages=6,
+    )
+    return halves
+
+
+def _rank(packed: Factors | None) -> int:
+    return 0 if packed is None else len(packed.a) // 2
 
 
 def _blocks(size: int, block: int) -> int:

@@ -1,4 +1,7 @@
-"""The Triton kernels behind `delta_fused`. Importing this module imports Triton."""
+"""The Triton kernels behind `delta_fused`. Importing this module imports Triton.
+
+`a` is (2·RANK, depth) and `b` is (width, 2·RANK): a block of high halves, then their low ones.
+"""
 
 # Triton reads annotations as types of its own, so run-time arguments carry none.
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -15,22 +18,22 @@ def delta_down(
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`low_rank[part] = scale·x·Aᵀ` over one span of the depth. `a` is (2, RANK, depth)."""
+    """`low_rank[part] = scale·x·Aᵀ` over one span of the depth."""
     if OVERLAP:
         gdc_launch_dependents()
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     part = tl.program_id(1)
-    r = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)
+    block, r = tl.program_id(2) * BLOCK_R, tl.arange(0, BLOCK_R)
     high = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     low = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for start in range(0, span, BLOCK_K):
         k = part * span + start + tl.arange(0, BLOCK_K)
         inside = (m[:, None] < rows) & (k[None, :] < depth)
         x_tile = tl.load(x + m[:, None] * x_row + k[None, :].to(tl.int64) * x_step, inside, 0.0)
-        a_tile = a + r[None, :] * depth + k[:, None]
+        a_tile = a + (2 * block + r[None, :]) * depth + k[:, None]
         high = tl.dot(x_tile, tl.load(a_tile, k[:, None] < depth, 0.0), high)
-        low = tl.dot(x_tile, tl.load(a_tile + RANK * depth, k[:, None] < depth, 0.0), low)
-    target = low_rank + (part * rows + m[:, None]) * RANK + r[None, :]
+        low = tl.dot(x_tile, tl.load(a_tile + BLOCK_R * depth, k[:, None] < depth, 0.0), low)
+    target = low_rank + (part * rows + m[:, None]) * RANK + block + r[None, :]
     tl.store(target, (high + low) * scale, m[:, None] < rows)
 
 
@@ -42,20 +45,29 @@ def _high_half(value):
 
 
 @triton.jit
+def _corner(tile, rows, width, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Tiles go down a band of eight before they go across, so that neighbours share the cache."""
+    in_band = 8 * tl.cdiv(width, BLOCK_N)
+    first, within = tile // in_band * 8, tile % in_band
+    height = tl.minimum(tl.cdiv(rows, BLOCK_M) - first, 8)
+    return (first + within % height) * BLOCK_M, within // height * BLOCK_N
+
+
+@triton.jit
 def _add_delta(
     total, low_rank, b, m, n, rows, width,
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     """Three BF16 products stand for the FP32 one; low times low is below 2⁻¹⁶ of it."""
-    for start in tl.static_range(0, RANK, BLOCK_R):
+    for start in tl.range(0, RANK, BLOCK_R, num_stages=1):
         r = start + tl.arange(0, BLOCK_R)
         source = low_rank + m[:, None] * RANK + r[None, :]
         value = tl.load(source, m[:, None] < rows, 0.0)
         for part in tl.static_range(1, PARTS):
             value += tl.load(source + part * rows * RANK, m[:, None] < rows, 0.0)
-        b_tile = b + n[None, :] * RANK + r[:, None]
+        b_tile = b + n[None, :] * (2 * RANK) + start + r[:, None]
         b_high = tl.load(b_tile, n[None, :] < width, 0.0)
-        b_low = tl.load(b_tile + width * RANK, n[None, :] < width, 0.0)
+        b_low = tl.load(b_tile + BLOCK_R, n[None, :] < width, 0.0)
         high = _high_half(value)
         total = tl.dot((value - high).to(b_high.dtype), b_high, total)
         total = tl.dot(high.to(b_high.dtype), b_low, total)
@@ -70,32 +82,83 @@ def delta_product(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     DESCRIPTORS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """`out = x·Wᵀ + low_rank·Bᵀ + bias` in one accumulator. `b` is (2, width, RANK)."""
-    down, across = tl.cdiv(rows, BLOCK_M), tl.cdiv(width, BLOCK_N)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0)):
-        # Tiles go down a band of eight before they go across, so that neighbours share the cache.
-        first, within = tile // (8 * across) * 8, tile % (8 * across)
-        height = tl.minimum(down - first, 8)
-        top, left = (first + within % height) * BLOCK_M, within // height * BLOCK_N
-        m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
-        n = left.to(tl.int64) + tl.arange(0, BLOCK_N)
+    """`out = x·Wᵀ + low_rank·Bᵀ + bias` in one accumulator."""
+    top, left = _corner(tl.program_id(0), rows, width, BLOCK_M, BLOCK_N)
+    m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
+    n = left.to(tl.int64) + tl.arange(0, BLOCK_N)
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, depth, BLOCK_K):
+        if DESCRIPTORS:
+            x_tile = x.load([top, start])
+            w_tile = w.load([left, start]).T
+        else:
+            k = start + tl.arange(0, BLOCK_K).to(tl.int64)
+            x_inside = (m[:, None] < rows) & (k[None, :] < depth)
+            w_inside = (n[None, :] < width) & (k[:, None] < depth)
+            x_tile = tl.load(x + m[:, None] * x_row + k[None, :] * x_step, x_inside, 0.0)
+            w_tile = tl.load(w + n[None, :] * w_row + k[:, None] * w_step, w_inside, 0.0)
+        total = tl.dot(x_tile, w_tile, total)
+    if OVERLAP:
+        gdc_wait()
+    if RANK > 0:
+        total = _add_delta(total, low_rank, b, m, n, rows, width, RANK, BLOCK_R, PARTS)
+    if bias is not None:
+        total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
+    inside = (m[:, None] < rows) & (n[None, :] < width)
+    tl.store(out + m[:, None] * out_row + n[None, :], total.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def delta_down_streamed(
+    x, a, halves, rows, depth, scale,
+    RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """`scale·x·Aᵀ` as (rows, 4·RANK): high, high, low, low, to meet `b`'s high and low twice."""
+    top, block = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_R
+    both = tl.zeros((BLOCK_M, 2 * BLOCK_R), tl.float32)
+    for start in range(0, depth, BLOCK_K):
+        both = tl.dot(x.load([top, start]), a.load([2 * block, start]).T, both)
+    value = tl.sum(tl.reshape(both, (BLOCK_M, 2, BLOCK_R)), 1) * scale
+    high = _high_half(value)
+    m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
+    target = halves + m[:, None] * (4 * RANK) + 4 * block + tl.arange(0, BLOCK_R)[None, :]
+    for copy in tl.static_range(4):
+        half = high if copy < 2 else value - high
+        tl.store(target + copy * BLOCK_R, half.to(halves.dtype.element_ty), m[:, None] < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def delta_product_streamed(
+    x, w, halves, b, bias, out, rows, width, depth,
+    RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """As `delta_product`, with the delta as further steps of one pipeline that never drains."""
+    tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(width, BLOCK_N)
+    base_steps = tl.cdiv(depth, BLOCK_K)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        top, left = _corner(tile, rows, width, BLOCK_M, BLOCK_N)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for start in range(0, depth, BLOCK_K):
-            if DESCRIPTORS:
-                x_tile = x.load([top, start])
-                w_tile = w.load([left, start]).T
+        for step in range(base_steps + 4 * RANK // BLOCK_K):
+            if step < base_steps:
+                first, second, along_first, along_second = x, w, step * BLOCK_K, step * BLOCK_K
             else:
-                k = start + tl.arange(0, BLOCK_K).to(tl.int64)
-                x_inside = (m[:, None] < rows) & (k[None, :] < depth)
-                w_inside = (n[None, :] < width) & (k[:, None] < depth)
-                x_tile = tl.load(x + m[:, None] * x_row + k[None, :] * x_step, x_inside, 0.0)
-                w_tile = tl.load(w + n[None, :] * w_row + k[:, None] * w_step, w_inside, 0.0)
-            total = tl.dot(x_tile, w_tile, total)
-        if OVERLAP:
-            gdc_wait()
-        if RANK > 0:
-            total = _add_delta(total, low_rank, b, m, n, rows, width, RANK, BLOCK_R, PARTS)
+                first, second = halves, b
+                along_first = (step - base_steps) * BLOCK_K
+                along_second = (step - base_steps) // 2 * BLOCK_K
+            first_tile = first.load([top, along_first])
+            total = tl.dot(first_tile, second.load([left, along_second]).T, total)
         if bias is not None:
+            n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
-        inside = (m[:, None] < rows) & (n[None, :] < width)
-        tl.store(out + m[:, None] * out_row + n[None, :], total.to(out.dtype.element_ty), inside)
+        out.store([top, left], total.to(out.dtype))
+
+
+def _load_with_keywords(load):
+    """The interpreter's descriptors pass keywords, which `prepare_interpreter`'s load lacks."""
+    return lambda *args, **keywords: load(*args, *keywords.values())
+
+
+if triton.knobs.runtime.interpret:
+    from triton.runtime.interpreter import InterpreterBuilder as _Builder
+
+    _Builder.create_masked_load = _load_with_keywords(_Builder.create_masked_load)

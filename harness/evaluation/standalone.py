@@ -1,0 +1,136 @@
+"""A score with a receipt, outside any pipeline, for an adapter that was trained anywhere."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from attrs import field, frozen
+from torch import distributed
+
+from harness.adapters.folder import read_note, require_adapter_files
+from harness.config import Evaluate, Runtime
+from harness.errors import UsageError
+from harness.evaluation.loading import require_base_files
+from harness.evaluation.report import write_metrics, write_predictions
+from harness.evaluation.rows import read_rows
+from harness.evaluation.scoring import Job, score_adapter
+from harness.evaluation.texts import find_tokenizer
+from harness.identity.files import write_atomically
+from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.runtime import require_device
+from harness.models.determinism import set_determinism
+from harness.receipts.project import Declaration, Project
+from harness.receipts.recording import Run, record
+from harness.receipts.store import find_maker
+
+
+@frozen
+class Config:
+    runtime: Runtime
+    evaluate: Evaluate
+    text: str = "text"
+    labels: tuple[str, ...] = ()
+    classes: tuple[str, ...] = field(default=())
+    base_name: str | None = None
+    round_base: bool = False
+
+    @classes.validator
+    def _distinct(self, _: object, names: Sequence[str]) -> None:
+        if len(set(names)) < len(names) or not all(names):
+            raise ValueError("classes must be distinct names, none of them empty")
+
+
+@frozen
+class Paths:
+    base: Path
+    adapter: Path
+    data: Path
+    tokenizer: Path | None = None
+
+
+def evaluate_adapter(
+    name: str, paths: Paths, config: Config, gate: Callable[[Run[Config]], None]
+) -> Run[Config]:
+    """Writes receipts/NAME.json and artifacts/NAME/. `gate` runs before the scoring."""
+    require_device(config.runtime.device)
+    require_base_files(paths.base)
+    require_adapter_files(paths.adapter)
+    tokenizer = find_tokenizer(paths.base, paths.adapter, paths.tokenizer)
+    outside = {"base": paths.base, "adapter": paths.adapter, "data": paths.data}
+    outside |= {"tokenizer": tokenizer} if paths.tokenizer else {}
+    labels = config.labels or tuple(read_note(paths.adapter).labels) or ("label",)
+    project = Project.find()
+    predictions, metrics = (f"artifacts/{name}/{f}" for f in ("predictions.jsonl", "metrics.json"))
+    declared = Declaration(name, outs=(predictions, metrics))
+    command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
+    set_determinism(config.runtime, seed=0)
+    with (
+        _process_group(config.runtime.device) as leads,
+        _last_receipt_kept(project.receipt_path(name), project.root / predictions, leads),
+        record(project, declared, Config, command, packages, config=config, outside=outside) as run,
+    ):
+        examples = read_rows(paths.data, config.text, labels)
+        gate(run)
+        job = Job(
+            paths.base,
+            paths.adapter,
+            tokenizer,
+            examples,
+            config.evaluate,
+            config.runtime.device,
+            classes=config.classes,
+            base_name=config.base_name,
+            round_base=config.round_base,
+        )
+        scored = score_adapter(job, run)
+        origin = _origin(project, scored.results["adapter"])
+        run.report(**scored.results, origin=origin, predictions=predictions)
+        if leads:
+            write_predictions(project.root / predictions, scored.predictions)
+            write_metrics(project.root / metrics, scored.results["scores"])
+    return run
+
+
+def _origin(project: Project, adapter: str) -> Any:
+    maker = find_maker(project, adapter)
+    return {"stage": maker.stage, "receipt": maker.id} if maker else "unknown"
+
+
+@contextmanager
+def _last_receipt_kept(receipt: Path, predictions: Path, leads: bool) -> Iterator[None]:
+    """A refusal writes nothing, so the last score under this name is still true, and stays."""
+
+    def read(path: Path) -> bytes | None:
+        return path.read_bytes() if leads and path.is_file() else None
+
+    last, its_predictions = read(receipt), read(predictions)
+    try:
+        yield
+    finally:
+        if last and not receipt.exists() and read(predictions) == its_predictions:
+            write_atomically(receipt, last)
+
+
+@contextmanager
+def _process_group(device: str) -> Iterator[bool]:
+    """Under torchrun, join the other ranks. Gives whether this one writes the files."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield True
+        return
+    if device == "cuda":
+        local = int(os.environ.get("LOCAL_RANK", "0"))
+        if local >= torch.cuda.device_count():
+            raise UsageError(f"local rank {local} has no GPU of its own")
+        torch.cuda.set_device(local)
+    try:
+        distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    except ValueError as error:
+        raise UsageError(f"WORLD_SIZE is set, but not by torchrun: {error}") from error
+    try:
+        yield distributed.get_rank() == 0
+    finally:
+        distributed.destroy_process_group()
