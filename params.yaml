@@ -4,7 +4,7 @@ runtime:
   threads: 2
 
 kernels:
-  check: [gdn, conv, attention, kda, mamba3]
+  check: [gdn, conv, attention, kda, mamba3, delta]
   backends: [torch, fla]  # [torch] where there is no Triton, as on a Mac
   use: torch  # fla on a GPU
 

@@ -58,11 +58,11 @@ def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
         outcomes = run_all(run_job, jobs, hash_seeds[0])
         if started := [job for job in repeats if outcomes[job].observation]:
             for job, fresh in run_all(run_once, started, hash_seeds[1]).items():
-                outcomes[job] = _with_fresh_run(outcomes[job], fresh)
+                outcomes[job] = with_fresh_run(outcomes[job], fresh)
     return outcomes
 
 
-def _with_fresh_run(outcome: Outcome, fresh: Outcome) -> Outcome:
+def with_fresh_run(outcome: Outcome, fresh: Outcome) -> Outcome:
     figures = [*outcome.report.figures, *fresh.report.figures]
     if outcome.observation and fresh.observation:
         figures += compare_bits(outcome.observation, fresh.observation, FRESH)

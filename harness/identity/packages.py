@@ -29,7 +29,8 @@ def package_locations(name: str) -> list[str]:
     spec = find_spec(name)
     if spec is None:
         return []
-    return list(spec.submodule_search_locations or filter(None, [spec.origin]))
+    # Once imported, transformers gives its folder as a Path.
+    return list(map(str, spec.submodule_search_locations or filter(None, [spec.origin])))
 
 
 def package_version(name: str) -> str:
