@@ -10,8 +10,9 @@ repro: install
 	$(VENV)/bin/dvc repro $(DVC_FLAGS)
 	@$(VENV)/bin/harness audit receipts/evaluate.json
 
+# Two test workers share the cores, so an idle thread must sleep and not spin.
 test: install
-	$(VENV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: install
 	$(VENV)/bin/ruff check

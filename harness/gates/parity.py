@@ -94,10 +94,6 @@ class _Judge:
     def figures(self, found: Tensors) -> Iterator[Figure]:
         for name in self.expected | found:
             expected, tensor = self.expected.get(name), found.get(name)
-            if expected is None and name in self.zero and tensor is not None:
-                expected = torch.zeros_like(tensor)
-            if tensor is None and name in self.zero:
-                continue
             if expected is None:
                 yield fault(name, "the reference gives none, so it cannot be checked")
             elif tensor is None:

@@ -1,0 +1,57 @@
+"""Run every gate on healthy kernels with many seeds: `python -m benchmarks.false_alarms`."""
+
+import argparse
+import sys
+
+from harness.config import Runtime
+from harness.gates.gate import Bench
+from harness.gates.kernels import KERNEL_GATES
+from harness.gates.results import blocking, check_command, describe
+from harness.gates.suite import MODEL, plan, run_jobs
+from harness.models.determinism import set_determinism
+from harness.models.tiny import PRESETS
+
+_SEEDS_AT_A_TIME = 4
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    options = parser.parse_args()
+    runtime = Runtime(options.device, threads=1)
+    set_determinism(runtime, 0)
+    shapes = PRESETS["qwen3.5-9b"].for_device(options.device)
+
+    cases = alarms = 0
+    closest: dict[str, float] = {}
+    for first in range(0, options.seeds, _SEEDS_AT_A_TIME):
+        seeds = range(first, min(first + _SEEDS_AT_A_TIME, options.seeds))
+        outcomes = run_jobs(
+            [
+                job
+                for seed in seeds
+                for mode in ("parity", "repeat")
+                for job in plan(
+                    mode, Bench(runtime, shapes, seed), [*KERNEL_GATES, MODEL], ["torch", "fla"]
+                )
+            ]
+        )
+        for job in blocking(outcomes):
+            alarms += 1
+            print(describe(job, outcomes[job], check_command(runtime, job.variant.bench.seed)))
+        for job, outcome in outcomes.items():
+            if job.mode == "parity" and outcome.report.figures:
+                share = outcome.report.worst.share_of_bound
+                closest[job.title] = max(closest.get(job.title, 0), share)
+        cases += len(outcomes)
+        print(f"{seeds.stop} seeds, {cases} cases, {alarms} false alarms", flush=True)
+
+    print("\n| gate | closest to its bound |\n| --- | --- |")
+    for title, share in closest.items():
+        print(f"| {title} | {share:.1%} |")
+    sys.exit(1 if alarms else 0)
+
+
+if __name__ == "__main__":
+    main()

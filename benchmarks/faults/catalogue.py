@@ -1,0 +1,224 @@
+"""Every planted fault."""
+
+import random
+import secrets
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.faults.planting import (
+    Fault,
+    Function,
+    Misbehaviour,
+    Site,
+    one_ulp_up,
+    read_as_contiguous,
+    rounded,
+    scaled,
+    with_gradient,
+    wrong_gradient,
+    wrong_input,
+    wrong_output,
+)
+from harness.kernels import references
+from harness.kernels.chunked_rule import chunked_delta_rule
+
+QKV = ("q", "k", "v")
+GDN = Site("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", "gdn", "fla", QKV)
+KDA = Site("fla.ops.kda", "chunk_kda", "kda", "fla")
+CONV = Site("fla.modules.causal_conv1d", "causal_conv1d", "conv", "fla", ("x", "weight"))
+FLASH = Site("harness.kernels.backends", "flash_attention", "attention", "flash", QKV)
+SDPA = Site("harness.kernels.backends", "scaled_dot_product_attention", "attention", "flash", QKV)
+MAMBA = Site("harness.kernels.mamba3", "forward", "mamba3", "torch")
+TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
+POOLING = Site("harness.models.classifier", "last_real_token", "model", "torch")
+LOSS = Site("harness.training.step", "summed_loss", "model", "torch")
+SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
+STEP = Site("harness.gates.model", "train_step", "model", "torch")
+
+
+def _torch_path_with_wrong_dv(healthy: Function, backend: str, device: str) -> Function:
+    rule = healthy(backend, device)
+    if backend != "torch":
+        return rule
+    return lambda q, k, v, *rest: rule(q, k, with_gradient(v, scaled(1.005)), *rest)
+
+
+def _state_of_whole_chunks(healthy: Function, **arguments: Any) -> Any:
+    output, state = healthy(**arguments)
+    whole = output.shape[1] // 64 * 64
+    if whole and "cu_seqlens" not in arguments:
+        cut = {name: arguments[name][:, :whole] for name in (*QKV, "g", "beta")}
+        state = healthy(**arguments | cut)[1]
+    return output, state
+
+
+def _short_rows_lose_dweight(healthy: Function, x: Tensor, weight: Tensor, **rest: Any) -> Any:
+    short = x.shape[1] < weight.shape[1]
+    return healthy(x, with_gradient(weight, scaled(0.0)) if short else weight, **rest)
+
+
+def _last_keys_lose_dv(healthy: Function, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    in_whole_tiles = (torch.arange(v.shape[2]) < 128)[:, None]
+    return healthy(q, k, with_gradient(v, lambda gradient: gradient * in_whole_tiles))
+
+
+def _groups_by_remainder(axis: int, heads_of: str, heads_axis: int, *names: str) -> Misbehaviour:
+    """Head h reads group `h % groups`, where it should read `h // (heads / groups)`."""
+
+    def misbehave(healthy: Function, **arguments: Any) -> Any:
+        heads = torch.arange(arguments[heads_of].shape[heads_axis])
+        for name in names:
+            tensor = arguments[name]
+            arguments[name] = tensor.index_select(axis, heads % tensor.shape[axis])
+        return healthy(**arguments)
+
+    return misbehave
+
+
+def _first_boundary_late(bounds: Tensor) -> Tensor:
+    return bounds + (torch.arange(len(bounds)) == 1)
+
+
+def _sum_into_fresh_memory(gradient: Tensor) -> Tensor:
+    # Fresh memory is often zero, and a stale finite value would vanish here as well.
+    return gradient + 0 * torch.empty_like(gradient)
+
+
+def _in_pytorch(function: Function) -> Misbehaviour:
+    def misbehave(_: Function, **arguments: Any) -> Any:
+        return function(**{name: x for name, x in arguments.items() if isinstance(x, Tensor)})
+
+    return misbehave
+
+
+def _backward_in_pytorch(healthy: Function, **arguments: Any) -> Any:
+    with torch.no_grad():
+        fast = healthy(**arguments)
+    slow = _in_pytorch(references.causal_conv)(healthy, **arguments)
+    return fast[0] + (slow[0] - slow[0].detach()), slow[1]
+
+
+def _math_attention(healthy: Function, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return healthy(q, k, v, **options)
+
+
+def _mean_of_micro_batch(healthy: Function, logits: Any, labels: Any, _counts: Any) -> Tensor:
+    return healthy(logits, labels, {head: int((x >= 0).sum()) for head, x in labels.items()})
+
+
+def _rewritten(file: str, change: Function) -> Misbehaviour:
+    def misbehave(healthy: Function, model: Any, folder: Any, note: Any) -> None:
+        healthy(model, folder, note)
+        save_file(change(load_file(folder / file)), folder / file)
+
+    return misbehave
+
+
+def _chunk_size_by_process(healthy: Function, **arguments: Any) -> Tensor:
+    return healthy(**arguments | {"chunk_size": 8 + hash("the fastest") % 32})
+
+
+def _rows_in_any_order(healthy: Function, model: Any, optimizer: Any, parts: Any) -> float:
+    rows = [row for part in parts for row in part]
+    return healthy(model, optimizer, [[row] for row in random.sample(rows, len(rows))])
+
+
+_BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
+    "one gradient wrong": [
+        ("GDN: dβ 0.5% too large", GDN, wrong_gradient("beta", scaled(1.005))),
+        ("GDN: no dg", GDN, wrong_input("g", Tensor.detach)),
+        ("GDN: dv of one head 0.5% too large", GDN, wrong_gradient("v", scaled(1.005, 2, 1))),
+        ("GDN: dk 1% off at position 64", GDN, wrong_gradient("k", scaled(0.99, 1, 64))),
+        ("GDN: initial state's gradient zero", GDN, wrong_gradient("initial_state", scaled(0.0))),
+        ("PyTorch GDN: dv 0.5% too large, in the model", TORCH_GDN, _torch_path_with_wrong_dv),
+        ("KDA: dA_log 0.5% too small", KDA, wrong_gradient("A_log", scaled(0.995))),
+        ("conv: dweight of one tap 0.1% off", CONV, wrong_gradient("weight", scaled(1.001, 1, 0))),
+        ("attention: dk 0.5% too large", FLASH, wrong_gradient("k", scaled(1.005))),
+        (
+            "Mamba-3: dtrap 1% off at position 16",
+            MAMBA,
+            wrong_gradient("trap", scaled(1.01, 2, 16)),
+        ),
+    ],
+    "strides assumed": [
+        (
+            "conv: dy read as contiguous",
+            CONV,
+            wrong_output(lambda y: with_gradient(y, read_as_contiguous)),
+        ),
+        ("GDN: v read as contiguous", GDN, wrong_input("v", read_as_contiguous)),
+    ],
+    "last partial chunk, or a short row": [
+        ("conv: no dweight under the window's length", CONV, _short_rows_lose_dweight),
+        ("GDN: final state misses the partial chunk", GDN, _state_of_whole_chunks),
+        ("attention: no dv past the last whole tile", FLASH, _last_keys_lose_dv),
+    ],
+    "heads in the wrong group": [
+        ("GDN: key head by remainder", GDN, _groups_by_remainder(2, "v", 2, "q", "k")),
+        ("attention: KV head by remainder", FLASH, _groups_by_remainder(1, "q", 1, "k", "v")),
+        ("Mamba-3: group by remainder", MAMBA, _groups_by_remainder(3, "v", 2, "q", "k")),
+    ],
+    "state leaks between packed rows": [
+        ("conv: boundaries ignored", CONV, wrong_input("cu_seqlens", lambda x: x[[0, -1]])),
+        ("GDN: a boundary one token late", GDN, wrong_input("cu_seqlens", _first_boundary_late)),
+        ("KDA: a boundary one token late", KDA, wrong_input("cu_seqlens", _first_boundary_late)),
+    ],
+    "reads of unwritten memory": [
+        ("conv: dbias reads fresh memory", CONV, wrong_gradient("bias", _sum_into_fresh_memory)),
+        ("GDN: dg reads fresh memory", GDN, wrong_gradient("g", _sum_into_fresh_memory)),
+    ],
+    "lower precision inside": [
+        ("Mamba-3: dt rounded to FP16", MAMBA, wrong_input("dt", rounded(torch.float16))),
+        ("GDN: decay rounded to BF16", GDN, wrong_input("g", rounded(torch.bfloat16))),
+        ("KDA: q at TF32's precision", KDA, wrong_input("q", rounded(torch.float16))),
+    ],
+    "silent fallback": [
+        ("GDN: PyTorch computes it", GDN, _in_pytorch(chunked_delta_rule)),
+        ("conv: PyTorch computes the backward", CONV, _backward_in_pytorch),
+        ("attention: SDPA takes its math back end", SDPA, _math_attention),
+    ],
+    "padding, or the wrong token pooled": [
+        ("the last position is pooled", POOLING, lambda _, hidden, lengths: hidden[:, -1]),
+        ("the last token but one is pooled", POOLING, lambda pool, hidden, n: pool(hidden, n - 1)),
+    ],
+    "loss averaged by micro-batch": [
+        ("each micro-batch divides by its own labels", LOSS, _mean_of_micro_batch),
+    ],
+    "checkpoint incomplete": [
+        (
+            "a head is left out",
+            SAVING,
+            _rewritten("heads.safetensors", lambda x: {n: x[n] for n in x if "five" not in n}),
+        ),
+        (
+            "the factors are saved in BF16",
+            SAVING,
+            _rewritten("adapter_model.safetensors", lambda x: {n: x[n].bfloat16() for n in x}),
+        ),
+    ],
+    "races, or an autotuner's choice": [
+        (
+            "conv: one ULP of dweight, by process",
+            CONV,
+            wrong_gradient("weight", one_ulp_up(lambda: hash("this process"))),
+        ),
+        (
+            "attention: one ULP of dq, by call",
+            FLASH,
+            wrong_gradient("q", one_ulp_up(lambda: secrets.randbits(32))),
+        ),
+        ("Mamba-3: chunk size by process", MAMBA, _chunk_size_by_process),
+        ("micro-batches summed in any order", STEP, _rows_in_any_order),
+    ],
+}
+
+FAULTS = {
+    name: Fault(kind, name, site, misbehave)
+    for kind, faults in _BY_KIND.items()
+    for name, site, misbehave in faults
+}

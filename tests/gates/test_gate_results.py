@@ -1,0 +1,97 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.config import Runtime
+from harness.gates.gate import Bench
+from harness.gates.jobs import Outcome, could_not_run
+from harness.gates.report import Figure, Report
+from harness.gates.results import summarise
+from harness.gates.suite import plan
+from harness.models.tiny import PRESETS
+from harness.receipts.codec import read_receipt
+
+PASSED = Outcome(Report([Figure("dq", "relative error", 1e-7, 1e-5)]))
+REFUSED = Outcome(obstacle="no FP32", refused=True)
+
+
+def results(fp32, bf16, backends=("torch", "fla")):
+    jobs = plan("repeat", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["attention"], backends)
+    return summarise(dict(zip(jobs, (fp32, bf16), strict=True)), backends, "harness check")
+
+
+def test_bf16_decides_alone_only_after_an_explicit_refusal_which_is_kept():
+    excused = results(REFUSED, PASSED)
+    assert not excused["failures"]
+    assert excused["gates"]["attention/flash/fp32"]["cause"] == "no FP32"
+    assert excused["backends"] == {"attention": {"flash": ["bf16"]}}
+    assert results(Outcome(obstacle="it crashed"), PASSED)["failures"]
+    assert len(results(REFUSED, Outcome(obstacle="it crashed"))["failures"]) == 2
+
+
+def test_an_empty_comparison_and_nan_both_fail():
+    failures = results(Outcome(), Outcome(Report([Figure("dq", "error", float("nan"), 1.0)])))
+    assert "nothing was compared" in failures["failures"][0]
+    assert "dq: error nan, over 1" in failures["failures"][1]
+
+
+def test_a_receipt_says_when_fla_was_left_out():
+    assert "fla was not checked" in results(PASSED, PASSED, ["torch"])["unchecked"][0]
+    assert not results(PASSED, PASSED)["unchecked"]
+
+
+def test_a_cause_holds_no_absolute_path():
+    cause = could_not_run(OSError("cannot load /home/someone/lib/libcuda.so")).obstacle
+    assert cause == "OSError: cannot load libcuda.so"
+
+
+def check(folder, *arguments, shadow=None):
+    paths = [str(path) for path in (shadow, Path(__file__).parents[2]) if path]
+    return subprocess.run(
+        [sys.executable, "-m", "harness", *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_check_runs_in_an_empty_folder_and_its_receipt_verifies(tmp_path):
+    done = check(
+        tmp_path, "check", "--kernel", "delta", "--backend", "torch", "--receipt", "--json"
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["status"], report["findings"]) == (0, "pass", [])
+    assert read_receipt(tmp_path / "receipts/check.json").results["gates"] == report["gates"]
+    assert check(tmp_path, "verify").returncode == 0
+
+
+def test_a_kernel_that_cannot_run_exits_3_with_its_cause_and_its_command(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "fla").mkdir()
+    (tmp_path / "fla/__init__.py").write_text("raise RuntimeError('built for another torch')")
+    case = "parity/kda/fla/fp32/length-1"
+    done = check(tmp_path, "check", "--case", case, shadow=tmp_path)
+    assert done.returncode == 3
+    assert "built for another torch" in done.stdout
+    again = shlex.split(done.stdout.partition("run it again: ")[2].splitlines()[0])
+    assert (again[:2], again[-2:]) == (["harness", "check"], ["--case", case])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--kernel", "gnd"], "--kernel gnd is unknown"),
+        (["--case", "parity/none"], "matches no case"),
+        (["--model", "."], "config.json"),
+    ],
+)
+def test_bad_usage_exits_2(tmp_path, arguments, message):
+    done = check(tmp_path, "check", *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr

@@ -1,0 +1,60 @@
+"""Each gate passes its healthy kernel, and fails on a planted fault: one of each kind, at least."""
+
+import pytest
+
+from benchmarks.faults.catalogue import FAULTS
+from benchmarks.faults.trial import cases_over, open_trial
+
+pytest.importorskip("fla")
+pytestmark = pytest.mark.xdist_group("faults")
+
+# The fault, the case that should catch it, and the tensor that it should name.
+CONTROLS = [
+    ("GDN: dβ 0.5% too large", "parity/gdn/fla/fp32/length-1", "dbeta"),
+    ("KDA: q at TF32's precision", "parity/kda/fla/fp32/length-1", "output"),
+    ("attention: dk 0.5% too large", "parity/attention/flash/fp32/decoder-40", "k_proj.weight"),
+    ("attention: KV head by remainder", "parity/attention/flash/fp32/under-tile", "output"),
+    ("attention: SDPA takes its math back end", "parity/attention/flash/fp32/length-1", "back end"),
+    ("conv: dy read as contiguous", "parity/conv/fla/fp32/non-contiguous-transposed", "dx"),
+    ("conv: no dweight under the window's length", "parity/conv/fla/fp32/under-window", "dweight"),
+    ("conv: boundaries ignored", "parity/conv/fla/fp32/packed", "output"),
+    ("conv: dbias reads fresh memory", "parity/conv/fla/fp32/on-boundary", "dbias"),
+    ("conv: PyTorch computes the backward", "parity/conv/fla/fp32/length-1", "back end"),
+    ("GDN: PyTorch computes it", "parity/gdn/fla/fp32/length-1", "back end"),
+    ("Mamba-3: dt rounded to FP16", "parity/mamba3/torch/fp32/under-chunk", "output"),
+    ("Mamba-3: chunk size by process", "repeat/mamba3/torch/fp32/grouped-heads", "output"),
+    ("attention: one ULP of dq, by call", "repeat/attention/flash/fp32/past-boundary", "dq"),
+    (
+        "PyTorch GDN: dv 0.5% too large, in the model",
+        "parity/gradient-parity/torch/fp32/gradient-parity",
+        "in_proj_qkv.lora_B",
+    ),
+    ("the last position is pooled", "parity/padding/torch/fp32/padding", "padded row"),
+    (
+        "each micro-batch divides by its own labels",
+        "parity/loss-split/torch/fp32/loss-split",
+        "LoRA gradients",
+    ),
+    ("a head is left out", "parity/save-load/torch/fp32/save-load", "adapter"),
+    ("micro-batches summed in any order", "repeat/training/torch/fp32/training", "lora_A"),
+]
+
+
+@pytest.fixture(scope="module")
+def trial():
+    with open_trial() as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(("fault", "case", "tensor"), CONTROLS, ids=[row[0] for row in CONTROLS])
+def test_the_case_passes_healthy_and_names_the_tensor_when_faulty(trial, fault, case, tensor):
+    [job] = [job for job in cases_over(fault) if job.name == case]
+    healthy, faulty = trial.run(None, job)[0], trial.run(fault, job)[0]
+    assert (healthy.status, healthy.obstacle) == ("pass", "")
+    assert (faulty.status, faulty.obstacle) == ("fail", "")
+    assert any(tensor in figure.tensor for figure in faulty.report.failures)
+    assert bool(healthy.launches.counts) == (job.variant.backend == "fla")
+
+
+def test_every_kind_of_fault_has_a_control():
+    assert {FAULTS[row[0]].kind for row in CONTROLS} == {fault.kind for fault in FAULTS.values()}

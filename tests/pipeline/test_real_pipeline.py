@@ -1,0 +1,150 @@
+"""The seven real stages under real DVC, cut to a few steps."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from harness.identity.packages import package_locations
+from harness.receipts.codec import read_receipt
+
+ROOT = Path(__file__).parents[2]
+STAGES = ("data", "build", "parity", "repeat", "train", "evaluate")
+pytestmark = pytest.mark.xdist_group("pipeline")
+
+
+def run(project, *command, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(
+        [sys.executable, "-m", *command],
+        cwd=project,
+        env=os.environ | {"PATH": path, "DVC_NO_ANALYTICS": "1"} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def set_params(project, **sections):
+    params = YAML().load(project / "params.yaml")
+    for name, values in sections.items():
+        params[name].update(values)
+    YAML().dump(params, project / "params.yaml")
+
+
+def receipt_bytes(project):
+    return {path.name: path.read_bytes() for path in (project / "receipts").glob("*.json")}
+
+
+def out_of_date(project):
+    return set(json.loads(run(project, "dvc", "status", "--json").stdout)) - {"probe"}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    project = tmp_path_factory.mktemp("pipeline")
+    for name in ("harness", "stages"):
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("dvc.yaml", "params.yaml", ".dvcignore", ".gitignore", "README.md"):
+        shutil.copy(ROOT / name, project)
+    set_params(
+        project,
+        runtime={"threads": 1},
+        model={"preset": "qwen3.5-0.8b"},
+        kernels={"check": ["gdn", "conv", "attention"], "backends": ["torch"]},
+        train={"steps": 3},
+    )
+    subprocess.run(["git", "init", "-q"], cwd=project, check=True)
+    for command in ("init", "repro"):
+        done = run(project, "dvc", command)
+        assert done.returncode == 0, done.stdout
+    return project
+
+
+@pytest.fixture
+def project(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "project"))
+
+
+def test_every_stage_leaves_a_receipt_that_holds_and_names_no_place(finished):
+    assert run(finished, "harness", "verify").returncode == 0
+    assert set(receipt_bytes(finished)) == {f"{stage}.json" for stage in STAGES}
+    for content in receipt_bytes(finished).values():
+        assert str(finished).encode() not in content
+        assert sys.prefix.encode() not in content
+    trained, scored = (read_receipt(finished / f"receipts/{name}.json") for name in STAGES[-2:])
+    assert scored.results["adapter"] == trained.results["adapter"]
+    assert trained.results["backends"]["gdn"] == {"backend": "torch", "calls": 12}
+
+
+def test_a_second_repro_runs_only_the_probe(project):
+    assert run(project, "dvc", "repro").stdout.count("Running stage") == 1
+
+
+def test_each_edit_reaches_only_the_stages_that_it_should(project):
+    def touch(*names):
+        for name in names:
+            with (project / name).open("a") as file:
+                file.write("# edited\n")
+
+    touch("README.md", "harness/cli/__init__.py", "harness/review/__init__.py")
+    assert out_of_date(project) == set()
+    set_params(project, train={"lr": 0.001})
+    assert out_of_date(project) == {"train"}
+    touch("harness/kernels/backends.py")
+    assert out_of_date(project) == {"parity", "repeat", "train", "evaluate"}
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [({"train": {"lr": "fast"}}, "train.lr"), ({"runtime": {"device": "cuda"}}, "no GPU")],
+)
+def test_bad_params_stop_a_stage_with_one_line_and_lose_nothing(project, sections, message):
+    before = receipt_bytes(project)
+    set_params(project, **sections)
+    for stage in ("probe", "train"):
+        done = run(project, f"stages.{stage}", DVC_STAGE=stage, CUDA_VISIBLE_DEVICES="")
+        [line] = done.stdout.splitlines()
+        assert (done.returncode, message in line) == (2, True)
+    assert receipt_bytes(project) == before
+
+
+def test_a_missing_extra_is_one_line(project):
+    (project / "sitecustomize.py").write_text("import sys\nsys.modules['peft'] = None\n")
+    done = run(project, "stages.train", DVC_STAGE="train", PYTHONPATH=str(project))
+    [line] = done.stdout.splitlines()
+    assert (done.returncode, "`train` extra" in line) == (2, True)
+
+
+def test_a_wrong_gradient_in_the_installed_fla_stops_the_pipeline(project, tmp_path):
+    pytest.importorskip("fla")
+    fla = shutil.copytree(package_locations("fla")[0], tmp_path / "site/fla")
+    with (fla / "ops/gated_delta_rule/__init__.py").open("a") as file:
+        file.write(
+            "healthy = chunk_gated_delta_rule\n"
+            "def chunk_gated_delta_rule(q, k, v, g, beta, **options):\n"
+            "    beta = beta + 0.005 * (beta - beta.detach())\n"
+            "    return healthy(q, k, v, g, beta, **options)\n"
+        )
+    patched = {"PYTHONPATH": str(fla.parent)}
+    run(project, "dvc", "repro", "probe", **patched)
+    assert out_of_date(project) == {"parity", "repeat", "train", "evaluate"}
+
+    trained = receipt_bytes(project)["train.json"]
+    set_params(project, kernels={"check": ["gdn"], "backends": ["torch", "fla"]})
+    assert run(project, "dvc", "repro", **patched).returncode != 0
+    parity = read_receipt(project / "receipts/parity.json")
+    assert parity.verdict == "fail"
+    assert parity.results["gates"]["gdn/fla/fp32"]["worst"]["tensor"] == "dbeta"
+    assert parity.results["gates"]["gradient-parity/fla/fp32"]["status"] == "fail"
+    assert parity.results["gates"]["gdn/torch/fp32"]["status"] == "pass"
+
+    refused = run(project, "dvc", "repro", "-s", "train", **patched)
+    assert refused.returncode != 0
+    assert "parity does not hold: its verdict is fail" in refused.stdout
+    assert receipt_bytes(project)["train.json"] == trained

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+import torch
+from attrs import asdict, evolve
+
+from harness.config import Train
+from harness.data.batches import MISSING, Row
+from harness.errors import HarnessError, UsageError
+from harness.identity.weights import digest_tensors, digest_weights
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.loading import load_base
+from harness.models.tiny import PRESETS, Shapes, build_tiny, read_shapes, save_tiny
+from harness.training.loop import learning_rate, train_lora
+from harness.training.lora import add_lora, save_adapter
+
+SMALL = Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32)
+ROWS = [
+    Row([token] * (1 + token % 3), {"odd": token % 2, "never": MISSING}) for token in range(1, 9)
+]
+CONFIG = Train(steps=12, batch=8, micro_batch=4, lr=0.02)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    save_tiny(build_tiny(SMALL, 0), SMALL, folder)
+    return folder
+
+
+def train(base, config, rows=ROWS):
+    torch.manual_seed(config.seed)
+    model = add_lora(load_base(base, "cpu", "fp32"), {"odd": 2, "never": 3}, rank=2, alpha=4)
+    with bind_kernels(model_backends("torch", "cpu", "fp32"), "cpu"):
+        return model, train_lora(model, rows, config)
+
+
+def test_training_learns_though_one_head_has_no_label(base):
+    _, steps = train(base, CONFIG)
+    assert steps[-1].loss < steps[0].loss / 4
+
+
+def test_the_chain_repeats_and_parts_at_the_first_step_that_differs(base):
+    config = evolve(CONFIG, steps=3, warmup=0.0)
+    first, again, longer = (
+        [step.link for step in train(base, each)[1]]
+        for each in (config, config, evolve(config, steps=4))
+    )
+    assert first == again
+    assert [one == other for one, other in zip(first, longer, strict=False)] == [True, False, False]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_at_its_step(base):
+    with pytest.raises(HarnessError, match=r"loss is (nan|inf) at step \d"):
+        train(base, evolve(CONFIG, lr=1e30))
+
+
+def test_the_rate_rises_to_its_peak_and_never_reaches_zero():
+    rates = [learning_rate(n, Train(steps=10, warmup=0.2, lr=8.0)) for n in range(1, 11)]
+    assert rates == [4, 8, 8, 7, 6, 5, 4, 3, 2, 1]
+
+
+def test_a_saved_adapter_has_sorted_targets_and_no_path(base, tmp_path):
+    save_adapter(train(base, evolve(CONFIG, steps=1))[0], tmp_path, {})
+    text = (tmp_path / "adapter_config.json").read_text()
+    targets = json.loads(text)["target_modules"]
+    assert targets == sorted(targets)
+    assert {"q_proj", "in_proj_qkv", "down_proj"} <= set(targets)
+    assert str(base) not in text
+
+
+def test_the_tiny_model_is_its_seed_and_loads_as_stored(base):
+    assert digest_tensors(build_tiny(SMALL, 0).state_dict()) == digest_weights(base)
+    assert digest_tensors(build_tiny(SMALL, 1).state_dict()) != digest_weights(base)
+    assert digest_tensors(load_base(base, "cpu").state_dict()) == digest_weights(base)
+
+
+def test_a_base_that_lacks_a_weight_is_refused(tmp_path):
+    model = build_tiny(SMALL, 0)
+    del model.layers[1].linear_attn.dt_bias
+    save_tiny(model, SMALL, tmp_path)
+    with pytest.raises(UsageError, match="dt_bias"):
+        load_base(tmp_path, "cpu")
+
+
+def test_a_cpu_keeps_the_head_ratios_and_sizes():
+    real = PRESETS["qwen3.5-9b"]
+    assert real.for_device("cuda") == real
+    assert real.for_device("cpu") == Shapes(4, 1, 256, 1, 2, 128, 128, 4, hidden_size=256)
+
+
+def test_shapes_come_from_a_wrappers_text_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": asdict(SMALL)}))
+    assert read_shapes(tmp_path) == SMALL
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "head_dim": 64}))
+    with pytest.raises(UsageError, match="linear_num_key_heads"):
+        read_shapes(tmp_path)

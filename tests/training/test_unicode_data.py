@@ -1,0 +1,59 @@
+from itertools import islice
+
+import pytest
+
+from harness.config import TINY_VOCABULARY, Data
+from harness.data.batches import MISSING, Row, encode_rows, shuffled_steps
+from harness.data.examples import Example, read_examples, write_examples
+from harness.data.tokens import END, encode, train_tokenizer
+from harness.data.unicode import unicode_splits
+from harness.errors import UsageError
+
+
+@pytest.fixture(scope="module")
+def splits():
+    return unicode_splits(Data().labels)
+
+
+def test_about_a_tenth_is_held_out_and_no_name_is_in_both(splits):
+    train, test = ({example.text for example in splits[name]} for name in ("train", "test"))
+    assert len(train) + len(test) == 12_771
+    assert 0.09 < len(test) / 12_771 < 0.11
+    assert not train & test
+
+
+def test_a_decomposition_is_a_tag_or_canonical_or_missing(splits):
+    labels = {example.id: example.labels for split in splits.values() for example in split}
+    found = [labels[name]["decomposition"] for name in ("U+00B2", "U+00E9", "U+0041")]
+    assert found == ["super", "canonical", None]
+
+
+def test_the_tokenizer_repeats_fits_the_model_and_loses_no_text(splits):
+    first, second = (train_tokenizer(row.text for row in splits["train"]) for _ in range(2))
+    assert first.to_str() == second.to_str()
+    assert first.get_vocab_size() <= TINY_VOCABULARY
+    [tokens] = encode(first, ["never seen: ñ"])
+    assert tokens[-1] == first.token_to_id(END)
+    assert first.decode(tokens).strip() == "never seen: ñ"
+
+
+def test_missing_and_unseen_labels_get_no_class():
+    examples = [Example(str(i), "A", {"h": label}) for i, label in enumerate(["y", None, "new"])]
+    rows = encode_rows(examples, train_tokenizer(["A"]), {"h": ["x", "y"]})
+    assert [row.labels["h"] for row in rows] == [1, MISSING, MISSING]
+
+
+def test_examples_survive_their_file_and_a_bad_line_is_named(tmp_path):
+    path, examples = tmp_path / "rows.jsonl", [Example("1", "a\u2028b\n", {"h": None})]
+    write_examples(path, examples)
+    assert read_examples(path) == examples
+    path.write_bytes(path.read_bytes() + b"{")
+    with pytest.raises(UsageError, match="line 2"):
+        read_examples(path)
+
+
+def test_every_epoch_sees_every_row_once():
+    rows = [Row([index], {}) for index in range(10)]
+    seen = [row.tokens[0] for step in islice(shuffled_steps(rows, 4, 0), 5) for row in step]
+    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
+    assert seen[:10] != seen[10:]
