@@ -55,7 +55,7 @@ def _steps_of(name: str, module: nn.Module) -> Iterator[str]:
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
         function: Any = getattr(hook, "func", hook)
         # transformers hooks its layers to collect hidden states, and changes nothing.
-        if not getattr(function, "__module__", "").startswith("transformers.utils"):
+        if not str(getattr(function, "__module__", "")).startswith("transformers.utils"):
             yield f"hook {getattr(function, '__name__', type(function).__name__)}"
 
 

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 Kind = Literal["linear", "transposed", "grouped", "embedding"]
 
+_TRANSPOSED = (Conv1D, nn.Embedding)
 _PLAIN_FORWARDS = (nn.Linear.forward, Conv1D.forward, nn.Embedding.forward)
 
 
@@ -24,7 +25,7 @@ def kind_of(module: nn.Module) -> Kind | None:
 
 def matrix(module: Any) -> Tensor:
     """The weight as (outputs, inputs): a view, never a copy."""
-    return module.weight.T if isinstance(module, Conv1D | nn.Embedding) else module.weight
+    return module.weight.T if isinstance(module, _TRANSPOSED) else module.weight
 
 
 def factor_shapes(module: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

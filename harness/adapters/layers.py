@@ -77,7 +77,7 @@ class DeltaLayer(nn.Module):
             raise UsageError(f"the factors have shapes {found}, and this layer needs {expected}")
 
     def _factors(self) -> Factors | None:
-        a, b = self.a, self.b
+        a, b = self._buffers["a"], self._buffers["b"]
         return (
             Factors(a, b, self.scale) if self.enabled and a is not None and b is not None else None
         )
@@ -120,7 +120,7 @@ class DeltaLinear(DeltaLayer):
         self, x: Tensor, *, out_dtype: torch.dtype | None = None, out: Tensor | None = None
     ) -> Tensor:
         """`out_dtype=torch.float32` skips the rounding. `out` is filled and returned."""
-        self.calls += 1
+        vars(self)["calls"] += 1  # a module's own setattr takes as long as a small kernel
         shape = self._output_shape(x)
         if out is None:
             dtype = out_dtype or (torch.float32 if self.fp32_output else x.dtype)
@@ -140,7 +140,8 @@ class DeltaLinear(DeltaLayer):
         return (*x.shape[:-1], outputs)
 
     def _fill(self, x: Tensor, out: Tensor) -> None:
-        x, out = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+        if x.ndim != 2:
+            x, out = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
         if self.arithmetic == "native":
             self._project(x, matrix(self.base), self._factors(), self._bias(), out)
         else:
@@ -149,7 +150,7 @@ class DeltaLinear(DeltaLayer):
     def _bias(self) -> Tensor | None:
         if not self.adds_bias:
             return None
-        bias, own = self.base.bias, self.b_bias
+        bias, own = self.base.bias, self._buffers["b_bias"]
         if own is None or not self.enabled:
             return bias
         return own.flatten() * self.scale + (0 if bias is None else bias)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from harness.adapters.attach import compute_in_fp32
+from harness.adapters.selection import HEAD_NAMES
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.weights import StoredTensor, locate_tensors, weight_files
 
@@ -75,9 +76,9 @@ def _restore_types(model: Any, stored: Mapping[str, StoredTensor]) -> None:
             continue
         with safe_open(stored[key].path, "pt") as file:
             parameter.data = file.get_tensor(key).clone()
-    for module in model.modules():
+    for name, module in model.named_modules():
         if _needs_widening(module):
-            compute_in_fp32(module, keep=False)
+            compute_in_fp32(module, keep=name in HEAD_NAMES)
 
 
 def _bare(name: str, model: Any) -> str:

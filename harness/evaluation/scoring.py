@@ -72,7 +72,8 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
     identities = installed.identities(
         {BACKBONE: [], **roles},
         base=base,
-        config=run.inputs.config,
+        # The adapter digest does not cover what its logits are called.
+        config={**run.inputs.config, "classes": task.classes},
         runtime=run.runtime(),
         sources=run.inputs.sources,
     )
@@ -86,6 +87,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         for head in task.classes
     }
     calls = sum(layer.calls for layer in installed.layers.values())
+    delta = {"delta": {"backend": job.settings.delta, "calls": calls}}
     results = {
         "adapter": installed.digest,
         "base": base | {"loaded": installed.base_weights},
@@ -94,7 +96,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         "arithmetic": installed.arithmetic,
         "install": installed.details,
         "identities": identities,
-        "backends": usage.summary() | {"delta": {"backend": job.settings.delta, "calls": calls}},
+        "backends": usage.summary() | (delta if job.settings.arithmetic == "native" else {}),
         "graph_replays": replays,
         "logits": digest_tensors(logits),
         "unseen_labels": unseen,

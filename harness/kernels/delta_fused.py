@@ -48,14 +48,14 @@ def tilings_for(device: torch.device) -> list[str]:
 
 
 def choose_tiling(x: Tensor, weight: Tensor) -> str:
-    rows, columns = len(x), len(weight)
+    rows, columns = x.shape[0], weight.shape[0]
     if not _describe(x.device)[0]:
         return "portable"
     if rows <= 32 or columns <= 64:
         return "few"
-    if rows * columns < 2 << 20:
+    if rows * columns <= 2 << 20:
         return "some"
-    # Streaming takes longer to launch, which only a large product hides.
+    # Streaming pays once each processor has two tiles or more.
     return "many" if rows * columns < 8 << 20 else "streamed"
 
 
@@ -79,7 +79,7 @@ def fused(
     tiling: str | None = None,
 ) -> Tensor:
     """As `delta.composed`, with the factors from `pack`. The rows of `out` are contiguous."""
-    if x.is_cuda and x.device.index != torch.cuda.current_device():
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
             return fused(x, weight, packed, bias, out, tiling)
     tiling = tiling or choose_tiling(x, weight)
@@ -96,15 +96,15 @@ def fused(
 def _tiled(
     x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor, name: str
 ) -> None:
-    (rows, depth), width, tiling = x.shape, len(weight), TILINGS[name]
+    (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS[name]
     # The product needs `x·Aᵀ` only at its end, so on Hopper it starts while that is being made.
     overlap = name != "portable" and x.is_cuda and packed is not None
     low_rank = None if packed is None else _down(x, packed, tiling, overlap)
     described = name in ("some", "many") and _is_aligned(x) and _is_aligned(weight)
-    _kernels().delta_product[(_blocks(rows, tiling.rows) * _blocks(width, tiling.columns),)](
-        _descriptor(x, tiling.rows, tiling.depth) if described else x,
-        _descriptor(weight, tiling.columns, tiling.depth) if described else weight,
-        *(low_rank, packed.b if packed else None, bias, out),
+    _launch(
+        "delta_product",
+        (_blocks(rows, tiling.rows) * _blocks(width, tiling.columns),),
+        *(x, weight, low_rank, packed.b if packed else None, bias, out),
         *(rows, width, depth, *x.stride(), *weight.stride(), out.stride(0)),
         *(_rank(packed), _RANK_BLOCK, tiling.parts),
         *(tiling.rows, tiling.columns, tiling.depth, described, overlap),
@@ -118,7 +118,9 @@ def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
     (rows, depth), rank, step = x.shape, _rank(packed), min(128, tiling.depth)
     low_rank = x.new_empty((tiling.parts, rows, rank), dtype=torch.float32)
     span = _blocks(depth, tiling.parts * step) * step
-    _kernels().delta_down[(_blocks(rows, tiling.down_rows), tiling.parts, rank // _RANK_BLOCK)](
+    _launch(
+        "delta_down",
+        (_blocks(rows, tiling.down_rows), tiling.parts, rank // _RANK_BLOCK),
         *(x, packed.a, low_rank, rows, depth, span, *x.stride(), float(packed.scale)),
         *(rank, _RANK_BLOCK, tiling.down_rows, step, overlap),
         num_warps=4,
@@ -130,15 +132,16 @@ def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
 def _streamed(
     x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor
 ) -> None:
-    (rows, depth), width, tiling = x.shape, len(weight), TILINGS["streamed"]
+    (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS["streamed"]
     # A tile of output waits in shared memory, so one in FP32 is half as wide.
     columns = tiling.columns * 2 // out.element_size()
-    halves, b = (x, weight) if packed is None else (_down_streamed(x, packed, tiling), packed.b)
+    halves, b = (None, None) if packed is None else (_down_streamed(x, packed, tiling), packed.b)
     tiles = _blocks(rows, tiling.rows) * _blocks(width, columns)
-    _kernels().delta_product_streamed[(min(tiles, _describe(x.device)[1]),)](
-        *(_descriptor(x, tiling.rows, tiling.depth), _descriptor(weight, columns, tiling.depth)),
-        *(_descriptor(halves, tiling.rows, tiling.depth), _descriptor(b, columns, tiling.depth)),
-        *(bias, _descriptor(out, tiling.rows, columns), rows, width, depth),
+    _launch(
+        "delta_product_streamed",
+        (min(tiles, _describe(x.device)[1]),),
+        *(x, weight, halves, b, bias, out, rows, width, depth),
+        *(x.stride(0), weight.stride(0), out.stride(0)),
         *(_rank(packed), tiling.rows, columns, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -148,9 +151,11 @@ def _streamed(
 def _down_streamed(x: Tensor, packed: Factors, tiling: Tiling) -> Tensor:
     (rows, depth), rank, step = x.shape, _rank(packed), 128
     halves = x.new_empty((rows, 4 * rank))
-    _kernels().delta_down_streamed[(_blocks(rows, tiling.down_rows), rank // _RANK_BLOCK)](
-        *(_descriptor(x, tiling.down_rows, step), _descriptor(packed.a, 2 * _RANK_BLOCK, step)),
-        *(halves, rows, depth, float(packed.scale), rank, _RANK_BLOCK, tiling.down_rows, step),
+    _launch(
+        "delta_down_streamed",
+        (_blocks(rows, tiling.down_rows), rank // _RANK_BLOCK),
+        *(x, packed.a, halves, rows, depth, x.stride(0), float(packed.scale)),
+        *(rank, _RANK_BLOCK, tiling.down_rows, step),
         num_warps=4,
         num_stages=6,
     )
@@ -158,7 +163,7 @@ def _down_streamed(x: Tensor, packed: Factors, tiling: Tiling) -> Tensor:
 
 
 def _rank(packed: Factors | None) -> int:
-    return 0 if packed is None else len(packed.a) // 2
+    return 0 if packed is None else packed.a.shape[0] // 2
 
 
 def _blocks(size: int, block: int) -> int:
@@ -172,10 +177,9 @@ def _is_aligned(tensor: Tensor) -> bool:
     return step == 1 and row >= tensor.shape[1] and whole
 
 
-def _descriptor(tensor: Tensor, *block: int) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
+def _launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    kernels = _kernels()
+    kernels.launch_with_scratch(getattr(kernels, kernel), grid, *arguments, **options)
 
 
 @functools.cache

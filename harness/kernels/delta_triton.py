@@ -4,12 +4,25 @@
 """
 
 # Triton reads annotations as types of its own, so run-time arguments carry none.
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN002, ANN003, ANN201, ANN202
 # mypy: disable-error-code="no-untyped-def"
 
+import contextvars
+
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def launch_with_scratch(kernel, grid, *arguments, **options):
+    """Descriptors need memory. Triton's allocator is a context variable, so a caller's stays."""
+
+    def launch():
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+        kernel[grid](*arguments, **options)
+
+    contextvars.copy_context().run(launch)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -42,6 +55,12 @@ def _high_half(value):
     """The nearest BF16 value, in FP32. By bits, as the interpreter has no BF16."""
     bits = value.to(tl.int32, bitcast=True)
     return ((bits + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _described(matrix, rows, columns, stride, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """For Hopper's copy engine. Made here, as making one on the host doubles a launch's cost."""
+    return tl.make_tensor_descriptor(matrix, [rows, columns], [stride, 1], [HEIGHT, WIDTH])
 
 
 @triton.jit
@@ -87,10 +106,13 @@ def delta_product(
     m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
     n = left.to(tl.int64) + tl.arange(0, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if DESCRIPTORS:
+        x_tiles = _described(x, rows, depth, x_row, BLOCK_M, BLOCK_K)
+        w_tiles = _described(w, width, depth, w_row, BLOCK_N, BLOCK_K)
     for start in range(0, depth, BLOCK_K):
         if DESCRIPTORS:
-            x_tile = x.load([top, start])
-            w_tile = w.load([left, start]).T
+            x_tile = x_tiles.load([top, start])
+            w_tile = w_tiles.load([left, start]).T
         else:
             k = start + tl.arange(0, BLOCK_K).to(tl.int64)
             x_inside = (m[:, None] < rows) & (k[None, :] < depth)
@@ -110,14 +132,16 @@ def delta_product(
 
 @triton.jit(do_not_specialize=["rows"])
 def delta_down_streamed(
-    x, a, halves, rows, depth, scale,
+    x, a, halves, rows, depth, x_row, scale,
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`scale·x·Aᵀ` as (rows, 4·RANK): high, high, low, low, to meet `b`'s high and low twice."""
     top, block = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_R
+    x_tiles = _described(x, rows, depth, x_row, BLOCK_M, BLOCK_K)
+    a_tiles = _described(a, 2 * RANK, depth, depth, 2 * BLOCK_R, BLOCK_K)
     both = tl.zeros((BLOCK_M, 2 * BLOCK_R), tl.float32)
     for start in range(0, depth, BLOCK_K):
-        both = tl.dot(x.load([top, start]), a.load([2 * block, start]).T, both)
+        both = tl.dot(x_tiles.load([top, start]), a_tiles.load([2 * block, start]).T, both)
     value = tl.sum(tl.reshape(both, (BLOCK_M, 2, BLOCK_R)), 1) * scale
     high = _high_half(value)
     m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
@@ -129,20 +153,29 @@ def delta_down_streamed(
 
 @triton.jit(do_not_specialize=["rows"])
 def delta_product_streamed(
-    x, w, halves, b, bias, out, rows, width, depth,
+    x, w, halves, b, bias, out, rows, width, depth, x_row, w_row, out_row,
     RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """As `delta_product`, with the delta as further steps of one pipeline that never drains."""
     tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(width, BLOCK_N)
+    x_tiles = _described(x, rows, depth, x_row, BLOCK_M, BLOCK_K)
+    w_tiles = _described(w, width, depth, w_row, BLOCK_N, BLOCK_K)
+    out_tiles = _described(out, rows, width, out_row, BLOCK_M, BLOCK_N)
+    if RANK > 0:
+        halves_tiles = _described(halves, rows, 4 * RANK, 4 * RANK, BLOCK_M, BLOCK_K)
+        b_tiles = _described(b, width, 2 * RANK, 2 * RANK, BLOCK_N, BLOCK_K)
+    else:
+        halves_tiles, b_tiles = x_tiles, w_tiles
     base_steps = tl.cdiv(depth, BLOCK_K)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         top, left = _corner(tile, rows, width, BLOCK_M, BLOCK_N)
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(base_steps + 4 * RANK // BLOCK_K):
             if step < base_steps:
-                first, second, along_first, along_second = x, w, step * BLOCK_K, step * BLOCK_K
+                first, second = x_tiles, w_tiles
+                along_first, along_second = step * BLOCK_K, step * BLOCK_K
             else:
-                first, second = halves, b
+                first, second = halves_tiles, b_tiles
                 along_first = (step - base_steps) * BLOCK_K
                 along_second = (step - base_steps) // 2 * BLOCK_K
             first_tile = first.load([top, along_first])
@@ -150,7 +183,7 @@ def delta_product_streamed(
         if bias is not None:
             n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
-        out.store([top, left], total.to(out.dtype))
+        out_tiles.store([top, left], total.to(out.dtype.element_ty))
 
 
 def _load_with_keywords(load):
