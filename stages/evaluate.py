@@ -22,8 +22,8 @@ class Config:
 
     @property
     def backends(self) -> dict[str, str]:
-        delta = {"delta": self.evaluate.delta} if self.evaluate.arithmetic == "native" else {}
-        return model_backends(self.kernels.use, self.runtime.device, "bf16") | delta
+        fused = {"delta": "fused"} if self.evaluate.delta == "fused" else {}
+        return model_backends(self.kernels.use, self.runtime.device, "bf16") | fused
 
 
 def main() -> None:
