@@ -1,4 +1,7 @@
-"""Run every gate on healthy kernels with many seeds: `python -m benchmarks.false_alarms`."""
+"""Run parity on healthy kernels with many seeds: `python -m benchmarks.false_alarms`.
+
+The repeat gate has no bound for a seed to be unlucky with.
+"""
 
 import argparse
 import sys
@@ -11,7 +14,7 @@ from harness.gates.suite import MODEL, plan, run_jobs
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS
 
-_SEEDS_AT_A_TIME = 4
+_SEEDS_AT_A_TIME = 5
 
 
 def main() -> None:
@@ -27,21 +30,16 @@ def main() -> None:
     closest: dict[str, float] = {}
     for first in range(0, options.seeds, _SEEDS_AT_A_TIME):
         seeds = range(first, min(first + _SEEDS_AT_A_TIME, options.seeds))
+        benches = [Bench(runtime, shapes, seed) for seed in seeds]
+        kernels, backends = [*KERNEL_GATES, MODEL], ["torch", "fla"]
         outcomes = run_jobs(
-            [
-                job
-                for seed in seeds
-                for mode in ("parity", "repeat")
-                for job in plan(
-                    mode, Bench(runtime, shapes, seed), [*KERNEL_GATES, MODEL], ["torch", "fla"]
-                )
-            ]
+            [job for one in benches for job in plan("parity", one, kernels, backends)]
         )
         for job in blocking(outcomes):
             alarms += 1
             print(describe(job, outcomes[job], check_command(runtime, job.variant.bench.seed)))
         for job, outcome in outcomes.items():
-            if job.mode == "parity" and outcome.report.figures:
+            if outcome.report.figures:
                 share = outcome.report.worst.share_of_bound
                 closest[job.title] = max(closest.get(job.title, 0), share)
         cases += len(outcomes)
