@@ -38,6 +38,11 @@ def main() -> None:
         sys.exit(report_error(error, as_json=as_json))
     except OSError as error:
         sys.exit(report_error(UsageError(str(error)), as_json=as_json))
+    except SystemExit as stop:
+        # typer has worded bad usage on stderr, and its class for it varies with the version.
+        if as_json and (describe := getattr(stop.__context__, "format_message", None)):
+            report_error(UsageError(describe()), as_json=True)
+        raise
 
 
 def _build_app(wanted: str) -> typer.Typer:

@@ -28,7 +28,7 @@ _SENTENCES = {
     "orphan": "{name} is from a stage that dvc.yaml no longer records: remove it",
     "other-source": "this revision's {name} is not the one that the receipt names",
     "outdated": "{name} has changed since it ran, which a diff of receipts does not show",
-    "outside": "its input {name} ({expected}) lies outside the project and was not checked",
+    "outside": "its input {name} ({expected}) is named by its role, so it was not checked",
     "param": "{name} {change}",
     "retimed": "the receipts differ, but not in their inputs, outputs or reported numbers",
     "same-tensors": "the bytes differ, and the tensors are identical",

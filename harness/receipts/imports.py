@@ -1,5 +1,7 @@
 """DVC does not rerun on an undeclared import, so a stage may not make one."""
 
+import contextlib
+import functools
 import marshal
 import os
 import site
@@ -7,7 +9,7 @@ import struct
 import sys
 import time
 from collections.abc import Collection, Iterator
-from importlib import import_module
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import cache_from_source
 from pathlib import Path
 
@@ -64,13 +66,19 @@ def require_loaded_as_on_disk(project: Project, sources: Collection[str]) -> Non
             raise HarnessError(f"Python ran outdated bytecode for {name}; run the stage again")
 
 
+@functools.cache
 def _process_start_ns() -> int:
-    if sys.platform != "linux":
-        return int(import_module("psutil").Process().create_time() * 1e9)
-    # psutil would add a boot time that is rounded to the second.
-    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    since_boot = (ticks + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
-    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot
+    """Never earlier than the truth, so that a file from before the start is never refused."""
+
+    def start_ticks(task: str) -> int:
+        return int(Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2].split()[19])
+
+    age = time.thread_time_ns()
+    # Sandboxes disagree on the clock of these ticks, so a new thread tells the present in them.
+    with contextlib.suppress(OSError), ThreadPoolExecutor(1) as pool:
+        ticks = pool.submit(start_ticks, "thread-self").result() - start_ticks("self")
+        age = max(age, (ticks - 1) * 10**9 // os.sysconf("SC_CLK_TCK"))
+    return time.time_ns() - age
 
 
 def _drop_misleading_bytecode(source: Path) -> bool:

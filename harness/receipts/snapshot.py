@@ -13,7 +13,7 @@ from harness.identity.artifacts import identify_cached
 from harness.identity.cache import stamp_files
 from harness.identity.files import digest_file, list_files
 from harness.receipts.finding import differences
-from harness.receipts.project import Declaration, Project, is_outside, is_within, matches
+from harness.receipts.project import RECEIPTS, Declaration, Project, is_outside, is_within, matches
 from harness.receipts.receipt import Digests
 
 
@@ -34,8 +34,12 @@ class Snapshot:
 
 def require_paths(project: Project, declared: Declaration, outside: Mapping[str, Path]) -> None:
     for dep in declared.file_deps:
+        if dep == RECEIPTS:
+            raise UsageError(
+                f"{RECEIPTS}/ cannot be an input as a whole: name each receipt to cite"
+            )
         if not os.path.lexists(project.root / dep):
-            raise UsageError(f"the input {dep} does not exist")
+            raise UsageError(f"the input {dep} does not exist on this disk")
     for role, path in outside.items():
         if not os.path.lexists(path):
             raise UsageError(f"the input {path} ({role}) does not exist")

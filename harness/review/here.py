@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review.scores import section
 
+_IMPORT_NAME = re.compile(r"(?!__)\w+")
+
 
 def runtime_differences(receipts: Iterable[Receipt]) -> Iterator[Finding]:
     version = functools.cache(lambda name: package_locations(name) and package_version(name))
@@ -26,11 +29,12 @@ def runtime_differences(receipts: Iterable[Receipt]) -> Iterator[Finding]:
             yield from _compare(receipt, child())
             continue
         # A dotted name would be imported to be found, and a receipt is untrusted.
-        names = [name for name in section(recorded, "packages") if name.isidentifier()]
+        names = [name for name in section(recorded, "packages") if _IMPORT_NAME.fullmatch(name)]
         versions = {name: {"version": version(name) or None} for name in names}
         # Hashing torch is worth its time only where nothing cheaper tells the two apart.
         yield from _compare(receipt, _machine(recorded) | {"packages": versions}) or _compare(
-            receipt, {"packages": {name: {"sha256": content(name)} for name in names}}
+            receipt,
+            {"packages": {name: {"sha256": content(name)} for name in names if version(name)}},
         )
 
 

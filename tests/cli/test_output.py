@@ -83,6 +83,31 @@ def test_a_reviewer_needs_no_torch(toy):
     assert re.findall(r"^exit (\d)", done.out, re.MULTILINE) == list("010000")
 
 
+SHAPES = [None, True, 1.5, "x", [], [{}], {}, {"a": None}, {"a": [1]}, {"a": {"accuracy": [0]}}]
+RESULTS = (
+    "scores gates metrics backends base adapter identities rows predictions failures leftovers"
+)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_results_of_any_shape_never_end_in_a_traceback(toy, shape):
+    runtime = dict.fromkeys(["device", "cpu", "packages", "environment"], shape)
+    results = dict.fromkeys(RESULTS.split(), shape)
+    gate = toy.reissue("gate", results=results, verdict="fail")
+    toy.reissue(
+        "evaluate", results=results, inputs={"runtime": runtime, "upstream": {"g": gate.id}}
+    )
+    for command in (["verify"], ["diff"], ["audit", "receipts/evaluate.json", "--markdown"]):
+        assert toy.harness(*command).code == 1
+    assert toy.harness("audit").code == 0
+
+
+def test_bad_usage_is_also_one_json_object(bare):
+    result = bare.harness("verify", "--json", "--no-such-flag")
+    assert (result.code, result.json["status"]) == (2, "error")
+    assert "--no-such-flag" in result.err
+
+
 def workflow_step(name):
     steps = read_mapping(ROOT / "examples/ci/receipts.yml")["jobs"]["receipts"]["steps"]
     return ["bash", "-e", "-c", next(step["run"] for step in steps if step.get("name") == name)]

@@ -76,7 +76,13 @@ def test_a_failed_command_passes_its_code_and_leaves_no_passing_receipt(bare, co
 
 @pytest.mark.parametrize(
     "flags",
-    [["--input", "absent"], ["--output", "."], ["--output", "../up"], ["--name", "../x"]],
+    [
+        ["--input", "absent"],
+        ["--input", "receipts"],
+        ["--output", "."],
+        ["--output", "../up"],
+        ["--name", "../x"],
+    ],
     ids=str,
 )
 def test_bad_usage_runs_nothing(bare, flags):
