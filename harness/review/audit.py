@@ -39,8 +39,12 @@ def audit(project: Project, target: str | None) -> Audit:
     report = Audit()
     history = History.read(project, report)
     report.searched = history.searched()
+    known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
     if target is None:
-        _list_scores(history, report)
+        scores = history.containing('"scores"', '"metrics"')
+        report.others = [summarise(seen, known) for seen in scores if is_score(seen.receipt)]
+        if not any(report.searched[place] for place in ("current", "kept", "in_git")):
+            report.findings.append(Finding("no-receipts", "", RECEIPTS))
         return report
     runs, users = _resolve(project, history, target, report)
     with open_fetcher(history.git) as fetcher:
@@ -48,19 +52,10 @@ def audit(project: Project, target: str | None) -> Audit:
         report.traces = [tracer.trace(seen) for seen in runs[:MOST_TRACED]]
     shown = {seen.receipt.id for seen in runs[:MOST_TRACED]}
     rest = {s.receipt.id: s for s in (*runs, *users) if s.receipt.id not in shown}
-    known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
     report.others = [summarise(seen, known) for seen in rest.values()]
     for seen in runs[:MOST_TRACED]:
         report.remarks += _other_outcomes(history, seen.receipt)
     return report
-
-
-def _list_scores(history: History, report: Audit) -> None:
-    everything = history.containing("")
-    known = {seen.receipt.id: seen.receipt for seen in everything}
-    report.others = [summarise(seen, known.get) for seen in everything if is_score(seen.receipt)]
-    if not everything:
-        report.findings.append(Finding("no-receipts", "", RECEIPTS))
 
 
 def _resolve(

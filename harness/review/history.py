@@ -1,5 +1,7 @@
 """Every receipt that the project has had: in the tree, kept, and under any git ref."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +20,7 @@ from harness.review.reading import decode_or_find
 from harness.review.report import Report
 
 DIGEST_PREFIX = re.compile(r"(?:sha256:)?([0-9a-f]{6,64})", re.IGNORECASE)
+_OWN_ID = re.compile(rb'"id"\s*:\s*"([0-9a-f]{64})"')
 
 
 @define
@@ -33,9 +36,17 @@ class Sighting:
     experiment: str | None = None
 
 
+def _searchable(content: bytes) -> bytes:
+    """UTF-16 would hide every digest from a search of the bytes."""
+    if 0 in content[:4]:
+        with contextlib.suppress(UnicodeError):
+            return content.decode(json.detect_encoding(content)).encode()
+    return content
+
+
 @define
 class _Text:
-    content: bytes
+    content: bytes = field(converter=_searchable)
     path: str
     change: Change | None
     read: Receipt | Finding | None = None
@@ -48,6 +59,7 @@ class History:
     git: Git
     report: Report
     _texts: list[_Text] = field(factory=list)
+    _by_id: dict[str, list[_Text]] = field(factory=dict)
     _experiments: dict[str, str] = field(factory=dict)
 
     @classmethod
@@ -64,17 +76,18 @@ class History:
         history._read_git()
         return history
 
-    def containing(self, text: str) -> list[Sighting]:
-        """Newest first."""
-        needle = text.encode()
-        # UTF-16 has a zero among its first bytes, and would hide any needle.
-        return self._sight(t for t in self._texts if needle in t.content or 0 in t.content[:4])
+    def containing(self, *wanted: str) -> list[Sighting]:
+        """Those that hold any of these texts, newest first."""
+        needles = [text.encode() for text in wanted]
+        return self._sight(t for t in self._texts if any(needle in t.content for needle in needles))
 
     def by_id(self, wanted: str) -> Sighting | None:
-        # The pattern passes over those that only cite it.
-        own = re.compile(rb'"id"\s*:\s*"%s"' % re.escape(wanted.encode()))
-        texts = (t for t in self._texts if 0 in t.content[:4] or own.search(t.content))
-        return next((seen for seen in self._sight(texts) if seen.receipt.id == wanted), None)
+        if not self._by_id:
+            for text in self._texts:
+                for claimed in _OWN_ID.findall(text.content):
+                    self._by_id.setdefault(claimed.decode(), []).append(text)
+        sightings = self._sight(self._by_id.get(wanted, ()))
+        return next((seen for seen in sightings if seen.receipt.id == wanted), None)
 
     def expand(self, prefix: str) -> str | None:
         """The one digest that starts so."""

@@ -59,7 +59,7 @@ def _gated(receipt: Receipt, known: LookUp) -> bool | None:
     """Has a gate passed among its ancestors? None if a lost receipt may have been one."""
     waiting, visited, lost = list(receipt.inputs.upstream.values()), set(), False
     while waiting:
-        if (cited := waiting.pop()) in visited:
+        if (cited := waiting.pop(0)) in visited:
             continue
         visited.add(cited)
         ancestor = known(cited)

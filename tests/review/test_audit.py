@@ -143,6 +143,13 @@ def test_a_shallow_clone_warns_and_cannot_tell(toy, tmp_path):
     assert audit(toy, "no/such/path").code == 2
 
 
+def test_a_receipt_saved_as_utf_16_is_still_found(toy):
+    odd = toy.reissue("evaluate", inputs={"command": ["again"]})
+    path = toy / "receipts/evaluate.json"
+    path.write_bytes(path.read_text().encode("utf-16"))
+    assert audit(toy, odd.id[:8]).json["traces"][0]["current"]
+
+
 def test_an_ambiguous_prefix_is_refused(toy):
     toy.reissue("gate", results={"a": "abcdef" + "0" * 58, "b": "abcdef" + "1" * 58})
     assert "ambiguous" in toy.harness("audit", "abcdef").err

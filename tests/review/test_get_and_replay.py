@@ -22,7 +22,9 @@ def test_push_clone_get_pull_and_verify_with_a_folder_remote(toy, tmp_path):
         ".dvc/config", f"[core]\nremote = store\n['remote \"store\"']\nurl = {tmp_path}/store\n"
     )
     toy.commit()
-    toy.dvc("push", "--all-commits", "--remote", "store")
+    # DVC pushes an old commit only to a remote that the config of that commit, or a local one, has.
+    shutil.copy(toy / ".dvc/config", toy / ".dvc/config.local")
+    toy.dvc("push", "--all-commits")
     clone, old = toy.clone(tmp_path / "clone"), first_adapter(toy)
     assert "3 files in DVC's remote" in clone.harness("audit", old).out
     assert clone.harness("get", old[:10], "-o", "old").code == 0
