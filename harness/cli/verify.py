@@ -23,11 +23,10 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Do the receipts hold for this tree?"""
-    from harness.review.reading import in_order
     from harness.review.verify import verify
 
     receipts, report = verify(Project.find(), allow_missing=allow_missing, allow_stale=allow_stale)
-    stages = [receipt.stage for receipt in in_order(receipts.values())]
+    stages = list(receipts)
     rows = rows_of(report.findings)
     allowed = sum(row[0] == "allowed" for row in rows)
     found = count(len(rows) - allowed, "finding")

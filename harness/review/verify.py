@@ -23,7 +23,7 @@ from harness.review.commits import find_commit
 from harness.review.git import Git
 from harness.review.here import runtime_differences
 from harness.review.lock import LOCK_FILE, Lock, check_lock
-from harness.review.reading import files_of, read_or_find, with_other_line_endings
+from harness.review.reading import files_of, in_order, read_or_find, with_other_line_endings
 from harness.review.report import Report
 
 
@@ -31,7 +31,7 @@ def verify(
     project: Project, *, allow_missing: bool = False, allow_stale: bool = False
 ) -> tuple[dict[str, Receipt], Report]:
     report, git = Report(), Git(project.root)
-    receipts = _read_all(project, git, report)
+    receipts = {receipt.stage: receipt for receipt in in_order(_read_all(project, git, report))}
     unread = {path.stem for path in current_paths(project)} - receipts.keys()
     report.findings += _check_declared(project, receipts.keys() | unread)
     digest, tensors = functools.cache(digest_bytes), functools.cache(identify_tensors)
@@ -61,8 +61,8 @@ def verify(
     return receipts, report
 
 
-def _read_all(project: Project, git: Git, report: Report) -> dict[str, Receipt]:
-    receipts, current = {}, current_paths(project)
+def _read_all(project: Project, git: Git, report: Report) -> list[Receipt]:
+    receipts, current = [], current_paths(project)
     for path in (*current, *kept_paths(project)):
         read = read_or_find(project, path, git)
         if isinstance(read, Finding):
@@ -70,7 +70,7 @@ def _read_all(project: Project, git: Git, report: Report) -> dict[str, Receipt]:
         elif (name := read.stage if path in current else read.id) != path.stem:
             report.findings.append(Finding("misnamed", "", project.relative(path), name, path.stem))
         elif path in current:
-            receipts[name] = read
+            receipts.append(read)
     if not current:
         report.findings.append(Finding("no-receipts", "", RECEIPTS))
     return receipts

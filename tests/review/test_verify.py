@@ -205,7 +205,7 @@ def test_no_receipts_is_not_a_pass(toy, bare):
 
 def test_a_lock_from_another_run_is_a_finding(toy):
     toy.git("checkout", "first", "--", "dvc.lock")
-    assert [f["stage"] for f in verify(toy).json["findings"]] == ["evaluate", "train"]
+    assert [f["stage"] for f in verify(toy).json["findings"]] == ["train", "evaluate"]
     assert verify(toy).found() == {("lock", "dvc.lock")}
 
 
