@@ -49,6 +49,8 @@ def check(
     checked = standalone.check(request, receipt=receipt)
     results = checked.results
     lines = [*_table(results["gates"]), *results["unchecked"]]
+    for warning in results["warnings"]:
+        lines += ["", "warning, outside the verdict:", *warning.splitlines()]
     for failure in results["failures"]:
         lines += ["", *failure.splitlines()]
     lines += ["", f"{_VERDICTS[checked.exit_code]}, on {device}"]

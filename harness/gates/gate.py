@@ -80,6 +80,8 @@ class Gate:
     triton: Mapping[str, tuple[str, ...]] = field(factory=dict)
     """For each back end that is written in Triton, parts of the names of kernels that every case
     must launch. Such a back end runs with pinned configs, and on a CPU in the interpreter."""
+    advisory: tuple[str, ...] = ()
+    """Cases of a use that no training here makes: a failure is recorded, and stops nothing."""
 
 
 def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:

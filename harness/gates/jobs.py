@@ -32,6 +32,7 @@ class Job:
     gate: str
     case: str
     variant: Variant
+    advisory: bool = False
 
     @property
     def title(self) -> str:

@@ -36,6 +36,11 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
         "backends": passed,
         "launch_configs": launches.sorted_configs(),
         "failures": [describe(job, outcomes[job], command) for job in blocking(outcomes)],
+        "warnings": [
+            describe(job, outcome, command)
+            for job, outcome in outcomes.items()
+            if job.advisory and outcome.status == "fail"
+        ],
         "unchecked": []
         if "fla" in backends
         else ["fla was not checked: only the PyTorch path was"],
@@ -57,7 +62,8 @@ def check_command(
 def _by_gate(outcomes: Outcomes) -> dict[str, dict[Job, Outcome]]:
     groups: dict[str, dict[Job, Outcome]] = defaultdict(dict)
     for job, outcome in outcomes.items():
-        groups[job.title][job] = outcome
+        if not job.advisory:
+            groups[job.title][job] = outcome
     return groups
 
 
@@ -72,7 +78,9 @@ def blocking(outcomes: Outcomes) -> list[Job]:
     for job, outcome in outcomes.items():
         # Where a kernel says that it takes no FP32, BF16 decides alone.
         excused = (job.mode, job.gate, job.case, job.variant.backend) in in_bf16
-        if outcome.status != "pass" and not (outcome.status == "refused" and excused):
+        if job.advisory or (outcome.status == "refused" and excused):
+            continue
+        if outcome.status != "pass":
             jobs.setdefault(job if outcome.status == "fail" else (job.title, outcome.obstacle), job)
     return list(jobs.values())
 

@@ -1,5 +1,6 @@
 """The gates as a stage of the pipeline."""
 
+import sys
 from typing import Any
 
 from harness.config import Kernels, Runtime
@@ -24,6 +25,8 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
     write_table(run.output(table), outcomes)
     results = summarise(outcomes, kernels.backends, check_command(runtime, seed, tiny=folder))
     run.report(**results)
+    for warning in results["warnings"]:
+        print(f"{mode}: warning, outside the verdict: {warning}", file=sys.stderr)
     if results["failures"]:
         raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))
     print(f"{mode}: {len(results['gates'])} gates passed, in {len(outcomes)} cases")

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from attrs import asdict, frozen
+from attrs import asdict, evolve, frozen
 
 from harness.config import Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
@@ -111,8 +111,10 @@ def _select(request: Request, config: _Config) -> list[Job]:
     for pattern in request.cases:
         if not any(fnmatchcase(job.name, pattern) for job in jobs):
             raise UsageError(f"--case {pattern} matches no case; one is named {jobs[0].name}")
-    patterns = request.cases or ("*",)
-    return [job for job in jobs if any(fnmatchcase(job.name, pattern) for pattern in patterns)]
+    if not request.cases:
+        return jobs
+    named = (job for job in jobs if any(fnmatchcase(job.name, case) for case in request.cases))
+    return [evolve(job, advisory=False) for job in named]
 
 
 def _conclude(outcomes: Outcomes, request: Request, config: _Config) -> Checked:

@@ -32,7 +32,7 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
         for backend, precision in gate.variants(bench.runtime.device, backends):
             variant = Variant(bench, backend, precision)
             cases = gate.parity(variant) if mode == "parity" else gate.repeat(variant)
-            jobs += [Job(mode, gate.name, case, variant) for case in cases]
+            jobs += [Job(mode, gate.name, case, variant, case in gate.advisory) for case in cases]
     return jobs
 
 

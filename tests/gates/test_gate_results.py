@@ -45,6 +45,14 @@ def test_a_receipt_says_when_fla_was_left_out():
     assert not results(PASSED, PASSED)["unchecked"]
 
 
+def test_an_advisory_case_is_recorded_and_only_it_stops_nothing():
+    jobs = plan("parity", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["conv"], ["fla"])
+    failed = Outcome(Report([Figure("dx", "relative error", 1.5, 1e-5)]))
+    summary = summarise(dict.fromkeys(jobs, failed), ["fla"], "harness check")
+    assert ["state-gradient" in warning for warning in summary["warnings"]] == [True, True]
+    assert len(summary["failures"]) == len(jobs) - 2
+
+
 def test_a_cause_holds_no_absolute_path():
     cause = could_not_run(OSError("cannot load /home/someone/lib/libcuda.so")).obstacle
     assert cause == "OSError: cannot load libcuda.so"

@@ -9,7 +9,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from harness.gates.execution import Layout, relayout
+from harness.gates.execution import Function, Layout, relayout
 from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend
 from harness.gates.parity import check_parity
 from harness.gates.report import Report
@@ -32,13 +32,17 @@ class _Case:
     rows: int = 1
     bias: bool = True
     state: bool = False
+    through_state: bool = False
+    """Whether a gradient arrives at the final state too."""
     layout: Layout = "dense"
 
 
 _CASES = {
     "packed": _Case((2, 66, 1, 20)),
     "initial-state": _Case((70,), rows=2, state=True),
+    "state-gradient": _Case((70,), state=True, through_state=True),
     "initial-state-under-window": _Case((2,), rows=2, state=True),
+    "state-gradient-under-window": _Case((2,), state=True, through_state=True),
     "length-1": _Case((1,), rows=2),
     "under-window": _Case((2,), rows=2),
     "under-chunk": _Case((37,), rows=2, bias=False),
@@ -78,14 +82,24 @@ def _draw(case: _Case, variant: Variant) -> dict[str, Tensor]:
 
 
 def _check(case: _Case, variant: Variant) -> Report:
+    functions = [backends.conv(variant.backend, variant.device), references.causal_conv]
+    kernel, reference = functions if case.through_state else map(_with_state_detached, functions)
     return check_parity(
-        backends.conv(variant.backend, variant.device),
-        references.causal_conv,
+        kernel,
+        reference,
         _draw(case, variant),
         axes=_AXES,
         outputs=_OUTPUTS,
         gradient_layouts=[case.layout],
     )
+
+
+def _with_state_detached(function: Function) -> Function:
+    def run(**inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        output, state = function(**inputs)
+        return output, None if state is None else state.detach()
+
+    return run
 
 
 def _workload(variant: Variant) -> Workload:
@@ -99,4 +113,6 @@ GATE = Gate(
     parity=_cases,
     repeat=lambda _: {"past-boundary": _workload},
     triton={"fla": backends.LAUNCH_EVIDENCE["conv"]},
+    # Only training that backpropagates from one piece of a row into the piece before meets these.
+    advisory=tuple(name for name, case in _CASES.items() if case.through_state),
 )
