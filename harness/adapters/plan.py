@@ -162,7 +162,8 @@ def _explain(key: str, modules: Mapping[str, nn.Module], ledger: Ledger, plan: P
     path = key.removeprefix(PEFT_PREFIX)
     if ".lora_" in path:
         if known := path.partition(".lora_")[0] in modules:
-            cause = "The config is another run's, or was edited."
+            is_dora = "lora_magnitude_vector" in path
+            cause = "They are DoRA's." if is_dora else "The config is another run's, or was edited."
             ledger.reasons.add("tensors are not among those that the config declares", key, cause)
         return known
     name, _, attribute = path.replace(".base_layer.", ".").rpartition(".")

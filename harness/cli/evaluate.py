@@ -13,6 +13,13 @@ from harness.config import structure
 from harness.errors import GateFailed, require_train_extra
 from harness.evaluation.report import score_table
 
+_RECOGNISED = {
+    "digest": "the adapter's own, by digest",
+    "name": "the adapter's own, by name only",
+    "assertion": "the adapter's own, by your word only",
+    "nothing": "unchecked: the adapter names no base",
+}
+
 
 def _option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, show_default=False)
@@ -84,8 +91,8 @@ def _lines(results: Mapping[str, Any], receipt: str) -> Iterator[str]:
     made = "of unknown origin" if origin == "unknown" else f"made by {origin['stage']}"
     yield ""
     yield f"adapter     {results['adapter'][:12]}, {made}"
-    recognised = results["install"]["base_recognised_by"]
-    yield f"base        {results['base']['weights'][:12]}, matched to the adapter by {recognised}"
+    recognised = _RECOGNISED[results["install"]["base_recognised_by"]]
+    yield f"base        {results['base']['weights'][:12]}, {recognised}"
     yield f"arithmetic  {results['arithmetic']}"
     for head, count in results["unseen_labels"].items():
         if count:
