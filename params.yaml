@@ -1,4 +1,4 @@
-# Every key is described in docs/params.md.
+# Every key is described in docs/pipeline.md.
 runtime:
   device: cpu  # or cuda; never chosen for you
   threads: 2
