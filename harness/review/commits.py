@@ -14,7 +14,7 @@ def find_commit(
     for commit in likely:
         if commit and _holds(git, commit, sources):
             return commit, []
-    if scope == "HEAD" and not git.commit("HEAD"):
+    if scope == "HEAD" and not git.head:
         return None, sorted(sources)
     # The first commit to hold them all brings in one of them, against each of its parents.
     changes = [change for change in git.changes(sources, scope, "-m") if change.path in sources]

@@ -25,6 +25,7 @@ class Fetcher:
     digest: Callable[[Path], str] = field(factory=lambda: functools.cache(digest_file))
     corrupt: list[str] = field(factory=list)
     """Objects of DVC's that are not what their names say."""
+    _places: dict[tuple[str, str, str | None], str] = field(factory=dict)
     _locks: dict[str | None, Lock] = field(factory=dict)
 
     def find(
@@ -42,6 +43,11 @@ class Fetcher:
 
     def whereabouts(self, name: str, sha256: str, commit: str | None) -> str:
         """A remote is asked whether it has the file, and the file is not downloaded."""
+        if (key := (name, sha256, commit)) not in self._places:
+            self._places[key] = self._place(*key)
+        return self._places[key]
+
+    def _place(self, name: str, sha256: str, commit: str | None) -> str:
         try:
             if found := self.find(name, sha256, commit):
                 return found[0]
@@ -54,7 +60,7 @@ class Fetcher:
         self, name: str, sha256: str, commit: str | None, remote: bool
     ) -> Iterator[tuple[str, Path]]:
         yield "tree", self.git.root / name
-        revision = commit or (None if self.git.problem else self.git.commit("HEAD"))
+        revision = commit or self.git.head
         if revision and (content := self.git.read(revision, name)) is not None:
             copy = self.scratch / hashlib.sha256(content).hexdigest()
             copy.write_bytes(content)

@@ -72,6 +72,10 @@ class Git:
     def shallow(self) -> bool:
         return self.text("rev-parse", "--is-shallow-repository") == "true"
 
+    @functools.cached_property
+    def head(self) -> str | None:
+        return None if self.problem else self.commit("HEAD")
+
     def commit(self, revision: str) -> str | None:
         try:
             return self.text("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")

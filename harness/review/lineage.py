@@ -112,8 +112,7 @@ class Tracer:
             more, more_lost = ancestry(self.history, made_by)
             chain, lost = more | chain, lost + more_lost
         ordered = [chain[r.id] for r in in_order(seen.receipt for seen in chain.values())]
-        git = self.history.git
-        likely = start.commit or (None if git.problem else git.commit("HEAD"))
+        likely = start.commit or self.history.git.head
         stages = [self._stage(seen, likely) for seen in ordered]
         self.report.findings += [*lost, *self._problems(start, cited)]
         if summary["gated"] is False and (summary["adapter"] or scores.is_score(receipt)):

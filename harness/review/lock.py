@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml  # type: ignore[import-untyped]
 from attrs import frozen
 
 from harness.errors import UsageError
 from harness.identity.files import list_files
 from harness.receipts.codec import encode
 from harness.receipts.finding import Finding
-from harness.receipts.params import parse_mapping
 from harness.receipts.project import Declaration, Project
 from harness.receipts.receipt import Receipt
 
 LOCK_FILE = "dvc.lock"
+_MOST_BRACKETS = 10_000
 
 
 @frozen
@@ -34,9 +35,16 @@ class Lock:
                 for name, stage in stages.items()
             }
 
-        stages: Any = parse_mapping(content, LOCK_FILE).get("stages") or {}
+        # The C reader recurses, and would crash on nesting that no lock has.
+        if content.count(b"[") + content.count(b"{") + content.count(b"- - ") > _MOST_BRACKETS:
+            raise UsageError(f"{LOCK_FILE} is not as DVC writes it: it has too many brackets")
+        # Only text is wanted, so YAML's version does not matter, and this reader is far faster.
+        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
         try:
+            stages: Any = (yaml.load(content, loader) or {}).get("stages") or {}
             return cls(hashes("outs"), hashes("deps"))
+        except yaml.YAMLError as error:
+            raise UsageError(f"{LOCK_FILE} is not YAML: {' '.join(str(error).split())}") from error
         except (AttributeError, KeyError, TypeError) as error:
             raise UsageError(f"{LOCK_FILE} is not as DVC writes it: {error!r}") from error
 

@@ -50,7 +50,7 @@ def open_sides(
         raise UsageError(f"{git.problem}: name two folders of receipts to compare")
     if first and second is None and ".." in first and not Path(first).exists():
         return _open_range(fetcher, first)
-    if first is None and not git.commit("HEAD"):
+    if first is None and not git.head:
         old = Side("HEAD, which has no commit", fetcher)
     else:
         old = _open(project, fetcher, first) if first else at_revision(fetcher, "HEAD")

@@ -19,9 +19,12 @@ class Stores:
     remote_name: str | None = None
 
     def cached(self, md5: str) -> Path | None:
-        if self._cache is None or not _MD5.fullmatch(md5):
+        if self._dvc_folder is None or not _MD5.fullmatch(md5):
             return None
-        path = self._cache / md5[:2] / md5[2:]
+        path = self._dvc_folder / "cache/files/md5" / md5[:2] / md5[2:]
+        # DVC is slow to import, so its config is read only when the usual place lacks the file.
+        if not path.is_file() and self._cache:
+            path = self._cache / md5[:2] / md5[2:]
         return path if path.is_file() else None
 
     def everything_cached(self) -> Iterator[Path]:

@@ -106,7 +106,7 @@ def _mark_stale(git: Git, receipt: Receipt, findings: list[Finding]) -> list[Fin
     """Stale: the code that ran is still in this branch's history, and has been edited since."""
     if not any(finding.kind == "source" for finding in findings):
         return findings
-    commit, _ = find_commit(git, receipt.inputs.sources, [git.commit("HEAD")], "HEAD")
+    commit, _ = find_commit(git, receipt.inputs.sources, [git.head], "HEAD")
     if commit:
         kind, details = "stale", dict[str, Any](commit=commit)
     else:

@@ -116,7 +116,8 @@ def test_a_child_that_outlives_a_killed_wrapper_keeps_the_lock(bare):
 
 
 def test_a_child_that_records_itself_is_refused_and_does_not_hang(bare):
-    done = bare.call(*HARNESS, "run", "--", *HARNESS, "run", "--", "true", check=False, timeout=60)
+    wrapper = [*HARNESS, "run", "--python", "python", "--"]
+    done = bare.call(*wrapper, *wrapper, "true", check=False, timeout=60)
     assert done.code == 2
     assert "records its own receipt" in done.err
 

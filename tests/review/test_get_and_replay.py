@@ -47,6 +47,12 @@ def test_a_file_comes_back_by_its_sha256_or_its_weights_digest(toy):
         assert identify(toy / f"back/{kind}")["sha256"] == digests["sha256"]
 
 
+def test_a_cache_in_another_folder_is_read(toy, tmp_path):
+    (toy / ".dvc/cache").rename(tmp_path / "shared")
+    toy.write(".dvc/config", "[cache]\ndir = ../../shared\n")
+    assert toy.harness("get", first_adapter(toy), "-o", "old").code == 0
+
+
 def test_get_loses_nothing_and_writes_nothing_unchecked(toy):
     old = first_adapter(toy)
     assert toy.harness("get", old, "-o", "raw.csv").code == 2

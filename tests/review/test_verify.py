@@ -209,6 +209,16 @@ def test_a_lock_from_another_run_is_a_finding(toy):
     assert verify(toy).found() == {("lock", "dvc.lock")}
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["<<<<<<< HEAD\nstages:\n=======\n", "[1]", "[" * 100_000],
+    ids=["conflict", "list", "deep"],
+)
+def test_an_unreadable_lock_is_named(toy, text):
+    toy.write("dvc.lock", text)
+    assert (verify(toy).code, verify(toy).found()) == (2, {("unreadable", "dvc.lock")})
+
+
 def test_dvc_commit_does_not_launder_an_edit(toy):
     toy.edit("artifacts/data/test.txt", "19", "18")
     toy.dvc("commit", "-f")
