@@ -11,6 +11,7 @@ from peft import PeftModel
 from harness import install_adapter
 from harness.identity.adapter import digest_adapter
 from harness.identity.weights import digest_tensors
+from harness.kernels.qwen import qwen_module, transformers_torch_path
 from tests.adapters.zoo import adapt, base, distance, edit_config, edit_tensors, run
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
@@ -48,6 +49,13 @@ CASES = {
     "whole-deltanet": ("qwen", QV | {"modules_to_save": ["linear_attn"]}),
     "decoder-head": ("llama-classifier", QV | {"task_type": "SEQ_CLS"}),
 }
+
+
+@pytest.fixture(autouse=True)
+def _qwen_in_pytorch(monkeypatch):
+    """An older transformers calls fla wherever it is installed, even on a CPU."""
+    name = "torch_chunk_gated_delta_rule"
+    monkeypatch.setattr(qwen_module(), name, transformers_torch_path(name))
 
 
 def loaded_by_peft(model, folder):
