@@ -3,7 +3,7 @@ VENV := .venv
 # DVC runs each stage with whichever `python` is on PATH.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: repro test lint install
+.PHONY: repro test lint bench install
 
 repro: install
 	@test -e .git || { echo "DVC needs git, and this folder has none: run 'git init'" >&2; exit 2; }
@@ -19,6 +19,11 @@ lint: install
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The CPU's benchmarks, each as docs/benchmarks.md describes it.
+bench: install
+	for name in mamba3_speed "delta_layer cpu" "delta_model cpu" review_history review_id catch_rate; \
+	do $(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 install: $(VENV)/installed
 

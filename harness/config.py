@@ -47,6 +47,9 @@ _FRACTION = _must(lambda value: 0 <= value < 1, "at least 0 and under 1")
 _DISTINCT = _must(lambda value: 0 < len(value) == len(set(value)), "one or more distinct names")
 
 
+_IN_USE: tuple[Kernel, ...] = ("gdn", "conv", "attention", "delta")
+
+
 @frozen
 class Runtime:
     device: Device = "cpu"
@@ -55,7 +58,7 @@ class Runtime:
 
 @frozen
 class Kernels:
-    check: tuple[Kernel, ...] = field(default=("gdn", "conv", "attention"), validator=_DISTINCT)
+    check: tuple[Kernel, ...] = field(default=_IN_USE, validator=_DISTINCT)
     backends: tuple[Backend, ...] = field(default=("torch", "fla"), validator=_DISTINCT)
     use: Backend = "torch"
 
@@ -93,7 +96,7 @@ class Train:
     steps: int = field(default=150, validator=_POSITIVE)
     batch: int = field(default=32, validator=_POSITIVE)
     micro_batch: int = field(default=16, validator=_POSITIVE)
-    lr: float = field(default=3e-3, validator=_POSITIVE)
+    lr: float = field(default=3e-3, validator=_must(lambda lr: 0 < lr <= 10, "above 0, up to 10"))
     warmup: float = field(default=0.1, validator=_FRACTION)
     rank: int = field(default=8, validator=_POSITIVE)
     alpha: int = field(default=16, validator=_POSITIVE)
@@ -114,6 +117,11 @@ class Evaluate:
         if self.delta == "fused" and self.arithmetic != "native":
             raise _Invalid("delta", "the fused kernel computes the native arithmetic only")
 
+    def require_possible(self, runtime: Runtime) -> None:
+        if runtime.device == "cpu" and (self.graphs or self.delta == "fused"):
+            key = "evaluate.graphs" if self.graphs else "evaluate.delta"
+            raise _Invalid(key, "this setting needs runtime.device: cuda")
+
 
 @frozen
 class Params:
@@ -131,6 +139,9 @@ class Params:
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise _Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
+        if ungated := [name for name in _IN_USE if name not in self.kernels.check]:
+            raise _Invalid("kernels.check", f"the pipeline uses {', '.join(ungated)} too")
+        self.evaluate.require_possible(self.runtime)
 
 
 def structure(values: Mapping[str, Any], config_type: type[T]) -> T:

@@ -10,6 +10,7 @@ from harness.evaluation.scoring import Job, score_adapter
 from harness.kernels.binding import model_backends
 from harness.kernels.clearance import require_gated, require_gated_launches
 from harness.models.determinism import set_determinism
+from harness.receipts.recording import Run
 
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 
@@ -22,14 +23,20 @@ class Config:
 
     @property
     def backends(self) -> dict[str, str]:
-        fused = {"delta": "fused"} if self.evaluate.delta == "fused" else {}
-        return model_backends(self.kernels.use, self.runtime.device, "bf16") | fused
+        delta = {"delta": self.evaluate.delta} if self.evaluate.arithmetic == "native" else {}
+        return model_backends(self.kernels.use, self.runtime.device, "bf16") | delta
+
+    def __attrs_post_init__(self) -> None:
+        self.evaluate.require_possible(self.runtime)
+
+
+def require_gates(run: Run[Config]) -> None:
+    set_determinism(run.config.runtime, seed=0)
+    require_gated(run.upstream, run.runtime(), run.config.backends, "bf16")
 
 
 def main() -> None:
-    with harness.stage(Config) as run:
-        set_determinism(run.config.runtime, seed=0)
-        require_gated(run.upstream, run.runtime(), run.config.backends, "bf16")
+    with harness.stage(Config, accept=require_gates) as run:
         job = Job(
             base=run.input("artifacts/build"),
             adapter=run.input("artifacts/train/adapter"),

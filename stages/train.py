@@ -34,8 +34,7 @@ def require_gates(run: Run[Config]) -> None:
 
 
 def main() -> None:
-    with harness.stage(Config) as run:
-        require_gates(run)
+    with harness.stage(Config, accept=require_gates) as run:
         device, train = run.config.runtime.device, run.config.train
         base, tokenizer = run.input("artifacts/build"), run.input("artifacts/data/tokenizer.json")
         examples = read_examples(run.input("artifacts/data/train.jsonl"))

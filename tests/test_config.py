@@ -22,6 +22,11 @@ ROOT = Path(__file__).parents[1]
         ({"train": None}, "train: expected a section"),
         ({"runtime": {"device": "gpu"}}, "runtime.device: expected 'cpu' or 'cuda', found 'gpu'"),
         ({"kernels": {"check": "gdn"}}, "kernels.check: expected a list"),
+        (
+            {"kernels": {"check": ["gdn", "conv"]}},
+            "kernels.check: the pipeline uses attention, delta",
+        ),
+        ({"evaluate": {"delta": "fused"}}, "evaluate.delta: this setting needs"),
         ({"kernels": {"check": []}}, "kernels.check: must be one or more"),
         ({"kernels": {"backends": ["fla"]}}, "kernels.use: 'torch' is not gated"),
         ({"kernels": {"use": "fla"}}, "kernels.use: on a CPU, fla is only interpreted"),

@@ -36,8 +36,9 @@ MAMBA = Site("harness.kernels.mamba3", "forward", "mamba3", "torch")
 TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
 POOLING = Site("harness.models.classifier", "last_real_token", "model", "torch")
 LOSS = Site("harness.training.step", "summed_loss", "model", "torch")
+OPTIMIZER = Site("harness.gates.step", "make_optimizer", "model", "torch")
 SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
-STEP = Site("harness.gates.model", "train_step", "model", "torch")
+STEP = Site("harness.gates.step", "train_step", "model", "torch")
 
 
 def _torch_path_with_wrong_dv(healthy: Function, backend: str, device: str) -> Function:
@@ -109,6 +110,24 @@ def _math_attention(healthy: Function, q: Tensor, k: Tensor, v: Tensor, **option
 
 def _mean_of_micro_batch(healthy: Function, logits: Any, labels: Any, _counts: Any) -> Tensor:
     return healthy(logits, labels, {head: int((x >= 0).sum()) for head, x in labels.items()})
+
+
+def _missing_as_first_class(healthy: Function, logits: Any, labels: Any, counts: Any) -> Tensor:
+    return healthy(logits, {head: x.clamp(min=0) for head, x in labels.items()}, counts)
+
+
+def _without(method: str) -> Misbehaviour:
+    def misbehave(healthy: Function, *arguments: Any) -> Any:
+        optimizer = healthy(*arguments)
+        setattr(optimizer, method, lambda: None)
+        return optimizer
+
+    return misbehave
+
+
+def _q_and_k_swapped(healthy: Function, backend: str, device: str) -> Function:
+    rule = healthy(backend, device)
+    return lambda q, k, *rest: rule(k, q, *rest)
 
 
 def _rewritten(file: str, change: Function) -> Misbehaviour:
@@ -188,6 +207,11 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
     ],
     "loss averaged by micro-batch": [
         ("each micro-batch divides by its own labels", LOSS, _mean_of_micro_batch),
+    ],
+    "the step or the binding wrong": [
+        ("a missing label trains as the first class", LOSS, _missing_as_first_class),
+        ("gradients are never cleared", OPTIMIZER, _without("zero_grad")),
+        ("every GDN back end is bound with q and k swapped", TORCH_GDN, _q_and_k_swapped),
     ],
     "checkpoint incomplete": [
         (

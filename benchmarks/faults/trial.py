@@ -91,7 +91,7 @@ def _attempt(task: Callable[[Job], Outcome], fault: str | None, job: Job) -> tup
 
 
 def _over_ceiling(job: Job, figure: Figure) -> bool:
-    if figure.measure == "relative error" or figure.tensor == "back end":
+    if figure.measure == "relative error" or figure.tensor == "back end" or job.gate == "training":
         return False
     if figure.tensor in ("logits", "loss") and figure.bound:
         return not figure.value <= _OUTPUT_CEILING

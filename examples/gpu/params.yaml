@@ -40,4 +40,4 @@ evaluate:
   batch: 64
   arithmetic: native
   delta: fused
-  graphs: false
+  graphs: true

@@ -61,8 +61,6 @@ def evaluate(
     }
     paths = Paths(base, adapter, data, tokenizer)
     with warnings.catch_warnings():
-        # transformers imports fla, which warns of every CPU, though it is not used here.
-        warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         run = evaluate_adapter(name, paths, structure(values, Config), _gate_fused_delta)
     if run.receipt is not None:  # rank 0 reports

@@ -35,7 +35,7 @@ _SENTENCES = {
     "score": "{name} is {found} in the receipt, and works out as {expected}",
     "shallow": "this clone is shallow, so older receipts were not seen: `git fetch --unshallow`",
     "undeclared": "{name} was written outside DVC, and not by this stage: run `dvc repro -f`",
-    "ungated": "ungated: no gate that passed is among its ancestors",
+    "ungated": "ungated: no gate that passed on its device and packages is among its ancestors",
     "unknown": "no receipt names {name}",
     "unreadable": "{found}",
     "unrecorded": "dvc.yaml declares {name}, of which the receipt has no record",

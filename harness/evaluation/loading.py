@@ -13,6 +13,7 @@ from harness.adapters.attach import compute_in_fp32
 from harness.adapters.selection import HEAD_NAMES
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.weights import StoredTensor, locate_tensors, weight_files
+from harness.kernels.qwen import silence_cpu_warning
 
 _OTHER_FLOATS = ("F32", "F16")
 
@@ -38,6 +39,7 @@ def load_for_scoring(folder: Path, auto_class: str, *, round_base: bool, **optio
         )
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # what it would warn of is refused below
+    silence_cpu_warning()
     try:
         model, report = getattr(transformers, auto_class).from_pretrained(
             folder,

@@ -92,3 +92,8 @@ def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
         for precision in ("fp32", "bf16")
         if (device, backend, precision) != ("cpu", "fla", "bf16")
     ]
+
+
+def present(axes: Mapping[str, str], inputs: Inputs, outputs: Sequence[str]) -> dict[str, str]:
+    """The axes of those of a kernel's optional tensors that this case has."""
+    return {name: letters for name, letters in axes.items() if name in (*inputs, *outputs)}

@@ -1,57 +1,47 @@
 """The gates on the whole tiny model, with PEFT's LoRA and the real training step."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from attrs import frozen
 from torch import Tensor
 
-from harness.config import TINY_VOCABULARY
-from harness.data.batches import MISSING, Row, collate
-from harness.gates.gate import Gate, Variant, Workload, each_backend
+from harness.data.batches import Row, collate
+from harness.gates.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.repeat import bit_difference
 from harness.gates.report import Figure, Report, fault, largest_difference
+from harness.gates.step import against_formulas, training_steps
+from harness.gates.subject import (
+    BOUNDS,
+    CLASSES,
+    adapted_model,
+    all_logits,
+    bound_kernels,
+    draw_rows,
+    tiny_base,
+)
 from harness.kernels.backends import LAUNCH_EVIDENCE
-from harness.kernels.binding import bind_kernels, model_backends
+from harness.kernels.qwen import as_shipped
 from harness.models.classifier import Classifier
-from harness.models.loading import load_base
-from harness.models.tiny import build_tiny, save_tiny
-from harness.training.lora import add_lora, load_adapter, save_adapter, trainable
-from harness.training.step import accumulate_gradients, make_optimizer, train_step
+from harness.training.lora import load_adapter, save_adapter, trainable
+from harness.training.step import accumulate_gradients
 
-_CLASSES = {"three": 3, "five": 5, "eleven": 11}
-# Unevenly missing, so that a loss averaged by micro-batch weighs the rows differently.
-_MISSING = {(0, "five"), (2, "eleven"), (3, "three")}
 _NEGLIGIBLE = 1e-6
 
 
-@frozen
-class Bounds:
-    logits: float
-    gradient: float | None
-    cosine_gap: float
-    norm_ratio_gap: float
-    padding: float
-    split: float
-    split_cosine_gap: float
-
-
-BOUNDS = {
-    "fp32": Bounds(1e-4, 1e-3, 1e-6, 5e-4, 5e-5, 2e-4, 1e-6),
-    "bf16": Bounds(5e-2, None, 1e-2, 5e-2, 3e-2, 0.1, 1e-3),
-}
-
-
-def gradient_parity(variant: Variant) -> Report:
-    """fla against the PyTorch path, and that path against the step-by-step references."""
-    model, rows, bounds = _model(variant), _rows(37, 64, 9, 120), BOUNDS[variant.precision]
-    slow = "torch" if variant.backend == "fla" else "stepwise"
-    with _bound(variant):
+def gradient_parity(variant: Variant, *, stepwise: bool = False) -> Report:
+    """The bound kernels against transformers' own PyTorch path, or the step-by-step references."""
+    model, rows, bounds = (
+        adapted_model(variant),
+        draw_rows(37, 64, 9, 120),
+        BOUNDS[variant.precision],
+    )
+    slow = {"gdn": "stepwise", "conv": "stepwise", "attention": "composed"}
+    with bound_kernels(variant):
         logits, gradients = _logits_and_gradients(model, [rows])
-    with _bound(variant, {"gdn": slow, "conv": slow, "attention": "composed"}):
+    with bound_kernels(variant, slow) if stepwise else as_shipped():
         expected_logits, expected = _logits_and_gradients(model, [rows])
 
     difference = largest_difference(logits, expected_logits)
@@ -73,9 +63,9 @@ def gradient_parity(variant: Variant) -> Report:
 
 
 def padding(variant: Variant) -> Report:
-    model, rows = _model(variant), _rows(71, 23, 5)
-    with _bound(variant, backward=False), torch.no_grad():
-        alone, padded = _logits(model, rows[1:2])[0], _logits(model, rows)[1]
+    model, rows = adapted_model(variant), draw_rows(71, 23, 5)
+    with bound_kernels(variant, backward=False), torch.no_grad():
+        alone, padded = all_logits(model, rows[1:2])[0], all_logits(model, rows)[1]
         tokens = collate(rows[1:2], variant.device).tokens
         last = model.backbone(input_ids=tokens, use_cache=False).last_hidden_state[0, -1]
         unpooled = torch.cat(list(model.heads(last).values()))
@@ -90,8 +80,12 @@ def padding(variant: Variant) -> Report:
 
 
 def loss_split(variant: Variant) -> Report:
-    model, rows, bounds = _model(variant), _rows(30, 31, 60, 12), BOUNDS[variant.precision]
-    with _bound(variant):
+    model, rows, bounds = (
+        adapted_model(variant),
+        draw_rows(30, 31, 60, 12),
+        BOUNDS[variant.precision],
+    )
+    with bound_kernels(variant):
         whole, split = (
             torch.cat([*_logits_and_gradients(model, parts)[1].values()])
             for parts in ([rows], [rows[:2], rows[2:]])
@@ -106,78 +100,18 @@ def loss_split(variant: Variant) -> Report:
 
 
 def save_and_load(variant: Variant) -> Report:
-    model, rows = _model(variant), _rows(37, 9)
+    model, rows = adapted_model(variant), draw_rows(37, 9)
     with tempfile.TemporaryDirectory() as folder:
         save_adapter(model, Path(folder), {})
         try:
-            loaded = load_adapter(_base(variant), Path(folder), _CLASSES)
+            loaded = load_adapter(tiny_base(variant), Path(folder), CLASSES)
         except RuntimeError as error:
             return Report([fault("adapter", " ".join(str(error).split()))])
-    with _bound(variant, backward=False), torch.no_grad():
-        before, after = _logits(model, rows).cpu(), _logits(loaded, rows).cpu()
+    with bound_kernels(variant, backward=False), torch.no_grad():
+        before, after = all_logits(model, rows).cpu(), all_logits(loaded, rows).cpu()
     if not before.isfinite().all() or not before.any():
         return Report([fault("logits", "they are not finite, or all zero")])
     return Report([bit_difference("logits", before, after, "the loaded adapter")])
-
-
-def training_steps(variant: Variant) -> Workload:
-    def three_steps() -> dict[str, Tensor]:
-        torch.manual_seed(variant.bench.seed)
-        model = _model(variant, dropout=0.1).train()
-        optimizer = make_optimizer(model, lr=1e-3)
-        with _bound(variant):
-            losses = [train_step(model, optimizer, [_rows(9, 20), _rows(70, 33)]) for _ in range(3)]
-        return {"losses": torch.tensor(losses), **trainable(model)}
-
-    return Workload(three_steps, {}, backward=False)
-
-
-def _base(variant: Variant) -> torch.nn.Module:
-    bench = variant.bench
-    if bench.tiny:
-        return load_base(bench.tiny, variant.device, variant.precision)
-    with tempfile.TemporaryDirectory() as folder:
-        save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(folder))
-        return load_base(Path(folder), variant.device, variant.precision)
-
-
-def _model(variant: Variant, dropout: float = 0.0) -> Classifier:
-    base = _base(variant)
-    torch.manual_seed(variant.bench.seed)
-    model = add_lora(base, _CLASSES, rank=8, alpha=8, dropout=dropout)
-    with torch.no_grad():
-        for name, parameter in trainable(model).items():
-            if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
-                parameter.copy_(0.02 * torch.randn(parameter.shape))
-    return model.eval()
-
-
-def _rows(*lengths: int) -> list[Row]:
-    return [
-        Row(
-            torch.randint(1, TINY_VOCABULARY, (length,)).tolist(),
-            {
-                head: MISSING if (index, head) in _MISSING else int(torch.randint(count, ()))
-                for head, count in _CLASSES.items()
-            },
-        )
-        for index, length in enumerate(lengths)
-    ]
-
-
-@contextmanager
-def _bound(
-    variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
-) -> Iterator[None]:
-    chosen = chosen or model_backends(variant.backend, variant.device, variant.precision)
-    with bind_kernels(chosen, variant.device) as usage:
-        yield
-    usage.require_ran(backward=backward)
-
-
-def _logits(model: Classifier, rows: Sequence[Row]) -> Tensor:
-    batch = collate(rows, str(next(model.parameters()).device))
-    return torch.cat(list(model(batch.tokens, batch.lengths).values()), dim=1)
 
 
 def _logits_and_gradients(
@@ -202,36 +136,28 @@ def _cosine_gap(found: Tensor, expected: Tensor) -> float:
     return abs(1 - float(found @ expected / (found.norm() * expected.norm())))
 
 
+def _gradient_cases(variant: Variant) -> ParityCases:
+    stepwise = {"against-references": partial(gradient_parity, stepwise=True)}
+    return {"against-transformers": gradient_parity} | (
+        stepwise if variant.backend == "torch" else {}
+    )
+
+
 def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
-    """Interpreted kernels never train, so on a CPU only their gradients go through the model."""
-    return each_backend(device, [name for name in wanted if (device, name) != ("cpu", "fla")])
+    """On a CPU only the PyTorch path trains, so of fla only the gradients go through the model."""
+    return each_backend(device, ["torch"] if device == "cpu" else wanted)
 
 
 _FORWARD = {"fla": (LAUNCH_EVIDENCE["gdn"][0], LAUNCH_EVIDENCE["conv"][0])}
+_model_gate = partial(Gate, variants=_those_that_train, triton=_FORWARD)
 MODEL_GATES = (
-    Gate(
-        "gradient-parity",
-        each_backend,
-        parity=lambda _: {"gradient-parity": gradient_parity},
-        triton=_FORWARD,
-    ),
-    Gate("padding", _those_that_train, parity=lambda _: {"padding": padding}, triton=_FORWARD),
-    Gate(
-        "loss-split",
-        _those_that_train,
-        parity=lambda _: {"loss-split": loss_split},
-        triton=_FORWARD,
-    ),
-    Gate(
-        "save-load",
-        _those_that_train,
-        parity=lambda _: {"save-load": save_and_load},
-        triton=_FORWARD,
-    ),
-    Gate(
+    _model_gate("gradient-parity", variants=each_backend, parity=_gradient_cases),
+    _model_gate("padding", parity=lambda _: {"padding": padding}),
+    _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
+    _model_gate("save-load", parity=lambda _: {"save-load": save_and_load}),
+    _model_gate(
         "training",
-        _those_that_train,
-        repeat=lambda _: {"training": training_steps},
-        triton=_FORWARD,
+        parity=lambda _: {"two-steps": against_formulas},
+        repeat=lambda _: {"three-steps": training_steps},
     ),
 )

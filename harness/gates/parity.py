@@ -65,6 +65,8 @@ def check_parity(
         )
 
     expected = run(reference, torch.float64)
+    if unknown := sorted({*(axes or ()), *zero} - {*expected, *inputs}):
+        raise UsageError(f"{unknown[0]} is no input, output or gradient of the reference")
     # A recurrence that rounds to 16 bits at every step would excuse almost any kernel.
     wide = torch.promote_types(dtype, torch.float32)
     plain = run(baseline, None) if baseline else run(reference, wide)

@@ -1,7 +1,6 @@
 """The gates' outcomes as a receipt holds them: each gate's worst figure, and the full table."""
 
 import csv
-import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +38,7 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
         "warnings": [
             describe(job, outcome, command)
             for job, outcome in outcomes.items()
-            if job.advisory and outcome.status == "fail"
+            if job.advisory and outcome.status != "pass"
         ],
         "unchecked": []
         if "fla" in backends
@@ -55,7 +54,7 @@ def check_command(
     words += ["--seed", str(seed)]
     for flag, folder in (("--model", model), ("--tiny", tiny)):
         if folder:
-            words += [flag, os.path.relpath(folder)]  # a receipt holds no absolute path
+            words += [flag, str(folder)]
     return shlex.join(words)
 
 

@@ -1,6 +1,7 @@
 """The gates as a stage of the pipeline."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from harness.config import Kernels, Runtime
@@ -23,7 +24,7 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
     bench = Bench(runtime, read_shapes(folder), seed, folder)
     outcomes = run_jobs(plan(mode, bench, [*kernels.check, MODEL], kernels.backends))
     write_table(run.output(table), outcomes)
-    results = summarise(outcomes, kernels.backends, check_command(runtime, seed, tiny=folder))
+    results = summarise(outcomes, kernels.backends, check_command(runtime, seed, tiny=Path(tiny)))
     run.report(**results)
     for warning in results["warnings"]:
         print(f"{mode}: warning, outside the verdict: {warning}", file=sys.stderr)

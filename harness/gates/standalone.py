@@ -78,7 +78,11 @@ def check(request: Request, *, receipt: bool) -> Checked:
         outcomes = run_jobs(jobs)
         write_table(run.output(project.root / TABLE), outcomes)
         checked = _conclude(outcomes, request, config)
-        run.report(**checked.results)
+        # A receipt holds no path from outside the project.
+        model, tiny = (
+            path and Path("<outside>", path.name) for path in (request.model, request.tiny)
+        )
+        run.report(**_conclude(outcomes, evolve(request, model=model, tiny=tiny), config).results)
         if checked.exit_code:
             raise GateFailed("the gates did not pass")
     return checked

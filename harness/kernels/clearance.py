@@ -23,7 +23,9 @@ def require_gated(
         if stage not in upstream:
             raise HarnessError(f"refused: add receipts/{stage}.json to this stage's deps")
         receipt = upstream[stage]
-        changes = differences("runtime", stage, flatten(receipt.inputs.runtime), flatten(runtime))
+        changes = differences(
+            "runtime", stage, _settings(receipt.inputs.runtime), _settings(runtime)
+        )
         if change := next(changes, None):
             raise HarnessError(
                 f"refused: {stage} passed on another runtime, where {change.name} was "
@@ -43,3 +45,7 @@ def require_gated_launches(upstream: Mapping[str, Receipt], launches: Launches) 
     for kernel, configs in launches.sorted_configs().items():
         if unchecked := [config for config in configs if config not in gated.get(kernel, ())]:
             raise HarnessError(f"{kernel} ran with {unchecked[0]}, which parity never checked")
+
+
+def _settings(runtime: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flatten(runtime).items() if value != {}}

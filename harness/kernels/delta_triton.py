@@ -184,14 +184,3 @@ def delta_product_streamed(
             n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
         out_tiles.store([top, left], total.to(out.dtype.element_ty))
-
-
-def _load_with_keywords(load):
-    """The interpreter's descriptors pass keywords, which `prepare_interpreter`'s load lacks."""
-    return lambda *args, **keywords: load(*args, *keywords.values())
-
-
-if triton.knobs.runtime.interpret:
-    from triton.runtime.interpreter import InterpreterBuilder as _Builder
-
-    _Builder.create_masked_load = _load_with_keywords(_Builder.create_masked_load)

@@ -32,7 +32,6 @@ def prepare_interpreter() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # Kernels compute on masked-out lanes, where an overflow is harmless and a GPU is silent.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module=interpreter.__name__)
-    warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     # fla before 0.6 enters the device of its inputs, which torch has no context for on a CPU.
     if not hasattr(torch.cpu, "device"):
         vars(torch.cpu)["device"] = lambda _index: contextlib.nullcontext()
@@ -65,8 +64,8 @@ def _make_masks_boolean(interpreter: Any) -> None:
         array = mask.data if isinstance(mask, interpreter.TensorHandle) else mask
         return interpreter.TensorHandle(array.astype(bool, copy=False), interpreter.tl.int1)
 
-    def load_masked(self: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
-        return load(self, pointers, boolean(mask), *rest)
+    def load_masked(self: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
+        return load(self, pointers, boolean(mask), *rest, **named)
 
     def store_masked(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         return store(self, pointers, value, boolean(mask), *rest)

@@ -3,19 +3,27 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.errors import NotRun
 from harness.identity.packages import package_version
 
 
 def qwen_module() -> Any:
-    with warnings.catch_warnings(action="ignore"):  # it imports fla
-        return import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    silence_cpu_warning()
+    return import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+
+
+def silence_cpu_warning() -> None:
+    """Loading the model imports fla, which warns of every CPU though nothing uses it there."""
+    warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
 
 
 @functools.cache
@@ -30,3 +38,12 @@ def transformers_torch_path(name: str) -> Callable[..., Any]:
         version = package_version("transformers")
         raise NotRun(f"cannot reach the PyTorch path of {name} in transformers {version}")
     return function
+
+
+@contextmanager
+def as_shipped() -> Iterator[None]:
+    """The model's own calls, to its own PyTorch functions, with none of our binding between."""
+    names = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
+    functions = {name: transformers_torch_path(name) for name in names}
+    with patch.multiple(qwen_module(), **functions), sdpa_kernel(SDPBackend.MATH):
+        yield

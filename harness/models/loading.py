@@ -6,7 +6,7 @@ import torch
 
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
-from harness.kernels.qwen import qwen_module
+from harness.kernels.qwen import silence_cpu_warning
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -17,7 +17,7 @@ def load_base(folder: Path, device: str, precision: str = "bf16") -> torch.nn.Mo
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    qwen_module()  # imported here, it is spared fla's warning about every CPU
+    silence_cpu_warning()
     model, report = AutoModel.from_pretrained(
         folder, dtype=DTYPES[precision], use_safetensors=True, output_loading_info=True
     )

@@ -75,17 +75,19 @@ def stage(
     config_type: type[ConfigT] | None = None,
     *,
     packages: Iterable[str] = MODEL_PACKAGES + KERNEL_PACKAGES,
+    accept: Callable[[Run[ConfigT]], None] | None = None,
 ) -> Iterator[Run[ConfigT]]:
     """Record the DVC stage that is running. An error of ours ends it with one message.
 
     `config_type` is an attrs class for the stage's params; without one they are a dict.
     `packages` are the import names of the installed packages that decide its numbers.
+    `accept` may refuse the run by raising, before the last receipt is removed.
     """
     name = os.environ.get("DVC_STAGE", "")
     with exiting_on_error(name or "harness"):
         project = Project.find()
         declared = find_declaration(project, name)
-        with record(project, declared, config_type, sys.orig_argv, packages) as run:
+        with record(project, declared, config_type, sys.orig_argv, packages, accept=accept) as run:
             yield run
 
 
@@ -130,6 +132,7 @@ def record(
     config: ConfigT | None = None,
     outside: Mapping[str, Path] | None = None,
     child_runtime: MeasureRuntime | None = None,
+    accept: Callable[[Run[ConfigT]], None] | None = None,
 ) -> Iterator[Run[ConfigT]]:
     """Nothing of the last run is touched until the config and the upstream have been accepted.
 
@@ -162,6 +165,8 @@ def record(
             sources=before.sources,
             artifacts=before.artifacts,
         )
+        if accept:
+            accept(run)
         old = clear_outputs(project, declared) if leads else {}
         failure = None
         try:

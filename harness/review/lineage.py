@@ -65,11 +65,24 @@ def _gated(receipt: Receipt, known: LookUp) -> bool | None:
         ancestor = known(cited)
         if ancestor is None:
             lost = True
-        elif ancestor.verdict == "pass" and "pass" in gate_statuses(ancestor).values():
+        elif _vouches_for(ancestor, receipt):
             return True
         else:
             waiting += ancestor.inputs.upstream.values()
     return None if lost else False
+
+
+def _vouches_for(gate: Receipt, run: Receipt) -> bool:
+    """A gate says nothing of another device, or of other bytes of a package."""
+    ours, theirs = gate.inputs.runtime, run.inputs.runtime
+    devices = {str(ours.get("device")), str(theirs.get("device"))} - {"unobserved"}
+    packages, others = section(ours, "packages"), section(theirs, "packages")
+    return (
+        gate.verdict == "pass"
+        and "pass" in gate_statuses(gate).values()
+        and len(devices) <= 1
+        and all(packages[name] == others[name] for name in packages.keys() & others.keys())
+    )
 
 
 def gate_statuses(receipt: Receipt) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def train_lora(model: Classifier, rows: Sequence[Row], config: Train) -> list[St
             optimizer.param_groups[0]["lr"] = lr = learning_rate(number, config)
             loss = train_step(model, optimizer, micro_batches(next(batches), config.micro_batch))
             if not math.isfinite(loss):
-                raise HarnessError(f"the loss is {loss} at step {number}; try a lower train.lr")
+                raise HarnessError(f"at step {number} the loss or a gradient is not finite")
             link = chain_link(steps[-1].link if steps else "", loss, trainable(model).values())
             steps.append(Step(number, loss, lr, link))
             progress.set_postfix(loss=f"{loss:.3f}", refresh=False)

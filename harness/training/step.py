@@ -20,11 +20,12 @@ def make_optimizer(model: Classifier, lr: float) -> torch.optim.Optimizer:
 def train_step(
     model: Classifier, optimizer: torch.optim.Optimizer, parts: Sequence[Sequence[Row]]
 ) -> float:
+    """Gives the loss, or NaN if a gradient is not finite: the update is then spoilt too."""
     optimizer.zero_grad()
     loss = accumulate_gradients(model, parts)
-    torch.nn.utils.clip_grad_norm_(trainable(model).values(), _MAX_GRADIENT_NORM)
+    norm = torch.nn.utils.clip_grad_norm_(trainable(model).values(), _MAX_GRADIENT_NORM)
     optimizer.step()
-    return loss.item()
+    return torch.where(norm.isfinite(), loss, torch.nan).item()
 
 
 def accumulate_gradients(model: Classifier, parts: Sequence[Sequence[Row]]) -> torch.Tensor:

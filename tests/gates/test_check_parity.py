@@ -112,6 +112,11 @@ def test_fresh_memory_is_nan_for_the_kernel_and_the_setting_is_put_back():
     assert torch.get_deterministic_debug_mode() == before
 
 
+def test_a_misspelt_tensor_name_is_an_error():
+    with pytest.raises(UsageError, match="wieght"):
+        harness.check_parity(kernel, reference, inputs(), axes={"wieght": "c"})
+
+
 def test_a_kernel_is_not_its_own_reference():
     with pytest.raises(UsageError, match="its own reference"):
         harness.check_parity(kernel, kernel, inputs())

@@ -26,7 +26,7 @@ CONTROLS = [
     ("attention: one ULP of dq, by call", "repeat/attention/flash/fp32/past-boundary", "dq"),
     (
         "PyTorch GDN: dv 0.5% too large, in the model",
-        "parity/gradient-parity/torch/fp32/gradient-parity",
+        "parity/gradient-parity/torch/fp32/against-references",
         "in_proj_qkv.lora_B",
     ),
     ("the last position is pooled", "parity/padding/torch/fp32/padding", "padded row"),
@@ -35,8 +35,14 @@ CONTROLS = [
         "parity/loss-split/torch/fp32/loss-split",
         "LoRA gradients",
     ),
+    ("gradients are never cleared", "parity/training/torch/fp32/two-steps", "gradients"),
+    (
+        "every GDN back end is bound with q and k swapped",
+        "parity/gradient-parity/torch/fp32/against-transformers",
+        "logits",
+    ),
     ("a head is left out", "parity/save-load/torch/fp32/save-load", "adapter"),
-    ("micro-batches summed in any order", "repeat/training/torch/fp32/training", "lora_A"),
+    ("micro-batches summed in any order", "repeat/training/torch/fp32/three-steps", "lora_A"),
 ]
 
 

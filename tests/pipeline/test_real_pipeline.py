@@ -56,7 +56,7 @@ def finished(tmp_path_factory):
         project,
         runtime={"threads": 1},
         model={"preset": "qwen3.5-0.8b"},
-        kernels={"check": ["gdn", "conv", "attention"], "backends": ["torch"]},
+        kernels={"check": ["gdn", "conv", "attention", "delta"], "backends": ["torch"]},
         train={"steps": 3},
     )
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)
@@ -114,6 +114,14 @@ def test_bad_params_stop_a_stage_with_one_line_and_lose_nothing(project, section
     assert receipt_bytes(project) == before
 
 
+def test_training_refuses_gates_from_another_runtime_and_keeps_its_receipt(project):
+    before = receipt_bytes(project)
+    done = run(project, "stages.train", DVC_STAGE="train", FLA_USE_FAST_OPS="1")
+    assert done.returncode == 1
+    assert "another runtime, where environment.FLA_USE_FAST_OPS" in done.stdout
+    assert receipt_bytes(project) == before
+
+
 def test_a_missing_extra_is_one_line(project):
     (project / "sitecustomize.py").write_text("import sys\nsys.modules['peft'] = None\n")
     done = run(project, "stages.train", DVC_STAGE="train", PYTHONPATH=str(project))
@@ -136,7 +144,7 @@ def test_a_wrong_gradient_in_the_installed_fla_stops_the_pipeline(project, tmp_p
     assert out_of_date(project) == {"parity", "repeat", "train", "evaluate"}
 
     trained = receipt_bytes(project)["train.json"]
-    set_params(project, kernels={"check": ["gdn"], "backends": ["torch", "fla"]})
+    set_params(project, kernels={"backends": ["torch", "fla"]})
     assert run(project, "dvc", "repro", **patched).returncode != 0
     parity = read_receipt(project / "receipts/parity.json")
     assert parity.verdict == "fail"

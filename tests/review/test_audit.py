@@ -178,6 +178,17 @@ def test_a_project_below_the_top_of_its_repository(toy, tmp_path):
     assert toy.harness("diff", "--json").json["same"] == ["data", "gate", "train", "evaluate"]
 
 
+@pytest.mark.parametrize(
+    ("change", "gated"),
+    [({}, True), ({"device": "cuda"}, False), ({"packages": {"numpy": {"sha256": "0"}}}, False)],
+)
+def test_a_gate_vouches_only_for_its_own_device_and_packages(toy, change, gated):
+    runtime = toy.receipt("gate").inputs.runtime | {"packages": {"numpy": {"sha256": "1"}}}
+    gate = toy.reissue("gate", inputs={"runtime": runtime})
+    toy.reissue("train", inputs={"runtime": runtime | change, "upstream": {"gate": gate.id}})
+    assert audit(toy, "receipts/train.json").json["traces"][0]["gated"] is gated
+
+
 def test_a_wrapped_score_is_ungated_until_it_cites_a_gate(toy, empty_python):
     score = [
         "--input",

@@ -50,9 +50,11 @@ def test_the_chain_repeats_and_parts_at_the_first_step_that_differs(base):
     assert [one == other for one, other in zip(first, longer, strict=False)] == [True, False, False]
 
 
-def test_a_loss_that_is_not_finite_stops_the_run_at_its_step(base):
-    with pytest.raises(HarnessError, match=r"loss is (nan|inf) at step \d"):
-        train(base, evolve(CONFIG, lr=1e30))
+def test_a_gradient_that_is_not_finite_stops_the_run_even_at_its_last_step(base):
+    model, _ = train(base, evolve(CONFIG, steps=1))
+    model.heads["odd"].bias.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(HarnessError, match="at step 1 the loss or a gradient is not finite"):
+        train_lora(model, ROWS, evolve(CONFIG, steps=1))
 
 
 def test_the_rate_rises_to_its_peak_and_never_reaches_zero():

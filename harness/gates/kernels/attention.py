@@ -32,6 +32,7 @@ def _cases(variant: Variant) -> ParityCases:
         "past-boundary": partial(_check_alone, length=150),
         "sharp-scores": partial(_check_alone, length=70, sharpness=4.0),
         "non-contiguous": partial(_check_alone, length=70, layout="sliced"),
+        "time-major": partial(_check_alone, length=70, time_major=True),
     }
     if variant.backend != "flash":
         return alone
@@ -56,9 +57,17 @@ def _draw(variant: Variant, length: int, sharpness: float = 1.0) -> dict[str, Te
 
 
 def _check_alone(
-    variant: Variant, length: int, sharpness: float = 1.0, layout: Layout = "dense"
+    variant: Variant,
+    length: int,
+    sharpness: float = 1.0,
+    layout: Layout = "dense",
+    time_major: bool = False,
 ) -> Report:
     inputs = _draw(variant, length, sharpness)
+    if time_major:  # as a model's projections leave them
+        inputs = {
+            name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in inputs.items()
+        }
     return check_parity(
         backends.attention(variant.backend),
         references.causal_attention,

@@ -10,7 +10,7 @@ from attrs import frozen
 from torch import Tensor
 
 from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend
+from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend, present
 from harness.gates.parity import check_parity
 from harness.gates.report import Report
 from harness.kernels import backends, references
@@ -84,11 +84,12 @@ def _draw(case: _Case, variant: Variant) -> dict[str, Tensor]:
 def _check(case: _Case, variant: Variant) -> Report:
     functions = [backends.conv(variant.backend, variant.device), references.causal_conv]
     kernel, reference = functions if case.through_state else map(_with_state_detached, functions)
+    inputs = _draw(case, variant)
     return check_parity(
         kernel,
         reference,
-        _draw(case, variant),
-        axes=_AXES,
+        inputs,
+        axes=present(_AXES, inputs, _OUTPUTS if case.state else _OUTPUTS[:1]),
         outputs=_OUTPUTS,
         gradient_layouts=[case.layout],
     )

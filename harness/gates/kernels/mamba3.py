@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from harness.gates.execution import Layout, relayout
-from harness.gates.gate import Gate, Variant, Workload
+from harness.gates.gate import Gate, Variant, Workload, present
 from harness.gates.parity import check_parity
 from harness.gates.report import Report
 from harness.kernels import mamba3, references
@@ -80,11 +80,12 @@ def draw(case: Case, variant: Variant) -> dict[str, Tensor]:
 
 
 def _check(case: Case, variant: Variant) -> Report:
+    inputs = draw(case, variant)
     return check_parity(
         partial(mamba3.forward, chunk_size=case.chunk),
         references.mamba3,
-        draw(case, variant),
-        axes=_AXES,
+        inputs,
+        axes=present(_AXES, inputs, ["output"]),
         chunk=case.chunk,
         gradient_layouts=[case.layout],
         # One step has no state to decay, and turns its query and its key alike.

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Variant
+from harness.gates.gate import Variant, present
 from harness.gates.parity import check_parity
 from harness.gates.report import Report
 from harness.kernels import references
@@ -118,7 +118,7 @@ def check_rule(
         references.delta_rule,
         inputs,
         baseline=baseline,
-        axes=axes,
+        axes=present(axes, inputs, OUTPUTS),
         outputs=OUTPUTS,
         gradient_layouts=[case.gradients],
     )

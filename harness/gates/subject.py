@@ -1,0 +1,88 @@
+"""The model, rows and bounds that the model gates share."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from harness.config import TINY_VOCABULARY
+from harness.data.batches import MISSING, Row, collate
+from harness.gates.gate import Variant
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.classifier import Classifier
+from harness.models.loading import load_base
+from harness.models.tiny import build_tiny, save_tiny
+from harness.training.lora import add_lora, trainable
+
+CLASSES = {"three": 3, "five": 5, "eleven": 11}
+# Unevenly missing, so that a loss averaged by micro-batch weighs the rows differently.
+_MISSING = {(0, "five"), (2, "eleven"), (3, "three")}
+
+
+@frozen
+class Bounds:
+    logits: float
+    gradient: float | None
+    cosine_gap: float
+    norm_ratio_gap: float
+    padding: float
+    split: float
+    split_cosine_gap: float
+
+
+BOUNDS = {
+    "fp32": Bounds(1e-4, 1e-3, 1e-6, 5e-4, 5e-5, 2e-4, 1e-6),
+    "bf16": Bounds(5e-2, None, 1e-2, 5e-2, 3e-2, 0.1, 1e-3),
+}
+
+
+def tiny_base(variant: Variant) -> torch.nn.Module:
+    bench = variant.bench
+    if bench.tiny:
+        return load_base(bench.tiny, variant.device, variant.precision)
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(folder))
+        return load_base(Path(folder), variant.device, variant.precision)
+
+
+def adapted_model(variant: Variant, dropout: float = 0.0) -> Classifier:
+    base = tiny_base(variant)
+    torch.manual_seed(variant.bench.seed)
+    model = add_lora(base, CLASSES, rank=8, alpha=8, dropout=dropout)
+    with torch.no_grad():
+        for name, parameter in trainable(model).items():
+            if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
+                parameter.copy_(0.02 * torch.randn(parameter.shape))
+    return model.eval()
+
+
+def draw_rows(*lengths: int) -> list[Row]:
+    return [
+        Row(
+            torch.randint(1, TINY_VOCABULARY, (length,)).tolist(),
+            {
+                head: MISSING if (index, head) in _MISSING else int(torch.randint(count, ()))
+                for head, count in CLASSES.items()
+            },
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+@contextmanager
+def bound_kernels(
+    variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
+) -> Iterator[None]:
+    chosen = chosen or model_backends(variant.backend, variant.device, variant.precision)
+    with bind_kernels(chosen, variant.device) as usage:
+        yield
+    usage.require_ran(backward=backward)
+
+
+def all_logits(model: Classifier, rows: Sequence[Row]) -> Tensor:
+    batch = collate(rows, str(next(model.parameters()).device))
+    return torch.cat(list(model(batch.tokens, batch.lengths).values()), dim=1)
