@@ -44,6 +44,6 @@ def transformers_torch_path(name: str) -> Callable[..., Any]:
 def as_shipped() -> Iterator[None]:
     """The model's own calls, to its own PyTorch functions, with none of our binding between."""
     names = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
-    functions = {name: transformers_torch_path(name) for name in names}
+    functions: dict[str, Any] = {name: transformers_torch_path(name) for name in names}
     with patch.multiple(qwen_module(), **functions), sdpa_kernel(SDPBackend.MATH):
         yield
