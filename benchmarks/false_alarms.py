@@ -43,7 +43,12 @@ def main() -> None:
                 share = outcome.report.worst.share_of_bound
                 closest[job.title] = max(closest.get(job.title, 0), share)
         cases += len(outcomes)
-        print(f"{seeds.stop} seeds, {cases} cases, {alarms} false alarms", flush=True)
+        nearest = max(closest, key=closest.__getitem__)
+        print(
+            f"{seeds.stop} seeds, {cases} cases, {alarms} false alarms; "
+            f"{nearest} came closest, at {closest[nearest]:.0%} of its bound",
+            flush=True,
+        )
 
     print("\n| gate | closest to its bound |\n| --- | --- |")
     for title, share in closest.items():
