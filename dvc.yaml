@@ -8,12 +8,17 @@ stages:
     outs:
       - artifacts/probe/runtime.json: {cache: false}
       - artifacts/probe/kernels.json: {cache: false}
+      - artifacts/probe/data.json: {cache: false}
+      - artifacts/probe/base.json: {cache: false}
+      - artifacts/probe/plan.json: {cache: false}
 
   data:
     cmd: python -m stages.data
     deps:
       - stages/data.py
       - stages/__init__.py
+      - harness/pipeline/data.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
@@ -21,7 +26,8 @@ stages:
       - harness/receipts
       - harness/data
       - artifacts/probe/runtime.json
-    params: [data]
+      - artifacts/probe/data.json
+    params: [data, model]
     outs:
       - artifacts/data
       - receipts/data.json: {cache: false, persist: true}
@@ -31,6 +37,8 @@ stages:
     deps:
       - stages/build.py
       - stages/__init__.py
+      - harness/pipeline/build.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
@@ -42,6 +50,7 @@ stages:
       - harness/models/determinism.py
       - harness/models/tiny.py
       - artifacts/probe/runtime.json
+      - artifacts/probe/base.json
     params: [runtime, model]
     outs:
       - artifacts/build
@@ -52,6 +61,8 @@ stages:
     deps:
       - stages/parity.py
       - stages/__init__.py
+      - harness/pipeline/parity.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
@@ -77,6 +88,8 @@ stages:
     deps:
       - stages/repeat.py
       - stages/__init__.py
+      - harness/pipeline/repeat.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
@@ -103,6 +116,8 @@ stages:
     deps:
       - stages/train.py
       - stages/__init__.py
+      - harness/pipeline/train.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
@@ -131,6 +146,8 @@ stages:
     deps:
       - stages/evaluate.py
       - stages/__init__.py
+      - harness/pipeline/evaluate.py
+      - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py

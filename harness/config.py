@@ -14,13 +14,16 @@ from harness.errors import UsageError
 
 T = TypeVar("T")
 
-TINY_VOCABULARY = 2048
+TINY, TINY_VOCABULARY = "tiny", 2048
+BUILT_IN_DATA = "unicode"
+_BUILT_IN_LABELS = ("category", "bidirectional", "decomposition")
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16"]
 Backend = Literal["torch", "fla"]
 Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta"]
 Arithmetic = Literal["native", "peft", "merged"]
+Task = Literal["classify", "generate"]
 Preset = Literal["qwen3.5-9b", "qwen3.5-0.8b"]
 
 
@@ -45,9 +48,12 @@ _POSITIVE = _must(lambda value: 0 < value < math.inf, "above 0")
 _SEED = _must(lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 _FRACTION = _must(lambda value: 0 <= value < 1, "at least 0 and under 1")
 _DISTINCT = _must(lambda value: 0 < len(value) == len(set(value)), "one or more distinct names")
-
-
-_IN_USE: tuple[Kernel, ...] = ("gdn", "conv", "attention", "delta")
+_NAMES = _must(lambda value: len(value) == len(set(value)), "distinct names")
+_NOT_EMPTY = _must(lambda value: value != "", "some text")
+_SPLIT = _must(
+    lambda value: value != "" and (not isinstance(value, float) or 0 < value < 1),
+    "a file, or a share of the train file between 0 and 1",
+)
 
 
 @frozen
@@ -58,9 +64,11 @@ class Runtime:
 
 @frozen
 class Kernels:
-    check: tuple[Kernel, ...] = field(default=_IN_USE, validator=_DISTINCT)
+    check: tuple[Kernel, ...] = field(default=(), validator=_NAMES)
+    """Gated as well as those that the base uses."""
     backends: tuple[Backend, ...] = field(default=("torch", "fla"), validator=_DISTINCT)
     use: Backend = "torch"
+    plan: str | None = field(default=None, validator=_NOT_EMPTY)
 
     def __attrs_post_init__(self) -> None:
         if self.use not in self.backends:
@@ -69,21 +77,61 @@ class Kernels:
 
 @frozen
 class Data:
-    task: Literal["classify"] = "classify"
-    train: Literal["unicode"] = "unicode"
-    validation: None = None
-    test: Literal["unicode"] = "unicode"
-    text: Literal["name"] = "name"
-    labels: tuple[Literal["category", "bidirectional", "decomposition"], ...] = field(
-        default=("category", "bidirectional", "decomposition"), validator=_DISTINCT
-    )
+    task: Task = "classify"
+    train: str = field(default=BUILT_IN_DATA, validator=_NOT_EMPTY)
+    validation: str | float | None = field(default=None, validator=_SPLIT)
+    test: str | float = field(default=BUILT_IN_DATA, validator=_SPLIT)
+    encoding: str | None = None
+    """Of a text file that is neither UTF-8 nor marked."""
+    text: str = field(default="name", validator=_NOT_EMPTY)
+    labels: tuple[str, ...] = field(default=_BUILT_IN_LABELS, validator=_DISTINCT)
+    suffix: str = ""
+    prompt: str = field(default="prompt", validator=_NOT_EMPTY)
+    completion: str = field(default="completion", validator=_NOT_EMPTY)
+    messages: str | None = field(default=None, validator=_NOT_EMPTY)
+    chat: bool = False
+    """Whether a prompt and its completion become a user's and an assistant's message."""
+    chat_template: str | None = field(default=None, validator=_NOT_EMPTY)
+    max_tokens: int = field(default=512, validator=_must(lambda value: value >= 4, "4 or more"))
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.messages is not None
+
+    def __attrs_post_init__(self) -> None:
+        if self.task == "classify" and self.is_chat:
+            raise _Invalid("chat" if self.chat else "messages", "it is for data.task: generate")
+        if self.task == "generate" and self.suffix:
+            raise _Invalid("suffix", "it is for data.task: classify")
+        if self.chat_template and not self.is_chat:
+            raise _Invalid("chat_template", "it has no use without data.messages or data.chat")
+        if (self.train == BUILT_IN_DATA) != (self.test == BUILT_IN_DATA):
+            raise _Invalid("test", f"it is {BUILT_IN_DATA} if data.train is, and only then")
+        if self.train == BUILT_IN_DATA:
+            self._require_built_in_columns()
+
+    def _require_built_in_columns(self) -> None:
+        if self.task != "classify":
+            raise _Invalid("task", "the built-in data is for classify: name a file in data.train")
+        if self.text != "name":
+            raise _Invalid("text", "the built-in data has its text in name")
+        if not set(self.labels) <= set(_BUILT_IN_LABELS):
+            raise _Invalid("labels", f"the built-in data has {', '.join(_BUILT_IN_LABELS)}")
 
 
 @frozen
 class Model:
-    base: Literal["tiny"] = "tiny"
+    base: str = field(default=TINY, validator=_NOT_EMPTY)
+    revision: str | None = field(default=None, validator=_NOT_EMPTY)
+    """With one, `base` is a name on the hub."""
+    remote_code: bool = False
+    round_to_bf16: bool = False
     preset: Preset = "qwen3.5-9b"
     seed: int = field(default=0, validator=_SEED)
+
+    def __attrs_post_init__(self) -> None:
+        if self.base == TINY and self.revision:
+            raise _Invalid("revision", "the tiny base has none: name a hub model in model.base")
 
 
 @frozen
@@ -103,7 +151,17 @@ class Train:
     dropout: float = field(default=0.0, validator=_FRACTION)
     precision: Precision = "fp32"
     seed: int = field(default=0, validator=_SEED)
-    ranks: int = field(default=1, validator=_must(lambda value: value == 1, "1"))
+    ranks: int = field(default=1, validator=_POSITIVE)
+    delta: Literal["peft", "fused"] = "peft"
+    packing: bool = True
+    gradient_checkpointing: bool = False
+    checkpoint_every: int = field(default=50, validator=_POSITIVE)
+
+    def __attrs_post_init__(self) -> None:
+        if self.delta == "fused" and self.precision != "bf16":
+            raise _Invalid("delta", "the fused layer needs train.precision: bf16")
+        if self.ranks > (parts := math.ceil(self.batch / self.micro_batch)):
+            raise _Invalid("ranks", f"a step has only {parts} micro-batches to share out")
 
 
 @frozen
@@ -112,6 +170,8 @@ class Evaluate:
     arithmetic: Arithmetic = "native"
     delta: Literal["torch", "fused"] = "torch"
     graphs: bool = False
+    extra_tokens: int = field(default=8, validator=_must(lambda value: value >= 0, "0 or more"))
+    """How far greedy decoding goes on after it has left the completion."""
 
     def __attrs_post_init__(self) -> None:
         if self.delta == "fused" and self.arithmetic != "native":
@@ -139,8 +199,8 @@ class Params:
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise _Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
-        if ungated := [name for name in _IN_USE if name not in self.kernels.check]:
-            raise _Invalid("kernels.check", f"the pipeline uses {', '.join(ungated)} too")
+        if self.train.delta == "fused" and self.runtime.device == "cpu":
+            raise _Invalid("train.delta", "this setting needs runtime.device: cuda")
         self.evaluate.require_possible(self.runtime)
 
 
@@ -175,7 +235,9 @@ def _structure(value: Any, kind: Any, key: str, problems: list[str]) -> Any:
         return _structure_section(value, kind, key, problems)
     try:
         _check_type(value, kind)
-        return None if value is None else _CONVERTER.structure(value, kind)
+        if value is None or _is_union_of_plain_types(kind):
+            return float(value) if type(value) is int and int not in get_args(kind) else value
+        return _CONVERTER.structure(value, kind)
     except (ValueError, TypeError, cattrs.BaseValidationError) as error:
         problems.append(f"{key}: {error}")
         return None
@@ -209,6 +271,10 @@ def _structure_section(value: Any, kind: Any, key: str, problems: list[str]) -> 
     return None
 
 
+def _is_union_of_plain_types(kind: Any) -> bool:
+    return isinstance(kind, types.UnionType) and all(part in _ACCEPTED for part in get_args(kind))
+
+
 def _check_type(value: Any, kind: Any) -> None:
     kind = types.NoneType if kind is None else kind
     origin, arguments = get_origin(kind), get_args(kind)
@@ -216,7 +282,11 @@ def _check_type(value: Any, kind: Any) -> None:
         raise TypeError(f"expected {_TYPE_NAMES[kind]}, found {value!r}")
     if origin is Literal and not any(value == a and type(value) is type(a) for a in arguments):
         raise TypeError(f"expected {' or '.join(map(repr, arguments))}, found {value!r}")
-    if origin in (tuple, list):
+    if _is_union_of_plain_types(kind):
+        if not any(type(value) in _ACCEPTED[option] for option in arguments):
+            names = " or ".join(_TYPE_NAMES[option] for option in arguments)
+            raise TypeError(f"expected {names}, found {value!r}")
+    elif origin in (tuple, list):
         if not isinstance(value, list):
             raise TypeError(f"expected a list, found {value!r}")
         if origin is list or arguments[-1] is Ellipsis:

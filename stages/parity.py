@@ -1,24 +1,6 @@
 """Check the kernels and the tiny model against their references."""
 
-from attrs import frozen
-
-import harness
-from harness.config import Gate, Kernels, Runtime
-from harness.gates.staging import gate_stage
-
-
-@frozen
-class Config:
-    runtime: Runtime
-    kernels: Kernels
-    parity: Gate
-
-
-def main() -> None:
-    with harness.stage(Config) as run:
-        seed, table = run.config.parity.seed, "artifacts/parity/figures.csv"
-        gate_stage(run, "parity", seed, tiny="artifacts/build", table=table)
-
+from harness.pipeline.parity import main
 
 if __name__ == "__main__":
     main()

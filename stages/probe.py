@@ -1,14 +1,6 @@
 """Fingerprint the runtime, so that DVC reruns the stages when it changes."""
 
-from harness.receipts.probe import write_fingerprints
-from harness.receipts.project import Project
-from harness.receipts.recording import exiting_on_error
-
-
-def main() -> None:
-    with exiting_on_error("probe"):
-        write_fingerprints(Project.find())
-
+from harness.pipeline.probe import main
 
 if __name__ == "__main__":
     main()

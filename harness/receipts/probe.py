@@ -10,6 +10,7 @@ from harness.config import Params, structure
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
 from harness.identity.runtime import measure_runtime
+from harness.receipts import named
 from harness.receipts.imports import belongs_to
 from harness.receipts.params import PARAMS_FILE, read_mapping
 from harness.receipts.project import FINGERPRINTS, Project
@@ -24,6 +25,12 @@ def write_fingerprints(project: Project) -> None:
         # Apart, so that a new fla does not rebuild the data and the model.
         "kernels": describe_packages(KERNEL_PACKAGES),
     }
+    for name, inputs in (
+        ("data", named.data_files(params.data) | named.chat_template_file(params.data)),
+        ("base", named.base_folder(params.model)),
+        ("plan", named.plan_file(params.kernels)),
+    ):
+        fingerprints[name] = {role: named.identify_named(role, inputs[role]) for role in inputs}
     for name, fingerprint in fingerprints.items():
         content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
         write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())

@@ -47,6 +47,8 @@ class Run(Generic[ConfigT]):
     receipt: Receipt | None = None
     """Once it is written."""
     lock: int | None = None
+    outside: dict[str, Path] = field(factory=dict)
+    """Where each input that is named by its role lies."""
     annotated: dict[str, Digests] = field(factory=dict)
     """Further outputs, or further annotations of the declared ones."""
 
@@ -76,18 +78,21 @@ def stage(
     *,
     packages: Iterable[str] = MODEL_PACKAGES + KERNEL_PACKAGES,
     accept: Callable[[Run[ConfigT]], None] | None = None,
+    outside: Callable[[ConfigT], Mapping[str, Path]] | None = None,
 ) -> Iterator[Run[ConfigT]]:
     """Record the DVC stage that is running. An error of ours ends it with one message.
 
     `config_type` is an attrs class for the stage's params; without one they are a dict.
     `packages` are the import names of the installed packages that decide its numbers.
     `accept` may refuse the run by raising, before the last receipt is removed.
+    `outside` gives, from the config, the inputs that are no deps, by role: see `Run.outside`.
     """
     name = os.environ.get("DVC_STAGE", "")
     with exiting_on_error(name or "harness"):
         project = Project.find()
         declared = find_declaration(project, name)
-        with record(project, declared, config_type, sys.orig_argv, packages, accept=accept) as run:
+        options: dict[str, Any] = {"accept": accept, "outside": outside}
+        with record(project, declared, config_type, sys.orig_argv, packages, **options) as run:
             yield run
 
 
@@ -130,7 +135,7 @@ def record(
     packages: Iterable[str],
     *,
     config: ConfigT | None = None,
-    outside: Mapping[str, Path] | None = None,
+    outside: Mapping[str, Path] | Callable[[ConfigT], Mapping[str, Path]] | None = None,
     child_runtime: MeasureRuntime | None = None,
     accept: Callable[[Run[ConfigT]], None] | None = None,
 ) -> Iterator[Run[ConfigT]]:
@@ -150,10 +155,12 @@ def record(
     if not declared.address and owner and owner.receipt in owner.outs:
         raise UsageError(f"{owner.receipt} belongs to a stage of dvc.yaml: give another name")
     roles = {role: project.root / path for role, path in declared.outside_deps.items()}
-    roles |= {role: path.absolute() for role, path in (outside or {}).items()}
     leads = os.environ.get("RANK", "0") == "0"
     with locked(project, declared.name) if leads else nullcontext() as lock:
         run = _prepare(project, declared, config_type, config, packages, child_runtime)
+        named = outside(run.config) if callable(outside) else outside or {}
+        run.outside = {role: path.absolute() for role, path in named.items()}
+        roles |= run.outside
         require_paths(project, declared, roles)
         before = take_snapshot(project, declared, roles)
         if child_runtime is None:

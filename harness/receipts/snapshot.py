@@ -13,6 +13,7 @@ from harness.identity.artifacts import identify_cached
 from harness.identity.cache import stamp_files
 from harness.identity.files import digest_file, list_files
 from harness.receipts.finding import differences
+from harness.receipts.named import identify_named, named_files
 from harness.receipts.project import RECEIPTS, Declaration, Project, is_outside, is_within, matches
 from harness.receipts.receipt import Digests
 
@@ -56,11 +57,14 @@ def take_snapshot(project: Project, declared: Declaration, outside: Mapping[str,
     paths = {name: project.root / name for name in project.input_files(declared)}
     if both := sorted(paths.keys() & outside.keys()):
         raise UsageError(f"{both[0]} names both an input in the project and one outside it")
-    stamps = {name: _stamp(path) for name, path in (paths | dict(outside)).items()}
+    stamps = {name: _stamp(path) for name, path in paths.items()}
+    stamps |= {
+        role: stamp_files(map(str, named_files(role, path)))[0] for role, path in outside.items()
+    }
     digests: dict[str, dict[str, Any]] = {name: identify_cached(paths[name]) for name in paths}
     sources = {name: digests.pop(name)["sha256"] for name in paths if declared.is_source(name)}
     for role, path in outside.items():
-        digests[role] = {**identify_cached(path), "outside": True}
+        digests[role] = {**identify_named(role, path), "outside": True}
     return Snapshot(sources, digests, stamps)
 
 

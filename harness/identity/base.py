@@ -1,0 +1,84 @@
+"""A pretrained base is its weights, its config and its tokenizer: not the rest of its folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.identity.cache import remembered
+from harness.identity.canonical import digest_value
+from harness.identity.files import digest_file, read_limited
+from harness.identity.strict_json import load_object
+from harness.identity.weights import digest_weights, weight_files
+
+CONFIG = "config.json"
+SHARD_INDEX = "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+DOWNLOADED = (CONFIG, SHARD_INDEX, "model*.safetensors", *TOKENIZER_FILES)
+_MAX_JSON_BYTES = 16 << 20
+
+
+def identify_base(folder: Path) -> dict[str, str]:
+    """Read the bytes: `weights`, `config`, `tokenizer`, and `code` if its config names any."""
+    require_base_files(folder)
+    identity = {
+        "weights": digest_weights(folder),
+        "config": digest_file(folder / CONFIG),
+        "tokenizer": digest_tokenizer(folder),
+    }
+    return identity | ({"code": _digest_named(code)} if (code := code_files(folder)) else {})
+
+
+def identify_base_cached(folder: Path) -> dict[str, str]:
+    files = map(str, base_files(folder))
+    return remembered(f"base {folder.absolute()}", files, lambda: identify_base(folder))
+
+
+def digest_tokenizer(folder: Path) -> str:
+    return _digest_named(_present(folder, TOKENIZER_FILES))
+
+
+def base_files(folder: Path) -> list[Path]:
+    require_base_files(folder)
+    small = _present(folder, (CONFIG, SHARD_INDEX, *TOKENIZER_FILES))
+    return [*small, *code_files(folder), *weight_files(folder)]
+
+
+def code_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.py")) if read_config(folder).get("auto_map") else []
+
+
+def read_config(folder: Path) -> dict[str, object]:
+    return load_object(read_limited(folder / CONFIG, _MAX_JSON_BYTES), folder / CONFIG)
+
+
+def require_base_files(folder: Path) -> None:
+    if not (folder / CONFIG).is_file():
+        raise UsageError(f"{folder} is not a model's folder: it has no {CONFIG}")
+    if not any(folder.glob("*.safetensors")):
+        raise UsageError(
+            f"{folder} has no .safetensors file, and no pickle is read: load the model yourself, "
+            "and save it with save_pretrained"
+        )
+    if (index := folder / SHARD_INDEX).exists():
+        shards = load_object(read_limited(index, _MAX_JSON_BYTES), index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise UsageError(f"{index} has no weight_map")
+        listed = set(map(str, shards.values()))
+        if absent := sorted(listed - {path.name for path in weight_files(folder)}):
+            raise UsageError(f"{folder} lacks {absent[0]}, which {SHARD_INDEX} lists")
+
+
+def _present(folder: Path, names: Iterable[str]) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def _digest_named(files: Iterable[Path]) -> str:
+    return digest_value({file.name: digest_file(file) for file in files})

@@ -1,0 +1,8 @@
+"""The bundled stages. A project's scripts call each module's `main`, and nothing else here."""
+
+from harness.errors import require_train_extra
+from harness.receipts.recording import exiting_on_error
+
+# Here, because a stage's own imports of torch would end in a traceback.
+with exiting_on_error("harness"):
+    require_train_extra()

@@ -1,0 +1,20 @@
+"""Check the kernels and the tiny model against their references."""
+
+from attrs import frozen
+
+from harness.config import Gate, Kernels, Runtime
+from harness.gates.staging import gate_stage
+from harness.receipts.recording import stage
+
+
+@frozen
+class Config:
+    runtime: Runtime
+    kernels: Kernels
+    parity: Gate
+
+
+def main() -> None:
+    with stage(Config) as run:
+        seed, table = run.config.parity.seed, "artifacts/parity/figures.csv"
+        gate_stage(run, "parity", seed, tiny="artifacts/build", table=table)

@@ -1,0 +1,20 @@
+"""Check that the kernels and three training steps give the same bits again."""
+
+from attrs import frozen
+
+from harness.config import Gate, Kernels, Runtime
+from harness.gates.staging import gate_stage
+from harness.receipts.recording import stage
+
+
+@frozen
+class Config:
+    runtime: Runtime
+    kernels: Kernels
+    repeat: Gate
+
+
+def main() -> None:
+    with stage(Config) as run:
+        seed, table = run.config.repeat.seed, "artifacts/repeat/figures.csv"
+        gate_stage(run, "repeat", seed, tiny="artifacts/build", table=table)
