@@ -22,7 +22,8 @@ lint: install
 
 # The CPU's benchmarks, each as docs/benchmarks.md describes it.
 bench: install
-	for name in mamba3_speed "delta_layer cpu" "delta_model cpu" review_history review_id catch_rate; \
+	for name in mamba3_speed "delta_layer cpu" "delta_model cpu" review_history review_id catch_rate \
+	data_scale; \
 	do $(VENV)/bin/python -m benchmarks.$$name || exit; done
 
 install: $(VENV)/installed

@@ -13,10 +13,10 @@ from torch import distributed
 
 from harness.adapters.folder import read_note, require_adapter_files
 from harness.config import Evaluate, Runtime
+from harness.data.rows import read_rows
 from harness.errors import UsageError
 from harness.evaluation.loading import require_base_files
 from harness.evaluation.report import write_metrics, write_predictions
-from harness.evaluation.rows import read_rows
 from harness.evaluation.scoring import Job, score_adapter
 from harness.evaluation.texts import find_tokenizer
 from harness.identity.files import write_atomically

@@ -1,11 +1,22 @@
-"""Split the examples, and train a tokenizer on the train split."""
+"""Read, check and split the rows. For the tiny base, train a tokenizer on the train split."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 from attrs import frozen
 
-from harness.config import Data, Model
+from harness.config import TINY, Data, Model
 from harness.data.examples import class_names, digest_rows, write_examples
+from harness.data.splits import (
+    Splits,
+    all_texts,
+    count_shared,
+    count_unseen,
+    find_alike,
+    load_splits,
+)
 from harness.data.tokens import train_tokenizer
-from harness.data.unicode import unicode_splits
 from harness.receipts.named import data_files
 from harness.receipts.recording import stage
 
@@ -20,16 +31,49 @@ def main() -> None:
     with stage(
         Config, packages=["tokenizers"], outside=lambda config: data_files(config.data)
     ) as run:
-        splits = unicode_splits(run.config.data.labels)
-        for name, examples in splits.items():
-            write_examples(run.output(f"artifacts/data/{name}.jsonl"), examples)
-        tokenizer = train_tokenizer(example.text for example in splits["train"])
-        tokenizer.save(str(run.output("artifacts/data/tokenizer.json")))
-        run.report(
-            splits={
-                name: {"rows": len(examples), "digest": digest_rows(examples)}
-                for name, examples in splits.items()
-            },
-            classes={head: len(names) for head, names in class_names(splits["train"]).items()},
-            vocabulary=tokenizer.get_vocab_size(),
-        )
+        data = run.config.data
+        files = {role.removeprefix("data."): path for role, path in data_files(data).items()}
+        splits = load_splits(data, files)
+        for name, rows in splits.items():
+            write_examples(run.output(f"artifacts/data/{name}.jsonl"), rows)
+        if run.config.model.base == TINY:
+            tokenizer = train_tokenizer(all_texts(splits["train"]))
+            tokenizer.save(str(run.output("artifacts/data/tokenizer.json")))
+            run.report(vocabulary=tokenizer.get_vocab_size())
+        run.report(**describe(splits, data))
+        print("\n".join(summarise(run.results)), file=sys.stderr)
+
+
+def describe(splits: Splits, data: Data) -> dict[str, Any]:
+    present = {name: rows for name, rows in splits.items() if rows}
+    results: dict[str, Any] = {
+        "splits": {
+            name: {"rows": len(rows), "digest": digest_rows(rows)} for name, rows in present.items()
+        },
+        "shared_rows": count_shared(splits),
+    }
+    if data.task == "classify":
+        train = present.pop("train")
+        classes = class_names(train)
+        results["classes"] = {head: len(names) for head, names in classes.items()}
+        results["alike_labels"] = {head: find_alike(names) for head, names in classes.items()}
+        results["unseen_labels"] = {name: count_unseen(train, present[name]) for name in present}
+    return results
+
+
+def summarise(results: dict[str, Any]) -> Iterator[str]:
+    for name, split in results["splits"].items():
+        facts = [f"rows {split['rows']:,}", f"digest {split['digest'][:8]}"]
+        for other, rows in results["shared_rows"].get(name, {}).items():
+            facts.append(f"also in {other} {rows:,}")
+        if heads := results.get("unseen_labels", {}).get(name):
+            unseen = [_word_unseen(head, found) for head, found in heads.items() if found["rows"]]
+            facts.append(f"with a label unseen in training {', '.join(unseen) or 0}")
+        yield f"data: {name}: {'; '.join(facts)}"
+    for head, groups in results.get("alike_labels", {}).items():
+        for group in groups:
+            yield f"data: {head}: {' and '.join(map(repr, group))} are separate classes"
+
+
+def _word_unseen(head: str, found: dict[str, Any]) -> str:
+    return f"{found['rows']:,} in {head} (as {found['labels'][0]!r})"

@@ -1,0 +1,138 @@
+"""The records of a data file, in any of its formats. A fault is a ValueError that says where."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from harness.data.tables import NoSuchColumn, Record, by_name, fold, read_table
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV UTF-8",
+    b"\x1f\x8b": "compressed with gzip: unpack it",
+    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
+}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+# Labels are text, so a number stays as it is written.
+parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=by_name).decode
+
+
+def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[Record]:
+    """`columns` are those that the caller needs; `id` comes with them where there is one."""
+    with path.open("rb") as stream:
+        start = stream.read(32)
+    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        return _parquet(path, columns)
+    for mark, what in _NOT_TEXT.items():
+        if start.startswith(mark):
+            raise ValueError(f"it is {what}")
+    text = _open_text(path.read_bytes(), encoding)
+    begins = "".join(text.read(4096).split())
+    text.seek(0)
+    if path.suffix.lower() not in _JSON_SUFFIXES and not begins.startswith(("{", "[{")):
+        return read_table(text, columns)
+    return _json_array(text.read()) if begins.startswith(("[{", "[]")) else _json_lines(text)
+
+
+def _open_text(raw: bytes, encoding: str | None) -> TextIO:
+    """`encoding` is only for what is not Unicode: a train file may need it, and its test not."""
+    marked = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
+    name = marked or "utf-8"
+    fault = _first_fault(raw, name)
+    if fault and encoding and not marked:
+        name, fault = encoding, _first_fault(raw, encoding)
+    if fault:
+        raise ValueError(
+            f"{fault}: save the file as UTF-8, "
+            "or in a pipeline set data.encoding (cp1252 for most files from Windows)"
+        )
+    return io.TextIOWrapper(io.BytesIO(raw), encoding=name)
+
+
+def _first_fault(raw: bytes, encoding: str) -> str | None:
+    cause = "holds a NUL, as UTF-16 without a byte-order mark does"
+    try:
+        before, nul, _ = raw.decode(encoding).partition("\0")
+        if not nul:
+            return None
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, "replace")
+        cause = f"is not {encoding.upper().removesuffix('-SIG')} text"
+    except LookupError as error:
+        raise ValueError(f"data.encoding: {encoding!r} is no text encoding") from error
+    breaks = before.count("\n") + before.count("\r") - before.count("\r\n")
+    return f"line {breaks + 1} {cause}"
+
+
+def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            row = parse_json(line)
+            if not isinstance(row, dict):
+                raise ValueError(f"it begins {line.strip()[:20]!r}")
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): "
+                "give one object a line, or one array of objects"
+            ) from error
+        yield f"line {number}", _with_labels_lifted(row)
+
+
+def _json_array(content: str) -> Iterator[Record]:
+    try:
+        rows = parse_json(content)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise ValueError(f"{where}: this is not JSON ({error.msg})") from error
+    except RecursionError as error:
+        raise ValueError("its JSON is nested too deeply") from error
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, dict):
+            raise ValueError(f"row {number} of the array is not an object")
+        yield f"row {number}", _with_labels_lifted(row)
+
+
+def _with_labels_lifted(row: dict[str, Any]) -> dict[str, Any]:
+    nested = row.get("labels")  # as the data stage writes them
+    return row | nested if isinstance(nested, dict) else row
+
+
+def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise ValueError(f"Parquet needs pyarrow, from the `train` extra ({error})") from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            names = _columns_to_read(file.schema_arrow.names, columns)
+            batches = file.iter_batches(batch_size=4096, columns=names, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"row {number}", by_name(list(row.items()))
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(f"it cannot be read as Parquet: {' '.join(str(error).split())}") from error
+
+
+def _columns_to_read(names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    folded = [fold(name) for name in names]
+    for column in columns:
+        if fold(column) not in folded:
+            raise NoSuchColumn(f"it has no column {column!r} (found: {', '.join(names)})")
+        if folded.count(fold(column)) > 1:
+            raise ValueError(f"it has {column!r} twice")
+    wanted = {"id", *map(fold, columns)}
+    return [name for name in names if fold(name) in wanted]

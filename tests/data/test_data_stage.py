@@ -1,0 +1,119 @@
+"""The data stage, run in this process on a project that has only that stage."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from harness.config import Data
+from harness.data.examples import Exchange, digest_rows, read_examples
+from harness.data.splits import load_splits
+from harness.errors import UsageError
+from harness.pipeline.data import main
+
+PIPELINE = """
+stages:
+  data:
+    cmd: python -m stages.data
+    params: [data, model]
+    outs:
+      - artifacts/data
+      - receipts/data.json: {cache: false, persist: true}
+"""
+HEAD = "the intent.v2"
+TRAIN = f"text,{HEAD}\n" + "".join(
+    f"café {n % 100},{'NA' if n % 2 else '007'}\n" for n in range(200)
+)
+
+
+@pytest.fixture
+def run_stage(tmp_path, monkeypatch, isolated):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    (tmp_path / "dvc.yaml").write_text(PIPELINE)
+    (tmp_path / "train.csv").write_text(TRAIN, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DVC_STAGE", "data")
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "stages.data"])
+
+    def run(base="models/mine", **data):
+        data = {"train": "train.csv", "test": 0.2, "text": "text", "labels": [HEAD]} | data
+        (tmp_path / "params.yaml").write_text(json.dumps({"data": data, "model": {"base": base}}))
+        main()
+        return json.loads((tmp_path / "receipts/data.json").read_text())["predicate"]
+
+    return run
+
+
+def texts(root, name):
+    return {row.text for row in read_examples(root / f"artifacts/data/{name}.jsonl")}
+
+
+def test_one_file_is_enough_and_a_share_moves_no_other_split(run_stage, tmp_path):
+    results = run_stage()["results"]
+    test = texts(tmp_path, "test")
+    assert 10 < len(test) < 30
+    assert texts(tmp_path, "validation") == set()
+    assert results["splits"]["test"]["rows"] == 2 * len(test)
+    assert not (tmp_path / "artifacts/data/tokenizer.json").exists()
+
+    results = run_stage(base="tiny", validation=0.3)["results"]
+    assert texts(tmp_path, "test") == test
+    assert sum(len(texts(tmp_path, name)) for name in results["splits"]) == 100
+    assert results["shared_rows"] == {
+        "validation": {"train": 0},
+        "test": {"train": 0, "validation": 0},
+    }
+    assert (tmp_path / "artifacts/data/tokenizer.json").exists()
+
+
+def test_another_way_of_saving_changes_the_files_digest_and_not_the_rows(run_stage, tmp_path):
+    clean = run_stage()
+    written = read_examples(tmp_path / "artifacts/data/train.jsonl")
+    assert clean["results"]["splits"]["train"]["digest"] == digest_rows(written)
+    saved = "Export\n\n" + TRAIN.replace(",", ";").replace("text", " TEXT").replace("\n", "\r\n")
+    (tmp_path / "train.csv").write_bytes(saved.encode("cp1252"))
+    messy = run_stage(encoding="cp1252")
+    assert messy["results"] == clean["results"]
+    assert messy["inputs"]["artifacts"]["data.train"] != clean["inputs"]["artifacts"]["data.train"]
+    (tmp_path / "train.csv").write_text(TRAIN.replace("007", "7"), encoding="utf-8")
+    assert run_stage()["results"]["splits"] != clean["results"]["splits"]
+
+
+def test_what_would_distort_a_score_is_counted_and_said(run_stage, tmp_path, capsys):
+    (tmp_path / "train.csv").write_text(TRAIN + "typo,Na\n", encoding="utf-8")
+    test = f"text,{HEAD}\ncafé 1,NA\ncafé 1,7\nnew,7\nnewer,\n"
+    (tmp_path / "test.csv").write_text(test, encoding="utf-8")
+    results = run_stage(test="test.csv")["results"]
+    assert results["shared_rows"] == {"test": {"train": 2}}
+    assert results["unseen_labels"] == {"test": {HEAD: {"rows": 2, "labels": ["7"]}}}
+    said = capsys.readouterr().err
+    assert f"also in train 2; with a label unseen in training 2 in {HEAD} (as '7')" in said
+    assert "'NA' and 'Na' are separate classes" in said
+
+
+def test_prompts_and_completions(run_stage, tmp_path):
+    run_stage(base="tiny", task="generate", prompt="text", completion=HEAD)
+    train, test = (read_examples(tmp_path / f"artifacts/data/{n}.jsonl") for n in ("train", "test"))
+    assert Exchange("1", "café 0", "007") in train + test
+    assert not {row.prompt for row in train} & {row.prompt for row in test}
+
+
+@pytest.mark.parametrize(
+    ("train", "settings", "words"),
+    [
+        ("a,x\nb,y\n", {"test": 1e-9}, "none of the 2 rows falls in the test split"),
+        ("a,x\nb,y\n", {"test": 1 - 1e-9}, "falls in the train split"),
+        ("a,x\nb,y\n", {"test": 0.5, "validation": 0.5}, "nothing to train on"),
+        ("a,\nb,\n", {}, "no train row has a label in 'label'"),
+        ("a,x\nb,\n", {}, "the only label of 'label' in the train rows is 'x'"),
+        ("a,x\nb,y\n", {}, "no test row has a label"),
+    ],
+)
+def test_a_split_that_cannot_serve_is_refused(tmp_path, train, settings, words):
+    data = Data(**{"train": "a", "test": "b", "text": "text", "labels": ("label",)} | settings)
+    contents = {"train": train} | ({} if settings else {"test": "c,\n"})
+    for name, content in contents.items():
+        (tmp_path / name).write_text("text,label\n" + content)
+    with pytest.raises(UsageError, match=words):
+        load_splits(data, {name: tmp_path / name for name in contents})

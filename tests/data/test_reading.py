@@ -1,0 +1,162 @@
+"""A file as people save it gives the same rows, or an error that names the line."""
+
+import json
+
+import pyarrow
+import pytest
+from attrs import asdict
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from harness.config import Data
+from harness.data.examples import Example, Exchange, digest_rows, read_examples, write_examples
+from harness.data.rows import read_exchanges, read_rows
+from harness.errors import UsageError
+from harness.identity.canonical import digest_value
+
+CLEAN = 'text,label\n"café, noir",007\n"two\nlines",NA\nplain,\n'
+ROWS = [
+    Example("1", "café, noir", {"label": "007"}),
+    Example("2", "two\nlines", {"label": "NA"}),
+    Example("3", "plain", {"label": None}),
+]
+
+
+def read(tmp_path, content, name="rows.csv", **options):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_rows(tmp_path / name, "text", ["label"], **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "Test set\n\n" + CLEAN.replace("text,label", " Text , LABEL") + ",\n\n",
+        CLEAN.replace("\n", "\r"),
+        'label, text\n007, "café, noir"\nNA, "two\nlines"\n, plain',
+        'text\tlabel\tnote\tNote\ncafé, noir\t007\t\t\n"two\nlines"\tNA\t\t\nplain\t\t\t',
+        json.dumps([{"Text": row.text, **row.labels} for row in ROWS], indent=2),
+        'label;text\n007;café, noir\nNA;"two\nlines"\n;plain',
+        '{"text": "café, noir", "label": "007"}\n\n{"text": "two\\nlines", "label": "NA"}\n'
+        '{"text": "plain", "label": null}',
+    ],
+)
+def test_the_same_rows(tmp_path, content):
+    assert read(tmp_path, content) == ROWS
+
+
+def test_the_data_stages_own_rows(tmp_path):
+    rows = [Example("U+41", "A", {"label": "Lu"})]
+    write_examples(tmp_path / "test.jsonl", rows)
+    assert read_rows(tmp_path / "test.jsonl", "text", ["label"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "no header"),
+        ("text,label\n", "no rows"),
+        ("sentence,label\na,b\n", "--text"),
+        (CLEAN + "a,b,c\n", "line 6: it has 3 cells"),
+        (CLEAN + '"open,b\nc,d\n', "line 6"),
+        (CLEAN + CLEAN, "line 6: it repeats the header"),
+        (CLEAN + " ,b\n", "line 6: text is empty"),
+        ("text,label,Label\na,b,c\n", "'label' twice"),
+        (CLEAN.encode("cp1252"), "line 2 is not UTF-8"),
+        ('{"text": "a", "label": 1}\n{"text": ', "line 2"),
+        ('{"text": "a", "label": ["b"]}', "line 1: label must be text"),
+        (CLEAN.encode("utf-16-le"), "line 2 is not UTF-8"),
+        ("text,label\na,b".encode("utf-16-le"), "line 1 holds a NUL"),
+        ("Title\ntext,class\na,b", "line 2 has no column 'label'"),
+        ('text\tlabel\n"a\tx\nb\ty\nc"\tz\n', "line 2: a quote joins it to line 4"),
+        ('text\tlabel\n"a" b\tx\n', "line 2: a quote"),
+        ('[{"text": "a", "label": "b"},\n]', "line 2, column 1"),
+        ('[{"text": "a", "label": "b"}, 3]', "row 2"),
+        ('{"text": "a", "label": NaN}', "label must be text, not nan"),
+        ('{"text": "a", "label": 1, "Label": 2}', "'label' twice"),
+        ('{"text": "\\ud800", "label": 1}', "half of a surrogate pair"),
+        (b"PK\x03\x04", "workbook"),
+        (b"PAR1 and no more", "cannot be read as Parquet"),
+        ('{"text": "a", "class": "b"}', "no row has 'label'"),
+    ],
+)
+def test_a_doubt_is_an_error(tmp_path, content, words):
+    with pytest.raises(UsageError, match=words):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("saved_as", ["cp1252", "utf-8", "utf-16"])
+def test_a_named_encoding_is_used_only_for_what_is_not_unicode(tmp_path, saved_as):
+    assert read(tmp_path, CLEAN.encode(saved_as), encoding="cp1252") == ROWS
+    with pytest.raises(UsageError, match="no text encoding"):
+        read(tmp_path, b"\xe9", encoding="windoze")
+
+
+def test_parquet_gives_the_rows_of_its_csv(tmp_path):
+    path = tmp_path / "rows.parquet"
+    columns = {"ID": [7, 8], "Text ": ["a", "b"], "n": [12, None], "b": [True, False]}
+    parquet.write_table(pyarrow.table(columns | {"image": [b"\xff", b""]}), path)
+    (tmp_path / "rows.csv").write_text("id,text,n,b\n7,a,12,true\n8,b,,false\n")
+    rows = read_rows(path, "text", ["n", "b"])
+    assert rows == read_rows(tmp_path / "rows.csv", "text", ["n", "b"])
+    assert rows[1] == Example("8", "b", {"n": None, "b": "false"})
+    with pytest.raises(UsageError, match="row 1: image must be text"):
+        read_rows(path, "text", ["image"])
+    with pytest.raises(UsageError, match=r"no column 'label'.*--label"):
+        read_rows(path, "text", ["label"])
+
+
+ASKED = ({"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 5?"})
+CHAT = [*ASKED, {"role": "assistant", "content": " 007"}]
+CHAT_DATA = Data("generate", "file", None, 0.1, messages="chat")
+
+
+def test_messages_are_the_same_in_every_format(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"chat": CHAT}))
+    quoted = json.dumps(CHAT).replace('"', '""')
+    (tmp_path / "a.csv").write_text(f'chat\n"{quoted}"\n')
+    with_nulls = [message | {"name": None} for message in CHAT]
+    parquet.write_table(pyarrow.table({"chat": [with_nulls]}), tmp_path / "a.parquet")
+    for name in ("a.jsonl", "a.csv", "a.parquet"):
+        assert read_exchanges(tmp_path / name, CHAT_DATA) == [Exchange("1", ASKED, " 007")]
+
+
+@pytest.mark.parametrize(
+    ("chat", "words"),
+    [
+        (ASKED, "the assistant's"),
+        (CHAT[-1:], "two or more"),
+        ("hello", "not JSON"),
+        ([{"from": "human", "value": "a"}] * 2, "message 1: .*found: from, value"),
+        ([*ASKED, CHAT[-1] | {"tool_calls": []}], "message 3: .*tool_calls"),
+        ([{"role": "bot", "content": "a"}, *CHAT], "'bot'"),
+    ],
+)
+def test_a_chat_that_cannot_be_learnt_whole_is_an_error(tmp_path, chat, words):
+    (tmp_path / "a.jsonl").write_text("\n" + json.dumps({"chat": chat}))
+    with pytest.raises(UsageError, match=f"line 2: .*{words}"):
+        read_exchanges(tmp_path / "a.jsonl", CHAT_DATA)
+
+
+HEADS = st.sampled_from(["a.b", "a b", "Z", "\uffee", "\U0001f600"])
+MESSAGES = st.tuples(st.fixed_dictionaries({"role": st.text(), "content": st.text()}))
+EXAMPLES = st.builds(Example, st.text(), st.text(), st.dictionaries(HEADS, st.none() | st.text()))
+EXCHANGES = st.builds(Exchange, st.text(), st.text() | MESSAGES, st.text())
+
+
+@settings(max_examples=50, deadline=None)
+@given(st.lists(EXAMPLES, max_size=3) | st.lists(EXCHANGES, max_size=3))
+def test_rows_survive_their_file_and_their_digest_is_the_canonical_one(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "any-rows.jsonl"
+    write_examples(path, rows)
+    assert read_examples(path) == rows
+    assert digest_rows(iter(rows)) == digest_value([asdict(row) for row in rows])
+
+
+def test_the_digest_of_many_rows_is_the_canonical_one():
+    rows = ROWS * 700
+    assert digest_rows(rows) == digest_value([asdict(row) for row in rows])
