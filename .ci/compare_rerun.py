@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.receipts.codec import decode, read_receipt
+from harness.receipts.frozen import is_repeatable
 from harness.receipts.receipt import Receipt
 
 
 def contradictions(committed: Receipt, rerun: Receipt) -> Iterator[str]:
-    if committed.input_id == rerun.input_id and committed.id != rerun.id:
+    promised = is_repeatable(committed) and is_repeatable(rerun)
+    if promised and committed.input_id == rerun.input_id and committed.id != rerun.id:
         yield f"{committed.stage}: the same inputs gave other outputs"
     for head, score in committed.results.get("scores", {}).items():
         (low, high), found = score["interval"], rerun.results["scores"][head]["accuracy"]

@@ -33,13 +33,15 @@ def keep(as_json: JsonFlag = False) -> None:
     from harness.review.keep import keep
 
     kept, report = keep(Project.find())
-    rows = rows_of(report.findings) + [("kept", r.stage, shown(r.id)) for r in kept]
+    rows = rows_of([*report.remarks, *report.findings])
+    rows += [("kept", receipt.stage, shown(receipt.id)) for receipt in kept]
     closing = "commit receipts/kept/ to make it last" if kept else "nothing was kept"
     finish(
         [*aligned(rows), closing],
         report.findings,
         exit_code=report.exit_code,
         as_json=as_json,
+        remarks=[remark.as_json() for remark in report.remarks],
         kept=[{"stage": receipt.stage, "id": receipt.id} for receipt in kept],
     )
 

@@ -5,12 +5,20 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+from harness.cli.scores import brief_score, figure
 from harness.cli.sentences import failures, rows_of
 from harness.cli.words import Row, change, count, percent, shown, some
 from harness.receipts.finding import Finding
 
 _MOST_SHOWN = 4
-_NOT_DIFFERENCES = ("altered", "unreadable", "no-receipts", "absent", "not-replayed")
+_NOT_DIFFERENCES = (
+    "altered",
+    "unreadable",
+    "no-receipts",
+    "absent",
+    "not-replayed",
+    "unrepeatable",
+)
 _NONDETERMINISTIC = "SAME INPUTS, OTHER OUTPUTS: nondeterminism, or an input that is not declared"
 _VARIANCE = "p is McNemar's exact test on the paired rows; it leaves out seed variance"
 
@@ -62,6 +70,8 @@ def _file(finding: Finding) -> str:
         return f"{finding.name}   {'removed' if finding.found is None else 'added'}"
     if finding.details.get("line_endings"):
         return f"{finding.name}   only the line endings differ"
+    if parts := finding.details.get("parts"):
+        return f"{finding.name}   other {some(parts)}"
     if finding.details.get("same_tensors"):
         return f"{finding.name}   the bytes differ, and the tensors are identical"
     return f"{finding.name}   {change(finding.expected, finding.found)}"
@@ -69,7 +79,7 @@ def _file(finding: Finding) -> str:
 
 def _whole_stage(finding: Finding) -> str:
     scores = finding.details["scores"] if isinstance(finding.details["scores"], dict) else {}
-    heads = [f"{h} {percent(s.get('accuracy'))}" for h, s in scores.items() if isinstance(s, dict)]
+    heads = [f"{h} {brief_score(s)}" for h, s in scores.items() if isinstance(s, dict)]
     receipt = shown(finding.found or finding.expected)
     return ", ".join([f"receipt {receipt}", f"verdict {finding.details['verdict']}", *heads])
 
@@ -90,11 +100,19 @@ def _effects(findings: list[Finding]) -> Iterator[str]:
         yield from _score(score)
     explained = {f.details.get("file") for f in of("tensor")} | {f.name for f in of("step")}
     if of("score"):  # they only restate it
-        restating = ("metrics.json", "predictions.jsonl")
+        restating = ("metrics.json", "predictions.jsonl", "validation.jsonl")
         explained |= {file.name for file in of("output") if file.name.endswith(restating)}
     files = [file for file in of("output") if file.name not in explained]
     yield from _capped([_file(file) for file in files], "file")
-    yield from _capped([f"{f.name} {change(f.expected, f.found)}" for f in of("result")], "result")
+    yield from _capped([_result(result) for result in of("result")], "result")
+
+
+def _result(result: Finding) -> str:
+    ends = [result.expected, result.found]
+    if result.name == "stretches":
+        ends = [len(end) if isinstance(end, list) else 1 for end in ends]
+        return f"stretches of training {ends[0]} → {ends[1]}"
+    return f"{result.name} {change(*ends)}"
 
 
 def _capped(lines: list[str], noun: str) -> list[str]:
@@ -128,7 +146,10 @@ def _tensor(tensor: Finding) -> str:
 
 def _score(score: Finding) -> Iterator[str]:
     details: dict[str, Any] = score.details
-    text = f"{score.name} accuracy {percent(score.expected)} → {percent(score.found)}"
+    text = f"{score.name} accuracy "
+    if perplexity := details.get("perplexity"):
+        text = f"{score.name} perplexity {' → '.join(map(figure, perplexity))}, exact match "
+    text += f"{percent(score.expected)} → {percent(score.found)}"
     if details.get("paired"):
         text += (
             f"   ({len(details['flipped']):,} of {count(details['paired'], 'row')} changed: "

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from harness.cli.runtimes import backends, gate_lines, runtime_lines, training_rows
+from harness.cli.scores import describe_score
 from harness.cli.words import (
     Row,
     count,
     inert,
     markdown_table,
     mermaid_text,
-    percent,
     shown,
     some,
     without_repeats,
@@ -19,8 +20,11 @@ from harness.receipts.params import flatten
 
 Trace = Mapping[str, Any]
 
-SCORE_HEADER = ("date", "where", "stage", "receipt", "adapter", "gates", "scores")
-_GATED = {True: "gated", False: "ungated", None: "unknown"}
+_DOUBTS = {
+    "truncated": "cut short",
+    "shared_rows": "in two splits",
+    "unseen_labels": "with a label unseen in training",
+}
 _PLACES = {
     "tree": "in the tree",
     "git": "in git",
@@ -33,17 +37,22 @@ _PLACES = {
 
 def trace_rows(trace: Trace) -> list[Row]:
     rows: list[Row] = [("receipt", f"{trace['stage']} {shown(trace['id'])}, {_where(trace)}")]
-    rows += [("score", _score(head, score)) for head, score in trace["scores"].items()]
+    for label, scores in (("score", trace["scores"]), ("validation", trace["validation"])):
+        rows += [(label, describe_score(head, score)) for head, score in scores.items()]
     rows += [("metric", f"{name} {shown(value)}") for name, value in trace["metrics"].items()]
     if trace["adapter"]:
         rows.append(("adapter", _adapter(trace)))
     if trace["base"]:
         rows.append(("base", _pairs(trace["base"])))
     if trace["data"]:
-        rows.append(("data", _pairs(trace["data"])))
-    rows += [("runtime", line) for line in _runtimes(trace)]
-    rows += [("back ends", f"{by}: {_backends(ran)}") for by, ran in trace["backends"].items()]
+        rows.append(("data", _pairs(trace["data"], 8)))
+    if trace["format"]:
+        rows.append(("format", _pairs(flatten(trace["format"]), 12)))
+    rows += [("rows", _doubtful(counted)) for counted in trace["doubtful_rows"]]
+    rows += [("runtime", line) for line in runtime_lines(trace)]
+    rows += [("back ends", f"{by}: {backends(ran)}") for by, ran in trace["backends"].items()]
     rows += [("gates", line) for line in _gates(trace)]
+    rows += training_rows(trace)
     rows += [("code", line) for line in _code(trace)]
     if trace["recorded_in"] and trace["recorded_in"] != trace["code"]:
         rows.append(("recorded", _commit(trace["recorded_in"])))
@@ -52,33 +61,20 @@ def trace_rows(trace: Trace) -> list[Row]:
     return rows
 
 
-def score_row(run: Trace) -> Row:
-    heads = [f"{head} {percent(score.get('accuracy'))}" for head, score in run["scores"].items()]
-    heads += [f"{name} {shown(value)}" for name, value in run["metrics"].items()]
-    place = run["experiment"] or (run["commit"] or "")[:8]
-    marks = [mark for mark in ("current", "kept") if run[mark]]
-    return (
-        run["date"] or "uncommitted",
-        " ".join([place, *marks]).strip(),
-        run["stage"],
-        run["id"][:8],
-        shown(run["adapter"]),
-        _GATED[run["gated"]],
-        some(heads, 6) if run["verdict"] == "pass" else "verdict fail",
-    )
-
-
 def trace_page(trace: Trace) -> list[str]:
     digests: list[Row] = [("receipt", trace["id"])]
     digests += [("adapter", trace["adapter"])] if trace["adapter"] else []
     digests += [(f"base {part}", str(digest)) for part, digest in trace["base"].items()]
     digests += [
-        (f"score {h}", str(s["identity"])) for h, s in trace["scores"].items() if "identity" in s
+        (f"{label} {head}", str(score["identity"]))
+        for label, scores in (("score", trace["scores"]), ("validation", trace["validation"]))
+        for head, score in scores.items()
+        if "identity" in score
     ]
     gates = [
         (by, name, str(how)) for by, ran in trace["gates"].items() for name, how in ran.items()
     ]
-    files = [(name, file["sha256"], _PLACES[file["at"]]) for name, file in _files(trace).items()]
+    files = [(*file, _PLACES[place]) for file, place in _files(trace).items()]
     runtime = [(key, str(value)) for key, value in flatten(trace["runtime"]).items() if value != {}]
     sections = {
         "Digests": markdown_table(("of", "SHA-256"), digests),
@@ -117,17 +113,6 @@ def _where(trace: Trace) -> str:
     return ", ".join([f"verdict {trace['verdict']}", *places])
 
 
-def _score(head: str, score: Trace) -> str:
-    text = f"{head} accuracy {percent(score.get('accuracy'))}"
-    if isinstance(interval := score.get("interval"), list):
-        text += f" ({' to '.join(map(percent, interval))})"
-    if "base_accuracy" in score:
-        text += f", without the delta {percent(score['base_accuracy'])}"
-    if "identity" in score:
-        text += f", {shown(score.get('label'))} identity {shown(score['identity'])}"
-    return text
-
-
 def _adapter(trace: Trace) -> str:
     maker = trace["made_by"]
     origin = f"made by {maker['stage']} {shown(maker['id'])}" if maker else "of unknown origin"
@@ -135,52 +120,20 @@ def _adapter(trace: Trace) -> str:
     return f"{shown(trace['adapter'])}, {origin}{seen}"
 
 
-def _pairs(digests: Trace) -> str:
-    return some(f"{name} {shown(digest)}" for name, digest in digests.items())
-
-
-def _runtimes(trace: Trace) -> Iterator[str]:
-    own = _runtime(trace["runtime"])
-    yield from own
-    for stage in trace["lineage"]:
-        made_it = trace["made_by"] and stage["id"] == trace["made_by"]["id"]
-        if made_it or stage["stage"] in trace["gates"]:
-            yield from (
-                f"{stage['stage']}: {x}" for x in _runtime(stage["runtime"]) if x not in own
-            )
-
-
-def _runtime(runtime: Trace) -> list[str]:
-    flat = flatten(runtime)
-    device = flat.get("gpu.name") or flat.get("cpu.model")
-    machine = [f"{flat.get('device')} ({device})", f"Python {flat.get('python')}"]
-    machine += [f"threads {flat['threads']}"] if "threads" in flat else []
-    machine += [f"driver {flat['gpu.driver']}"] if "gpu.driver" in flat else []
-    machine += ["taken from PATH"] if flat.get("python_from") == "PATH" else []
-    packages = [
-        f"{key.split('.')[1]} {version}"
-        for key, version in flat.items()
-        if key.startswith("packages.") and key.endswith(".version")
-    ]
-    return [", ".join(machine), *([", ".join(packages)] if packages else [])]
-
-
-def _backends(ran: Trace) -> str:
-    def describe(how: Any) -> str:
-        if isinstance(how, dict) and "calls" in how:
-            return f"{how.get('backend')} ({shown(how['calls'])} calls)"
-        return "/".join(how) if isinstance(how, dict) else shown(how)
-
-    return ", ".join(f"{kernel} {describe(how)}" for kernel, how in ran.items())
+def _pairs(digests: Trace, most: int = 5) -> str:
+    return some((f"{name} {shown(digest)}" for name, digest in digests.items()), most)
 
 
 def _gates(trace: Trace) -> Iterator[str]:
     if trace["gated"] is not True:
         yield "ungated" if trace["gated"] is False else "unknown: a receipt that it cites is lost"
-    for stage, statuses in trace["gates"].items():
-        for status in dict.fromkeys(map(str, statuses.values())):
-            names = [name for name, own in statuses.items() if str(own) == status]
-            yield f"{stage}: {len(names)} {status}: {some(names, 6)}"
+    yield from gate_lines(trace["gates"])
+
+
+def _doubtful(counted: Trace) -> str:
+    where = f" ({counted['where']})" if counted["where"] else ""
+    rows = count(counted["rows"], "row")
+    return f"{counted['stage']}: {rows} {_DOUBTS[counted['kind']]}{where}"
 
 
 def _code(trace: Trace) -> Iterator[str]:
@@ -203,13 +156,15 @@ def _commit(commit: Trace) -> str:
     )
 
 
-def _files(trace: Trace) -> dict[str, Trace]:
-    return {name: file for stage in trace["lineage"] for name, file in stage["artifacts"].items()}
+def _files(trace: Trace) -> dict[tuple[str, str], str]:
+    """Where each can be had, by name and digest: a frozen stage may have read another version."""
+    files = (item for stage in trace["lineage"] for item in stage["artifacts"].items())
+    return {(name, file["sha256"]): file["at"] for name, file in files}
 
 
 def _availability(trace: Trace) -> Iterator[str]:
     files = _files(trace)
-    for place, number in Counter(file["at"] for file in files.values()).items():
-        names = [name for name, file in files.items() if file["at"] == place]
+    for place, number in Counter(files.values()).items():
+        names = [name for (name, _), at in files.items() if at == place]
         listed = f": {some(names)}" if place in ("nowhere", "unknown") else ""
         yield f"{count(number, 'file')} {_PLACES[place]}{listed}"

@@ -1,35 +1,65 @@
 """Does a receipt hold for the tree? A stage asks of its upstream, and `verify` of them all."""
 
+import functools
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from harness.errors import UsageError
+from harness.identity.artifacts import digest_bytes, identify_cached
+from harness.identity.base import identify_base, identify_base_cached
 from harness.identity.canonical import digest_value
 from harness.receipts.finding import Finding, differences
+from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
+from harness.receipts.named import BASE, find_named, identity_of, named_roles, portable_for
 from harness.receipts.params import flatten, select_params
 from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 
-__all__ = ["Finding", "check_receipt", "declaration_of", "differences"]
+__all__ = ["Finding", "Reader", "check_named", "check_receipt", "declaration_of", "differences"]
 
-DigestPath = Callable[[Path], str]
+
+@frozen
+class Reader:
+    """Digests, each worked out once however many receipts name the path."""
+
+    sha256: Callable[[Path], str]
+    base: Callable[[Path], dict[str, str]]
+
+    @classmethod
+    def of_bytes(cls) -> "Reader":
+        return cls(functools.cache(digest_bytes), functools.cache(identify_base))
+
+    @classmethod
+    def of_cache(cls) -> "Reader":
+        sha256 = functools.cache(lambda path: identify_cached(path)["sha256"])
+        return cls(sha256, functools.cache(identify_base_cached))
 
 
 def check_receipt(
-    project: Project, receipt: Receipt, others: Mapping[str, Receipt], digest: DigestPath
+    project: Project, receipt: Receipt, others: Mapping[str, Receipt], read: Reader
 ) -> Iterator[Finding]:
+    """A finding of the kind `frozen` is only a remark."""
     if receipt.verdict != "pass":
         details = {"failures": receipt.results.get("failures", [])}
         yield Finding("failed", receipt.stage, "verdict", "pass", receipt.verdict, details)
     declared = declaration_of(project, receipt)
     yield from _check_declaration(project, receipt)
-    yield from _check_chain(receipt, declared, others)
-    yield from _check_params(project, receipt, declared)
-    yield from _check_files(project, receipt, declared, digest)
+    finished = is_finished(project, receipt)
+    if finished:
+        yield from check_kept_chain(project, receipt)
+    else:
+        yield from _check_chain(receipt, declared, others)
+    yield from check_stretches(project, receipt)
+    for finding in (
+        *_check_params(project, receipt, declared),
+        *_check_files(project, receipt, declared, read.sha256),
+        *check_named(project, receipt, declared, read),
+    ):
+        yield judge_frozen(receipt, declared, finding) if finished else finding
 
 
 def declaration_of(project: Project, receipt: Receipt) -> Declaration:
@@ -72,15 +102,41 @@ def _check_params(project: Project, receipt: Receipt, declared: Declaration) -> 
             if is_outside(posixpath.normpath(name.rpartition(":")[0])):
                 raise UsageError(f"{declared.receipt} names {name!r}, which leaves the project")
         found = select_params(project.root, names)
-        yield from differences(
-            "param", receipt.stage, flatten(receipt.inputs.params), flatten(found)
-        )
     except UsageError as error:
         yield Finding("unreadable", receipt.stage, "params", found=str(error))
+        return
+    # An older receipt has a path as it was written.
+    sides = (receipt.inputs.params, found)
+    recorded, now = (flatten(portable_for(side, receipt.inputs.artifacts)) for side in sides)
+    yield from differences("param", receipt.stage, recorded, now)
+
+
+def check_named(
+    project: Project, receipt: Receipt, declared: Declaration, read: Reader
+) -> Iterator[Finding]:
+    for role in named_roles(receipt):
+        recorded, value = receipt.inputs.artifacts[role], None
+        expected = identity_of(recorded)
+        try:
+            value, path = find_named(project, declared, role)
+            found = path and (read.base(path) if role == BASE else {"sha256": read.sha256(path)})
+        except UsageError as error:
+            # A base that no longer parses is not the one that was recorded.
+            damaged = value is not None and not isinstance(error.__cause__, OSError)
+            kind = "artifact" if damaged else "unreadable"
+            yield Finding(kind, receipt.stage, role, expected, str(error), {"path": value})
+            continue
+        if not found:
+            kind = "artifact" if value is None else "absent"
+            yield Finding(kind, receipt.stage, role, expected, None, {"path": value})
+        elif identity_of(found) != expected:
+            parts = [part for part in found if role == BASE and found[part] != recorded.get(part)]
+            details = {"path": value, "parts": parts}
+            yield Finding("artifact", receipt.stage, role, expected, identity_of(found), details)
 
 
 def _check_files(
-    project: Project, receipt: Receipt, declared: Declaration, digest: DigestPath
+    project: Project, receipt: Receipt, declared: Declaration, digest: Callable[[Path], str]
 ) -> Iterator[Finding]:
     recorded = dict(receipt.inputs.sources)
     for name, digests in (receipt.inputs.artifacts | receipt.outputs).items():

@@ -18,6 +18,15 @@ def lock_path(project: Project, stage: str) -> Path:
     return project.scratch() / f"{stage}.lock"
 
 
+def is_running(project: Project, stage: str) -> bool:
+    with lock_path(project, stage).open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 @contextmanager
 def locked(project: Project, stage: str) -> Iterator[int]:
     """The stage's own process holds the lock, for it outlives a DVC that was killed.

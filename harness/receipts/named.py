@@ -1,23 +1,35 @@
 """Inputs that params name: data files, a base, a kernel plan. Each one's role is its param."""
 
-import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.config import BUILT_IN_DATA, TINY, Data, Kernels, Model
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
-from harness.identity.base import DOWNLOADED, base_files, identify_base_cached, require_base_files
+from harness.identity.base import base_files, identify_base_cached
+from harness.identity.canonical import digest_value
 from harness.identity.files import list_files
+from harness.receipts.hub import cached_snapshot, fetch_snapshot, has_weights_and_config
+from harness.receipts.params import flatten, select_params
+from harness.receipts.places import locate, portable
+from harness.receipts.project import Declaration, Project
+from harness.receipts.receipt import Receipt
 
 BASE = "model.base"
 CHAT_TEMPLATE = "data.chat_template"
 PLAN = "kernels.plan"
+SPLITS = ("data.train", "data.validation", "data.test")
+ROLES = (*SPLITS, CHAT_TEMPLATE, BASE, PLAN)
 Named = dict[str, Path]
+
+_REVISION = "model.revision"
+_BUILT_IN = {(BASE, TINY), *((split, BUILT_IN_DATA) for split in SPLITS)}
 
 
 def data_files(data: Data) -> Named:
-    splits = {"data.train": data.train, "data.validation": data.validation, "data.test": data.test}
-    return _paths({role: name for role, name in splits.items() if name != BUILT_IN_DATA})
+    splits = zip(SPLITS, (data.train, data.validation, data.test), strict=True)
+    return _paths({role: name for role, name in splits if name != BUILT_IN_DATA})
 
 
 def chat_template_file(data: Data) -> Named:
@@ -33,8 +45,8 @@ def base_folder(model: Model) -> Named:
     if model.base == TINY:
         return {}
     if model.revision is not None:
-        return {BASE: _from_hub(model)}
-    folder = Path(model.base).expanduser()
+        return {BASE: fetch_snapshot(model, model.revision)}
+    folder = locate(model.base)
     if not folder.is_dir():
         raise UsageError(
             f"model.base: there is no folder {model.base}; "
@@ -54,38 +66,42 @@ def named_files(role: str, path: Path) -> list[Path]:
 
 
 def _paths(values: dict[str, object]) -> Named:
-    return {role: Path(name).expanduser() for role, name in values.items() if isinstance(name, str)}
+    return {role: locate(name) for role, name in values.items() if isinstance(name, str)}
 
 
-def _from_hub(model: Model) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    patterns = [*DOWNLOADED, *["*.py"] * model.remote_code]
-
-    def snapshot(*, offline: bool) -> Path:
-        options = {"revision": model.revision, "allow_patterns": patterns}
-        return Path(snapshot_download(model.base, local_files_only=offline, **options))  # type: ignore[call-overload]
-
-    try:
-        # A commit cannot move, so a whole copy of it needs no network.
-        if re.fullmatch(r"[0-9a-f]{40}", model.revision or ""):
-            try:
-                require_base_files(folder := snapshot(offline=True))
-                if _has_tokenizer_and_code(folder, model):
-                    return folder
-            except (OSError, UsageError):
-                pass
-        else:
-            disable_progress_bars()
-        return snapshot(offline=False)
-    except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"model.base: cannot fetch {model.base} at revision {model.revision}: {cause}"
-        ) from error
+def named_roles(receipt: Receipt) -> list[str]:
+    """Its inputs that can be found again from the params."""
+    params = flatten(receipt.inputs.params)
+    return [
+        role
+        for role, digests in receipt.inputs.artifacts.items()
+        if receipt.from_dvc
+        and digests.get("outside") is True
+        and (role in ROLES or isinstance(params.get(role), str))
+    ]
 
 
-def _has_tokenizer_and_code(folder: Path, model: Model) -> bool:
-    has_code = not model.remote_code or any(folder.glob("*.py"))
-    return has_code and (folder / "tokenizer_config.json").is_file()
+def find_named(project: Project, declared: Declaration, role: str) -> tuple[Any, Path | None]:
+    """The param's value now, and what it leads to on this disk. Nothing is downloaded."""
+    params = select_params(project.root, [role, _REVISION])
+    value, revision = params.get(role), params.get(_REVISION)
+    if not isinstance(value, str) or (role, value) in _BUILT_IN:
+        return None, None
+    if role == BASE and revision is not None:
+        path = cached_snapshot(value, str(revision))
+    else:
+        path = locate(value, project.root / declared.wdir)
+    present = path and (has_weights_and_config(path) if role == BASE else path.exists())
+    return value, path if present else None
+
+
+def portable_for(values: Mapping[str, Any], artifacts: Mapping[str, Any]) -> dict[str, Any]:
+    """Params or a config as the receipt with these inputs holds them."""
+    roles = [role for role, digests in artifacts.items() if digests.get("outside") is True]
+    return portable(values, {*ROLES, *roles})
+
+
+def identity_of(digests: Mapping[str, Any]) -> Any:
+    """One digest for an input. A base has no `sha256`, but a digest of each of its parts."""
+    parts = {kind: digest for kind, digest in digests.items() if kind != "outside"}
+    return parts["sha256"] if "sha256" in parts else digest_value(parts)

@@ -1,6 +1,7 @@
 """Fingerprints that make DVC rerun on a change outside the project."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from harness.receipts import named
 from harness.receipts.imports import belongs_to
 from harness.receipts.params import PARAMS_FILE, read_mapping
 from harness.receipts.project import FINGERPRINTS, Project
+from harness.receipts.retraining import warn_of_retraining
 
 
 def write_fingerprints(project: Project) -> None:
@@ -34,6 +36,10 @@ def write_fingerprints(project: Project) -> None:
     for name, fingerprint in fingerprints.items():
         content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
         write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())
+    runtime = fingerprints["runtime"]
+    runtime = runtime | {"packages": runtime["packages"] | fingerprints["kernels"]}
+    for warning in warn_of_retraining(project, runtime):
+        print(f"probe: {warning}", file=sys.stderr)
 
 
 def read_params(project: Project) -> Params:

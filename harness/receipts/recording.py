@@ -18,8 +18,10 @@ from harness.identity.runtime import measure_runtime, require_device
 from harness.receipts.codec import is_stage_name, read_receipt, write_receipt
 from harness.receipts.command import describe_command, redact
 from harness.receipts.finding import differences
+from harness.receipts.frozen import require_kept
 from harness.receipts.imports import belongs_to, require_declared_imports, require_loaded_as_on_disk
 from harness.receipts.locking import locked
+from harness.receipts.named import portable_for
 from harness.receipts.params import flatten, nest, select_params
 from harness.receipts.project import Declaration, Project, is_within
 from harness.receipts.receipt import Digests, Inputs, Receipt
@@ -165,13 +167,17 @@ def record(
         before = take_snapshot(project, declared, roles)
         if child_runtime is None:
             require_loaded_as_on_disk(project, before.sources)
-        run.lock = lock
+        run.lock, written = lock, run.inputs.params
         run.inputs = evolve(
             run.inputs,
             command=describe_command(command, project),
             sources=before.sources,
+            params=portable_for(written, before.artifacts),
+            config=portable_for(run.inputs.config, before.artifacts),
             artifacts=before.artifacts,
         )
+        if leads:
+            require_kept(project, declared.name)
         if accept:
             accept(run)
         old = clear_outputs(project, declared) if leads else {}
@@ -182,7 +188,8 @@ def record(
             failure = error
             run.results.setdefault("failures", [redact(str(error))])
         inputs = evolve(run.inputs, runtime=run.runtime())
-        _require_unchanged(run, inputs, before.changed_in(take_snapshot(project, declared, roles)))
+        changed = before.changed_in(take_snapshot(project, declared, roles))
+        _require_unchanged(run, written, inputs, changed)
         if child_runtime is None:
             watched = inputs.runtime["packages"]
             require_declared_imports(project, declared.name, inputs.sources, watched)
@@ -225,11 +232,13 @@ def _prepare(
     return Run(config, upstream, inputs, measure, project, declared)
 
 
-def _require_unchanged(run: Run[Any], now: Inputs, changed: set[str]) -> None:
+def _require_unchanged(
+    run: Run[Any], params: Mapping[str, Any], now: Inputs, changed: set[str]
+) -> None:
     project, before = run._project, run.inputs
     paths = {name: project.receipt_path(name) for name in before.upstream}
     pairs = [
-        (flatten(before.params), flatten(select_params(project.root, run._declared.params))),
+        (flatten(params), flatten(select_params(project.root, run._declared.params))),
         (before.upstream, {name: read_receipt(p).id for name, p in paths.items() if p.exists()}),
         *((before.runtime.get(key, {}), now.runtime.get(key, {})) for key in _INSTALLED),
     ]

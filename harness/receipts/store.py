@@ -1,8 +1,11 @@
 """The receipts on disk: the current one of each stage, and those that `harness keep` has kept."""
 
+import re
 from pathlib import Path
 
-from harness.receipts.codec import read_receipt
+from harness.errors import HarnessError
+from harness.identity.files import write_atomically
+from harness.receipts.codec import encode, is_stage_name, read_receipt
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 
@@ -15,6 +18,34 @@ def current_paths(project: Project) -> list[Path]:
 
 def kept_paths(project: Project) -> list[Path]:
     return sorted((project.root / KEPT).glob("*.json"))
+
+
+def keep_receipt(project: Project, receipt: Receipt) -> None:
+    path, content = project.root / KEPT / f"{receipt.id}.json", encode(receipt)
+    if not path.is_file() or path.read_bytes() != content:
+        write_atomically(path, content)
+
+
+def read_if_intact(path: Path) -> Receipt | None:
+    try:
+        return read_receipt(path)
+    except HarnessError:
+        return None
+
+
+def find_kept(project: Project, cited: str) -> Receipt | None:
+    if not re.fullmatch(r"[0-9a-f]{64}", cited):
+        return None
+    receipt = read_if_intact(project.root / KEPT / f"{cited}.json")
+    return receipt if receipt and receipt.id == cited else None
+
+
+def find_cited(project: Project, stage: str, cited: str) -> Receipt | None:
+    """That very receipt of the stage, kept or current."""
+    receipt = find_kept(project, cited)
+    if receipt is None and is_stage_name(stage):
+        receipt = read_if_intact(project.receipt_path(stage))
+    return receipt if receipt and (receipt.stage, receipt.id) == (stage, cited) else None
 
 
 def find_maker(project: Project, adapter: str) -> Receipt | None:

@@ -1,13 +1,12 @@
 """A stage starts only on upstream receipts that passed and still hold."""
 
-import functools
 from collections.abc import Iterable
 
 from harness.errors import CannotTell, HarnessError
-from harness.identity.artifacts import identify_cached
-from harness.receipts.checks import check_receipt
+from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import read_receipt
 from harness.receipts.finding import Finding
+from harness.receipts.frozen import is_finished, remedy
 from harness.receipts.project import Project, receipt_name
 from harness.receipts.receipt import Receipt
 
@@ -24,6 +23,9 @@ _REASONS = {
     "orphan": "dvc.yaml no longer has that stage",
     "undeclared": "its receipt was not written by that stage of dvc.yaml",
     "unrecorded": "it has no record of {name}",
+    "unkept": "it ran on a receipt of {name} that is not in receipts/kept, or not intact",
+    "kept-failed": "it ran on a receipt of {name} whose verdict is fail",
+    "stretch": "{found}",
 }
 
 
@@ -41,12 +43,14 @@ def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Recei
         ancestors[name] = receipt = read_receipt(project.receipt_path(name))
         if receipt.stage != name:
             raise HarnessError(f"refused: {receipt_name(name)} is a receipt of {receipt.stage}")
-        waiting += receipt.inputs.upstream
-    digest = functools.cache(lambda path: identify_cached(path)["sha256"])
+        if not is_finished(project, receipt):  # its own ancestors are among the kept
+            waiting += receipt.inputs.upstream
+    read = Reader.of_cache()
     findings = [
         finding
         for receipt in ancestors.values()
-        for finding in check_receipt(project, receipt, ancestors, digest)
+        for finding in check_receipt(project, receipt, ancestors, read)
+        if finding.kind != "frozen"
     ]
     if findings:
         raise _refusal(project, findings)
@@ -62,6 +66,16 @@ def _refusal(project: Project, findings: list[Finding]) -> HarnessError:
     first = min(findings, key=lambda finding: (finding.kind != "failed", finding.kind == "absent"))
     reason = _REASONS[first.kind].format(name=first.name, found=first.found)
     more = f" (and {len(findings) - 1} more: see `harness verify`)" if len(findings) > 1 else ""
-    remedy = _rerun(project, first.stage) + (", or `dvc pull`" if first.kind == "absent" else "")
+    advice = _advice(project, first)
     error = CannotTell if first.kind == "absent" else HarnessError
-    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; {remedy}")
+    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; {advice}")
+
+
+def _advice(project: Project, finding: Finding) -> str:
+    if finding.details.get("frozen"):
+        return remedy(finding)
+    if finding.kind != "absent":
+        return _rerun(project, finding.stage)
+    if path := finding.details.get("path"):
+        return f"put it at {path}, or change that param"
+    return f"{_rerun(project, finding.stage)}, or `dvc pull`"

@@ -22,6 +22,7 @@ from harness.review.lineage import Tracer, summarise
 from harness.review.reading import read_or_find, with_other_line_endings
 from harness.review.report import Report
 from harness.review.scores import is_score
+from harness.review.seeds import group_by_seed
 
 MOST_TRACED = 3
 
@@ -32,6 +33,8 @@ class Audit(Report):
     """The runs that the target is, or that made it, in full."""
     others: list[dict[str, Any]] = field(factory=list)
     """Further such runs, and the scores that came of the target, in brief."""
+    groups: list[dict[str, Any]] = field(factory=list)
+    """Without a target: the runs that differ only in their seeds."""
     searched: dict[str, Any] = field(factory=dict)
 
 
@@ -41,8 +44,9 @@ def audit(project: Project, target: str | None) -> Audit:
     report.searched = history.searched()
     known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
     if target is None:
-        scores = history.containing('"scores"', '"metrics"')
-        report.others = [summarise(seen, known) for seen in scores if is_score(seen.receipt)]
+        scores = [s for s in history.containing('"scores"', '"metrics"') if is_score(s.receipt)]
+        report.others = [summarise(seen, known) for seen in scores]
+        report.groups = group_by_seed((seen.receipt for seen in scores), known)
         if not any(report.searched[place] for place in ("current", "kept", "in_git")):
             report.findings.append(Finding("no-receipts", "", RECEIPTS))
         return report

@@ -7,6 +7,7 @@ from attrs import evolve
 
 from harness.identity.canonical import canonical_bytes
 from harness.receipts.finding import Finding, differences
+from harness.receipts.named import identity_of, portable_for
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review.reading import with_other_line_endings
@@ -44,10 +45,13 @@ def mark_line_endings(old: Side, new: Side, finding: Finding) -> Finding:
 
 def _causes(a: Receipt, b: Receipt, others: list[Pair]) -> Iterator[Finding]:
     stage, old, new = b.stage, a.inputs, b.inputs
-    params = list(differences("param", stage, flatten(old.params), flatten(new.params)))
+    # An older receipt has a path as it was written.
+    sides = [flatten(portable_for(side.params, side.artifacts)) for side in (old, new)]
+    params = list(differences("param", stage, *sides))
     yield from params
     written = {param.name.rpartition(":")[2] for param in params}
-    for change in differences("config", stage, flatten(old.config), flatten(new.config)):
+    sides = [flatten(portable_for(side.config, side.artifacts)) for side in (old, new)]
+    for change in differences("config", stage, *sides):
         if change.name not in written:
             yield change
     for change in differences("source", stage, old.sources, new.sources):
@@ -55,8 +59,8 @@ def _causes(a: Receipt, b: Receipt, others: list[Pair]) -> Iterator[Finding]:
             yield change
     for change in differences("data", stage, _sha256s(old.artifacts), _sha256s(new.artifacts)):
         if not _follows(change, others):
-            was, now = (side.artifacts.get(change.name, {}).get("weights") for side in (old, new))
-            yield evolve(change, details={"same_tensors": True} if was and was == now else {})
+            was, now = (side.artifacts.get(change.name, {}) for side in (old, new))
+            yield evolve(change, details=_how_it_differs(was, now))
     yield from _runtime_causes(stage, old.runtime, new.runtime)
     yield from _command_causes(a, b, params)
     compared = {(x.id, y.id) for x, y in others}
@@ -65,8 +69,15 @@ def _causes(a: Receipt, b: Receipt, others: list[Pair]) -> Iterator[Finding]:
             yield change
 
 
+def _how_it_differs(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    if was and now and "sha256" not in was:
+        return {"parts": [change.name for change in differences("", "", was, now)]}
+    same = was.get("weights") and was["weights"] == now.get("weights")
+    return {"same_tensors": True} if same else {}
+
+
 def _sha256s(files: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    return {name: digests.get("sha256", digests) for name, digests in files.items()}
+    return {name: identity_of(digests) for name, digests in files.items()}
 
 
 def _follows(change: Finding, others: list[Pair]) -> bool:

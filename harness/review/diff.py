@@ -1,6 +1,5 @@
 """What changed between two sides, and why."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,12 +7,12 @@ from attrs import define, field
 
 from harness.errors import UsageError
 from harness.identity.adapter import fields_that_matter, is_adapter, read_adapter_config
-from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import same_value
 from harness.identity.files import digest_file, list_files
 from harness.identity.weights import weight_files
-from harness.receipts.checks import check_receipt
+from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.finding import Finding, differences
+from harness.receipts.frozen import is_repeatable
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 from harness.review.causes import Pair, find_causes
@@ -51,7 +50,7 @@ def compare(old: Side, new: Side) -> Diff:
     if not (old.receipts or new.receipts or report.findings):
         report.findings.append(Finding("no-receipts", "", RECEIPTS))
     pairs = _pair(old, new, report)
-    alike = [(a, b) for a, b in pairs if a.input_id == b.input_id and not is_nondeterministic(a, b)]
+    alike = [(a, b) for a, b in pairs if _is_same_run(a, b)]
     report.same = [b.stage for _, b in alike]
     report.remarks += [
         Finding("retimed", b.stage, "id", a.id, b.id) for a, b in alike if a.id != b.id
@@ -61,7 +60,18 @@ def compare(old: Side, new: Side) -> Diff:
     for a, b in pairs:
         report.findings += _judge(a, b)
         find_effects(old, new, a, b, report)
+        report.remarks += [
+            Finding("resumed", b.stage, "stretches", details={"side": side.label})
+            for side, receipt in ((old, a), (new, b))
+            if not is_repeatable(receipt)
+        ]
     return report
+
+
+def _is_same_run(a: Receipt, b: Receipt) -> bool:
+    if not (is_repeatable(a) and is_repeatable(b)):
+        return a.id == b.id
+    return a.input_id == b.input_id and not is_nondeterministic(a, b)
 
 
 def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
@@ -84,16 +94,16 @@ def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
 def _judge(a: Receipt, b: Receipt) -> Iterator[Finding]:
     if is_nondeterministic(a, b):
         yield Finding("nondeterministic", b.stage, "input_id", a.input_id, b.input_id)
-    elif same_value(outcome(a), outcome(b)):
+    elif is_repeatable(b) and same_value(outcome(a), outcome(b)):
         yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id)
 
 
 def _not_yet_run(project: Project, receipts: dict[str, Receipt]) -> Iterator[Finding]:
     """A diff compares receipts, so an edit that has not been run would pass for no change."""
-    digest = functools.cache(lambda path: identify_cached(path)["sha256"])
+    read = Reader.of_cache()
     try:
         for receipt in in_order(receipts.values()):
-            for finding in check_receipt(project, receipt, receipts, digest):
+            for finding in check_receipt(project, receipt, receipts, read):
                 if finding.kind in ("param", "source", "artifact", "command"):
                     yield Finding("outdated", finding.stage, finding.name)
     except UsageError as error:

@@ -11,6 +11,7 @@ from attrs import asdict, evolve
 from harness.errors import UsageError
 from harness.identity.canonical import same_value
 from harness.receipts.finding import Finding, differences
+from harness.receipts.frozen import is_repeatable
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review import scores
@@ -41,7 +42,7 @@ def outcome(receipt: Receipt, *, identities: bool = False) -> list[Any]:
 
 
 def is_nondeterministic(a: Receipt, b: Receipt) -> bool:
-    if a.id == b.id:
+    if a.id == b.id or not (is_repeatable(a) and is_repeatable(b)):
         return False
     if a.input_id == b.input_id:
         return not same_value(outcome(a, identities=True), outcome(b, identities=True))
@@ -71,8 +72,12 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
             report.findings.append(Finding("adapter", b.stage, "adapter", *adapters))
         if was and now and not change.details:
             _look_inside(old, new, change, "weights" in was and "weights" in now, report)
-    _compare_scores(old, new, a, b, report)
-    worded = tuple(f"scores.{head}." for head in scores.head_scores(a) | scores.head_scores(b))
+    worded: tuple[str, ...] = ()
+    before, after = scores.splits(a), scores.splits(b)
+    for prefix in before | after:
+        pair = [side.get(prefix) or evolve(b, results={}) for side in (before, after)]
+        report.findings += list(_compare_scores(old, new, pair, prefix, report))
+        worded += tuple(f"{prefix}scores.{h}." for one in pair for h in scores.head_scores(one))
     told = [(f.expected, f.found) for f in report.findings if f.kind in ("adapter", "output")]
     for change in differences("result", b.stage, comparable_results(a), comparable_results(b)):
         if not change.name.startswith(worded) and (change.expected, change.found) not in told:
@@ -110,7 +115,10 @@ def _first_other_link(change: Finding, old: Path, new: Path) -> Iterator[Finding
             return
 
 
-def _compare_scores(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> None:
+def _compare_scores(
+    old: Side, new: Side, pair: list[Receipt], prefix: str, report: Report
+) -> Iterator[Finding]:
+    a, b = pair
     before, after = scores.head_scores(a), scores.head_scores(b)
     rows = _changed_predictions(old, new, a, b, report) if before and after else []
     for head in sorted(before.keys() | after.keys()):
@@ -120,7 +128,9 @@ def _compare_scores(old: Side, new: Side, a: Receipt, b: Receipt, report: Report
         if moved or paired.get("flipped"):
             accuracies = was.get("accuracy"), now.get("accuracy")
             details = {"figures": moved} | paired
-            report.findings.append(Finding("score", b.stage, head, *accuracies, details))
+            if "perplexity" in was | now:
+                details["perplexity"] = [was.get("perplexity"), now.get("perplexity")]
+            yield Finding("score", b.stage, prefix + head, *accuracies, details)
 
 
 def _changed_predictions(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> list[Any]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from attrs import define, field
@@ -63,9 +64,9 @@ class History:
     _experiments: dict[str, str] = field(factory=dict)
 
     @classmethod
-    def read(cls, project: Project, report: Report) -> "History":
+    def read(cls, project: Project, report: Report, more: Iterable[Path] = ()) -> "History":
         history = cls(Git(project.root), report)
-        for path in (*current_paths(project), *kept_paths(project)):
+        for path in (*current_paths(project), *kept_paths(project), *more):
             name = project.relative(path)
             try:
                 history._texts.append(_Text(read_limited(path, MAX_RECEIPT_BYTES), name, None))

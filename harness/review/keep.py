@@ -1,11 +1,10 @@
 """Keeping receipts by id, so that they outlive reruns, squash merges and dropped experiments."""
 
-from harness.identity.files import write_atomically
-from harness.receipts.codec import encode
+from harness.receipts.aside import put_back, receipts_aside
 from harness.receipts.finding import Finding
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
-from harness.receipts.store import KEPT, current_paths
+from harness.receipts.store import current_paths, keep_receipt
 from harness.review.history import History, Sighting
 from harness.review.lineage import ancestry
 from harness.review.reading import in_order, read_or_find
@@ -14,13 +13,14 @@ from harness.review.report import Report
 
 def keep(project: Project) -> tuple[list[Receipt], Report]:
     """Keeps the whole chain, or nothing: half a chain would prove nothing later."""
+    restored = [Finding("put-back", run.stage, run.stage, run.id) for run in put_back(project)]
     reads = [read_or_find(project, path) for path in current_paths(project)]
-    report = Report([read for read in reads if isinstance(read, Finding)])
+    report = Report([read for read in reads if isinstance(read, Finding)], restored)
     chain = {read.id: read for read in reads if isinstance(read, Receipt)}
     if not reads:
         report.findings.append(Finding("no-receipts", "", RECEIPTS))
     if broken := [r for r in chain.values() if not chain.keys() >= {*r.inputs.upstream.values()}]:
-        history = History.read(project, Report())
+        history = History.read(project, Report(), receipts_aside(project))
         for receipt in broken:
             found, lost = ancestry(history, Sighting(receipt))
             chain |= {cited: seen.receipt for cited, seen in found.items()}
@@ -29,7 +29,5 @@ def keep(project: Project) -> tuple[list[Receipt], Report]:
         return [], report
     ordered = in_order(chain.values())
     for receipt in ordered:
-        path, content = project.root / KEPT / f"{receipt.id}.json", encode(receipt)
-        if not path.is_file() or path.read_bytes() != content:
-            write_atomically(path, content)
+        keep_receipt(project, receipt)
     return ordered, report

@@ -8,9 +8,18 @@ from attrs import frozen
 
 from harness.errors import HarnessError
 from harness.receipts.finding import Finding
+from harness.receipts.named import SPLITS, identity_of
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made
 from harness.review import scores
+from harness.review.circumstances import (
+    describe_gates,
+    describe_stretches,
+    doubtful_rows,
+    gate_statuses,
+    is_gate,
+    nearest,
+)
 from harness.review.commits import find_commit
 from harness.review.fetch import Fetcher
 from harness.review.history import History, Sighting
@@ -19,10 +28,6 @@ from harness.review.report import Report
 from harness.review.scores import section
 
 LookUp = Callable[[str], Receipt | None]
-
-
-def is_gate(receipt: Receipt) -> bool:
-    return bool(section(receipt.results, "gates"))
 
 
 def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
@@ -45,6 +50,7 @@ def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
         "adapter": adapter,
         "adapter_observed": observed,
         "scores": scores.head_scores(receipt),
+        "validation": scores.validation_scores(receipt),
         "metrics": section(receipt.results, "metrics"),
         "gated": _gated(receipt, known),
         "current": seen.current,
@@ -83,11 +89,6 @@ def _vouches_for(gate: Receipt, run: Receipt) -> bool:
         and len(devices) <= 1
         and all(packages[name] == others[name] for name in packages.keys() & others.keys())
     )
-
-
-def gate_statuses(receipt: Receipt) -> dict[str, Any]:
-    gates = section(receipt.results, "gates")
-    return {name: section(gates, name).get("status") for name in gates}
 
 
 def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], list[Finding]]:
@@ -132,16 +133,31 @@ class Tracer:
             self.report.remarks.append(Finding("ungated", receipt.stage, receipt.id))
         own = next(stage for stage in stages if stage["id"] == receipt.id)
         workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
+        near = in_order(nearest(cited))
         return summary | {
             "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
             "base": _base(receipt),
-            "data": {name: sha256 for worker in workers for name, sha256 in _data(worker).items()},
+            "data": _named_data(near) | {k: v for w in workers for k, v in _data(w).items()},
             "runtime": receipt.inputs.runtime,
             "backends": {w.stage: b for w in workers if (b := section(w.results, "backends"))},
-            "gates": {r.stage: gate_statuses(r) for r in in_order(cited) if is_gate(r)},
+            "gates": {gate.stage: gate_statuses(gate) for gate in near if is_gate(gate)},
+            "gate_ids": {gate.stage: gate.id for gate in near if is_gate(gate)},
+            "training": made_by and self._training(made_by),
+            "format": section(receipt.results, "format"),
+            "doubtful_rows": list(doubtful_rows(near)),
             "code": own["code"] and self.history.git.describe(own["code"]),
             "recorded_in": start.commit and self.history.git.describe(start.commit),
             "lineage": stages,
+        }
+
+    def _training(self, maker: Sighting) -> dict[str, Any]:
+        ancestors = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
+        stretches, problems = describe_stretches(self.history, maker.receipt)
+        self.report.findings += problems
+        return {
+            "runtime": maker.receipt.inputs.runtime,
+            "gates": describe_gates(filter(is_gate, in_order(ancestors))),
+            "stretches": stretches,
         }
 
     def _maker(self, adapter: str | None, chain: Mapping[str, Sighting]) -> Sighting | None:
@@ -180,17 +196,20 @@ class Tracer:
                 details = {"failures": ancestor.results.get("failures", [])}
                 yield Finding("failed", ancestor.stage, "verdict", "pass", "fail", details)
         yield from scores.check_identities(receipt)
-        if not scores.head_scores(receipt):
-            return
+        for prefix, split in scores.splits(receipt).items():
+            if scores.head_scores(split):
+                yield from self._recompute(split, prefix, start.commit)
+
+    def _recompute(self, receipt: Receipt, prefix: str, commit: str | None) -> Iterator[Finding]:
         name = scores.predictions_name(receipt)
         try:
-            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], start.commit)
+            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], commit)
             if name and path:
-                yield from scores.check_scores(receipt, scores.read_predictions(path, name))
+                yield from scores.check_scores(receipt, scores.read_predictions(path, name), prefix)
                 return
         except HarnessError as error:
             yield Finding("unreadable", receipt.stage, str(name), found=str(error))
-        self.report.remarks.append(Finding("not-recomputed", receipt.stage, "scores"))
+        self.report.remarks.append(Finding("not-recomputed", receipt.stage, f"{prefix}scores"))
 
 
 def _base(receipt: Receipt) -> dict[str, Any]:
@@ -212,10 +231,15 @@ def _data(receipt: Receipt) -> dict[str, Any]:
     inputs = receipt.inputs.artifacts
     models = {_folder(name) for name, digests in inputs.items() if "weights" in digests} - {"."}
     return {
-        name: digests.get("sha256")
+        name: identity_of(digests)
         for name, digests in inputs.items()
-        if "weights" not in digests and _folder(name) not in models
+        if "weights" not in digests and _folder(name) not in models and name != "checkpoint"
     }
+
+
+def _named_data(receipts: list[Receipt]) -> dict[str, Any]:
+    """The user's own files, from which the rows were made."""
+    return {name: d for r in receipts for name, d in _data(r).items() if name in SPLITS}
 
 
 def _folder(name: str) -> str:

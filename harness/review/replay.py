@@ -1,7 +1,6 @@
 """Running a revision's stages again, in a scratch checkout, and comparing the bits."""
 
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
@@ -11,18 +10,17 @@ from attrs import define, field, frozen
 
 from harness.errors import UsageError
 from harness.identity.canonical import same_value
-from harness.identity.files import digest_file
 from harness.receipts.finding import Finding
+from harness.receipts.frozen import is_finished, is_repeatable
 from harness.receipts.project import RECEIPTS, Declaration, Project, is_within
+from harness.receipts.store import keep_receipt
 from harness.review.diff import compare
 from harness.review.effects import outcome
-from harness.review.fetch import Fetcher, open_fetcher
-from harness.review.get import locate
+from harness.review.fetch import open_fetcher
 from harness.review.git import Git, plain_environment
 from harness.review.here import runtime_differences
-from harness.review.history import Sighting
-from harness.review.reading import files_of
 from harness.review.report import Report
+from harness.review.restoring import bring_inputs, check_out
 from harness.review.sides import Side, at_revision, in_folder
 
 
@@ -52,39 +50,32 @@ def replay(
         report = Replay(old.problems, commit=(commit := fetcher.git.require_commit(revision)))
         if report.findings:
             return report
-        scratch = _check_out(fetcher, commit)
+        scratch = check_out(fetcher, commit)
         targets = _targets(scratch, old, stage)
         needed = _with_ancestors(scratch, targets)
-        recorded = [old.receipts[step.name] for step in needed if step.name in old.receipts]
-        runtime = list(runtime_differences(recorded))
-        complete = _bring_inputs(scratch, old, needed, targets, report)
-        if report.findings:
+        held = _held(scratch, old, needed, targets, stage)
+        skipped = [step for step in targets if step in held]
+        targets = [step for step in targets if step not in held]
+        free = [step for step in needed if step not in held]
+        runtime = list(runtime_differences(old.receipts[s.name] for s in free if _ran(s, old)))
+        complete = bool(targets) and bring_inputs(scratch, old, needed, targets, held, report)
+        lacking = bool(report.findings)
+        _report_skipped(old, skipped, report)
+        if lacking or not targets:
             return report
         # Gates vouch for one runtime only, so on another they run again.
         steps = [
             step
-            for step in needed
+            for step in free
             if step in targets or runtime or not complete or _lacks_outputs(scratch, step, old)
         ]
         announce(Plan(commit, [step.name for step in steps], runtime))
-        status = _run(scratch, steps, fetcher.scratch)
+        for receipt in old.receipts.values() if held else ():
+            keep_receipt(scratch, receipt)
+        status = _run(scratch, steps, held, fetcher.scratch)
         new = in_folder(fetcher, scratch.root / RECEIPTS, "the replay")
-        _judge(old, new, [step.name for step in steps if step.name in old.receipts], status, report)
+        _judge(old, new, [step.name for step in steps if _ran(step, old)], status, report)
     return report
-
-
-def _check_out(fetcher: Fetcher, commit: str) -> Project:
-    """A clone that borrows the objects leaves nothing in the repository, even if we are killed."""
-    git, folder = fetcher.git, fetcher.scratch / "checkout"
-    objects = git.root / git.text("rev-parse", "--git-path", "objects")
-    folder.mkdir()
-    clone = Git(folder)
-    clone.run("init", "-q", f"--object-format={git.text('rev-parse', '--show-object-format')}")
-    (folder / ".git/objects/info/alternates").write_text(f"{objects.resolve()}\n")
-    if git.shallow:
-        shutil.copy(git.root / git.text("rev-parse", "--git-path", "shallow"), folder / ".git")
-    clone.run("checkout", "-q", "--detach", commit)
-    return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
 
 
 def _targets(scratch: Project, old: Side, stage: str | None) -> list[Declaration]:
@@ -101,6 +92,38 @@ def _targets(scratch: Project, old: Side, stage: str | None) -> list[Declaration
             f"(it has: {known})".replace("  ", " ")
         )
     return targets
+
+
+def _ran(step: Declaration, old: Side) -> bool:
+    return step.name in old.receipts
+
+
+def _held(
+    scratch: Project,
+    old: Side,
+    needed: list[Declaration],
+    targets: list[Declaration],
+    stage: str | None,
+) -> list[Declaration]:
+    """The stages whose outputs are taken as recorded, for no run here is the run that made them."""
+    receipts = {step: old.receipts[step.name] for step in needed if _ran(step, old)}
+    finished = [step for step, receipt in receipts.items() if is_finished(scratch, receipt)]
+    current = {receipt.id for receipt in old.receipts.values()}
+    moved_on = any({*receipts[step].inputs.upstream.values()} - current for step in finished)
+    return [
+        step
+        for step, receipt in receipts.items()
+        if not is_repeatable(receipt)
+        or (step in finished and (step not in targets or (moved_on and stage is None)))
+    ]
+
+
+def _report_skipped(old: Side, skipped: list[Declaration], report: Replay) -> None:
+    for step in skipped:
+        if is_repeatable(old.receipts[step.name]):
+            report.remarks.append(Finding("left-frozen", step.name, step.address))
+        else:
+            report.findings.append(Finding("unrepeatable", step.name, "stretches"))
 
 
 def _with_ancestors(project: Project, targets: Iterable[Declaration]) -> list[Declaration]:
@@ -125,44 +148,7 @@ def _lacks_outputs(scratch: Project, step: Declaration, old: Side) -> bool:
     )
 
 
-def _bring_inputs(
-    scratch: Project,
-    old: Side,
-    needed: list[Declaration],
-    targets: list[Declaration],
-    report: Replay,
-) -> bool:
-    """Restore the recorded files. False if an earlier stage has to make some of them again."""
-    complete = True
-    remade = [out for step in targets for out in step.outs]
-    producible = [out for step in needed for out in step.outs]
-    names = {*(step.name for step in needed), *(name for step in needed for name in step.upstream)}
-    for receipt in (old.receipts[name] for name in sorted(names & old.receipts.keys())):
-        for name, sha256 in receipt.inputs.sources.items():
-            source = scratch.root / name
-            if not is_within(name, producible) and not (
-                source.is_file() and digest_file(source) == sha256
-            ):
-                report.remarks.append(Finding("other-source", receipt.stage, name, sha256))
-        for name, digests in files_of(receipt).items():
-            copy = scratch.root / name
-            if is_within(name, remade) or os.path.lexists(copy):
-                continue
-            if not copy.resolve().is_relative_to(scratch.root):
-                raise UsageError(f"{name} leaves the project through a link")
-            if path := locate(
-                old.fetcher, Sighting(receipt, commit=old.commit), name, digests["sha256"]
-            ):
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-            elif is_within(name, producible):
-                complete = False
-            else:
-                report.findings.append(Finding("absent", receipt.stage, name, digests["sha256"]))
-    return complete
-
-
-def _run(scratch: Project, steps: list[Declaration], state: Path) -> int:
+def _run(scratch: Project, steps: list[Declaration], held: list[Declaration], state: Path) -> int:
     ours, path = str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)
     activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
     environment = {k: v for k, v in plain_environment().items() if not k.startswith("DVC_")} | {
@@ -170,11 +156,15 @@ def _run(scratch: Project, steps: list[Declaration], state: Path) -> int:
         "DVC_SITE_CACHE_DIR": str(state / "dvc"),
         "DVC_NO_ANALYTICS": "1",
     }
+    environment.pop("HARNESS_CHECKPOINTS", None)  # a replay neither resumes nor removes those
     # A receipt that was checked out must not pass for one that the replay wrote.
     for step in steps:
         scratch.receipt_path(step.name).unlink(missing_ok=True)
-    frozen_steps = [step.address for step in steps if step.frozen]
-    commands = [["unfreeze", *frozen_steps]] if frozen_steps else []
+    commands = [
+        ["unfreeze", *(step.address for step in steps if step.frozen)],
+        ["freeze", *(step.address for step in held if not step.frozen)],
+    ]
+    commands = [command for command in commands if command[1:]]
     commands.append(["repro", "-f", "-s", "--no-commit", *(step.address for step in steps)])
     for command in commands:
         dvc = [sys.executable, "-m", "dvc", *command]

@@ -5,9 +5,8 @@ from attrs import define, field
 from harness.errors import worst_exit_code
 from harness.receipts.finding import Finding
 
-_EXIT_CODES = {"unreadable": 2} | dict.fromkeys(
-    ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched", "not-replayed"), 3
-)
+_CANNOT_TELL = ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched")
+_EXIT_CODES = {"unreadable": 2} | dict.fromkeys((*_CANNOT_TELL, "not-replayed", "unrepeatable"), 3)
 
 
 @define

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from harness.errors import UsageError
 from harness.identity.files import unreadable
 from harness.identity.roles import score_identity
@@ -13,6 +15,8 @@ from harness.metrics import Prediction, score_head
 from harness.receipts.finding import Finding, differences
 from harness.receipts.receipt import Receipt
 
+HEADLINES = ("accuracy", "perplexity")
+VALIDATION = "validation."
 _NOT_FROM_ROWS = ("identity", "label")
 
 
@@ -25,6 +29,20 @@ def section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
 def head_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
     scores = section(receipt.results, "scores")
     return {head: score for head, score in scores.items() if isinstance(score, dict)}
+
+
+def splits(receipt: Receipt) -> dict[str, Receipt]:
+    """The run as if it had scored each split alone, by the prefix of that split's results."""
+    validation = section(receipt.results, "validation")
+    if not section(validation, "scores"):
+        return {"": receipt}
+    results = validation | {"identities": receipt.results.get("identities")}
+    return {"": receipt, VALIDATION: evolve(receipt, results=results)}
+
+
+def validation_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
+    validation = splits(receipt).get(VALIDATION)
+    return head_scores(validation) if validation else {}
 
 
 def is_score(receipt: Receipt) -> bool:
@@ -63,43 +81,54 @@ def _is_column(column: Any, heads: Any) -> bool:
     )
 
 
-def check_scores(receipt: Receipt, rows: Sequence[Prediction]) -> Iterator[Finding]:
+def check_scores(split: Receipt, rows: Sequence[Prediction], prefix: str) -> Iterator[Finding]:
     """`expected` is what the predictions give, and `found` what the receipt claims."""
-    claimed = head_scores(receipt)
+    claimed, stage = head_scores(split), split.stage
     labelled = {head for row in rows for head, label in row["label"].items() if label is not None}
     for head in sorted(claimed.keys() | labelled):
         score = claimed.get(head, {})
-        worked_out = score_head(rows, head, score.get("majority_label")) if head in labelled else {}
+        worked_out = _work_out(rows, head, score) if head in labelled else {}
         keys = {*score, "accuracy"}.difference(_NOT_FROM_ROWS)
         yield from differences(
             "score",
-            receipt.stage,
-            {f"scores.{head}.{key}": worked_out.get(key) for key in keys},
-            {f"scores.{head}.{key}": score.get(key) for key in keys},
+            stage,
+            {f"{prefix}scores.{head}.{key}": worked_out.get(key) for key in keys},
+            {f"{prefix}scores.{head}.{key}": score.get(key) for key in keys},
         )
         if not score and not worked_out:
-            yield Finding("score", receipt.stage, f"scores.{head}", None, score)
+            yield Finding("score", stage, f"{prefix}scores.{head}", None, score)
+
+
+def _work_out(rows: Sequence[Prediction], head: str, claimed: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return score_head(rows, head, claimed.get("majority_label"))
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise UsageError(f"the predictions of {head} cannot be scored: {error!r}") from error
 
 
 def check_identities(receipt: Receipt) -> Iterator[Finding]:
-    roles, rows = section(receipt.results, "identities"), receipt.results.get("rows")
-    if roles and isinstance(rows, str):
-        possible = [score_identity(role, rows) for role in roles.values()]
-        for head, score in head_scores(receipt).items():
+    roles = section(receipt.results, "identities")
+    for prefix, split in splits(receipt).items():
+        rows = split.results.get("rows")
+        if not roles or not (prefix or isinstance(rows, str)):
+            continue
+        possible = [score_identity(role, str(rows)) for role in roles.values()]
+        for head, score in head_scores(split).items():
             if score.get("identity") not in possible:
-                name = f"scores.{head}.identity"
+                name = f"{prefix}scores.{head}.identity"
                 yield Finding("identity", receipt.stage, name, None, score.get("identity"))
 
 
 def check_metrics(receipt: Receipt, name: str, metrics: Mapping[str, Any]) -> Iterator[Finding]:
     """The file that `dvc metrics show` prints has to tell the same story."""
     for head, score in head_scores(receipt).items():
-        shown = section(metrics, head)
-        shared = shown.keys() & score.keys()
+        shown, validation = section(metrics, head), validation_scores(receipt).get(head, {})
+        known = score | {f"validation_{key}": validation.get(key) for key in HEADLINES}
+        shared = shown.keys() & known.keys()
         yield from differences(
             "metrics",
             receipt.stage,
-            {f"{name}:{head}.{key}": score[key] for key in shared},
+            {f"{name}:{head}.{key}": known[key] for key in shared},
             {f"{name}:{head}.{key}": shown[key] for key in shared},
         )
 

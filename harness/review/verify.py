@@ -8,13 +8,15 @@ from typing import Any
 from attrs import evolve
 
 from harness.errors import UsageError
-from harness.identity.artifacts import digest_bytes, identify_tensors
+from harness.identity.artifacts import identify_tensors
 from harness.identity.files import read_limited
 from harness.identity.strict_json import load_object
 from harness.programs.reported import read_reported
-from harness.receipts.checks import check_receipt
+from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.finding import Finding, differences
+from harness.receipts.frozen import stretches_of
+from harness.receipts.named import identity_of, named_roles
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import current_paths, kept_paths
@@ -34,21 +36,22 @@ def verify(
     receipts = {receipt.stage: receipt for receipt in in_order(_read_all(project, git, report))}
     unread = {path.stem for path in current_paths(project)} - receipts.keys()
     report.findings += _check_declared(project, receipts.keys() | unread)
-    digest, tensors = functools.cache(digest_bytes), functools.cache(identify_tensors)
+    read, tensors = Reader.of_bytes(), functools.cache(identify_tensors)
     for receipt in receipts.values():
         found = [
             _explain(project, finding)
-            for finding in check_receipt(project, receipt, receipts, digest)
+            for finding in check_receipt(project, receipt, receipts, read)
             if not (finding.kind == "upstream" and finding.name in unread)
         ]
         intact = files_of(receipt).keys() - {finding.name for finding in found}
-        report.findings += _mark_stale(git, receipt, found)
+        report.remarks += [finding for finding in found if finding.kind == "frozen"]
+        report.findings += _mark_stale(git, receipt, [f for f in found if f.kind != "frozen"])
         report.findings += _guarded(
             receipt.stage, _check_tensors(project, receipt, intact, tensors)
         )
         report.findings += _guarded(receipt.stage, _check_results(project, receipt, intact))
         report.remarks += _unchecked(project, receipt, intact)
-    report.findings += _check_absent_agree(project, receipts.values())
+    report.findings += list(_check_absent_agree(report.findings))
     report.findings += _guarded("", _check_locks(project, receipts.values()))
     report.remarks += runtime_differences(receipts.values())
     allowed = {"absent": allow_missing, "dangling": allow_missing, "stale": allow_stale}
@@ -97,6 +100,8 @@ def _guarded(stage: str, findings: Iterator[Finding]) -> Iterator[Finding]:
 def _explain(project: Project, finding: Finding) -> Finding:
     if finding.kind not in ("source", "artifact") or not (finding.expected and finding.found):
         return finding
+    if "path" in finding.details:
+        return finding
     if finding.expected in with_other_line_endings(project.root / finding.name):
         return evolve(finding, details={"line_endings": True})
     return finding
@@ -137,9 +142,10 @@ def _check_tensors(
 
 def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
     yield from scores.check_identities(receipt)
-    name = scores.predictions_name(receipt)
-    if name in intact and scores.head_scores(receipt):
-        yield from scores.check_scores(receipt, scores.read_predictions(project.root / name, name))
+    for prefix, split in scores.splits(receipt).items():
+        if (name := scores.predictions_name(split)) in intact and scores.head_scores(split):
+            rows = scores.read_predictions(project.root / name, name)
+            yield from scores.check_scores(split, rows, prefix)
     for name in receipt.outputs.keys() & intact if scores.head_scores(receipt) else ():
         if PurePosixPath(name).name == "metrics.json":
             metrics = load_object(read_limited(project.root / name, MAX_RECEIPT_BYTES), name)
@@ -151,25 +157,28 @@ def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iter
 
 
 def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
-    if scores.section(receipt.results, "scores") and not (
-        scores.head_scores(receipt) and scores.predictions_name(receipt) in intact
-    ):
-        yield Finding("not-recomputed", receipt.stage, "scores")
+    for prefix, split in scores.splits(receipt).items():
+        recomputed = scores.head_scores(split) and scores.predictions_name(split) in intact
+        if scores.section(split.results, "scores") and not recomputed:
+            yield Finding("not-recomputed", receipt.stage, f"{prefix}scores")
     declared = project.stages.get(receipt.stage)
+    checked = {*named_roles(receipt), *(declared.outside_deps if declared else ())}
+    if stretches_of(receipt):
+        checked.add("checkpoint")  # it is removed when the training ends
+        yield Finding("resumed", receipt.stage, "stretches", found=len(stretches_of(receipt)))
     for role, digests in receipt.inputs.artifacts.items():
-        if digests.get("outside") is True and not (declared and role in declared.outside_deps):
-            yield Finding("outside", receipt.stage, role, digests.get("sha256"))
+        if digests.get("outside") is True and role not in checked:
+            yield Finding("outside", receipt.stage, role, identity_of(digests))
 
 
-def _check_absent_agree(project: Project, receipts: Iterable[Receipt]) -> Iterator[Finding]:
+def _check_absent_agree(findings: Iterable[Finding]) -> Iterator[Finding]:
     """Two receipts that differ about an absent file cannot both hold, whatever it is."""
-    first: dict[str, tuple[str, str]] = {}
-    for receipt in receipts:
-        for name, digests in files_of(receipt).items():
-            stage, sha256 = first.setdefault(name, (receipt.stage, digests["sha256"]))
-            if sha256 != digests["sha256"] and not (project.root / name).exists():
-                details = {"other": stage}
-                yield Finding("conflict", receipt.stage, name, digests["sha256"], sha256, details)
+    first: dict[str, Finding] = {}
+    for absent in [finding for finding in findings if finding.kind in ("absent", "dangling")]:
+        other = first.setdefault(absent.name, absent)
+        if other.expected != absent.expected:
+            digests, details = (absent.expected, other.expected), {"other": other.stage}
+            yield Finding("conflict", absent.stage, absent.name, *digests, details)
 
 
 def _check_locks(project: Project, receipts: Iterable[Receipt]) -> Iterator[Finding]:

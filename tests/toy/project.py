@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy
 from attrs import evolve
+from safetensors.numpy import save_file
 
 from harness.cli import main
 from harness.receipts.codec import read_receipt, write_receipt
@@ -75,6 +78,22 @@ class Scratch:
 
     def dvc(self, *arguments, **options):
         return self.call(sys.executable, "-m", "dvc", *arguments, **options)
+
+    def repro(self, *arguments, **variables):
+        """The stages that ran, with what DVC printed."""
+        done = self.dvc("repro", *arguments, env=os.environ | variables, check=False)
+        return re.findall(r"Running stage '(\w+)'", done.out), done
+
+    def stage(self, name, **variables):
+        """One stage of `build_job`'s project, without the second that DVC takes to start."""
+        environment = os.environ | variables | {"DVC_STAGE": name}
+        return self.call("python", "stages.py", env=environment, check=False)
+
+    def freeze(self, stage):
+        self.edit("dvc.yaml", f"\n  {stage}:\n", f"\n  {stage}:\n    frozen: true\n")
+
+    def verify(self, *flags):
+        return self.harness("verify", "--json", *flags)
 
     def commit(self, message="Change"):
         self.git("add", "-A")
@@ -148,3 +167,44 @@ def build_toy(root):
     toy.dvc("repro")
     toy.commit("Train at a rate of 2")
     return toy
+
+
+JOB_PARAMS = """\
+runtime: {threads: 2}
+data:
+  train: rows/train.csv
+  validation: ../validation.csv
+  test: rows/test.csv
+  suffix: " /"
+model:
+  base: base
+gate: {seed: 0}
+train:
+  lr: 2
+  seed: 0
+"""
+
+
+def write_base(folder):
+    folder.mkdir(parents=True)
+    save_file({"q.weight": numpy.ones(4, "float32")}, folder / "model.safetensors")
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text("{}")
+
+
+def build_job(folder):
+    """A probe, and inputs that params name and git lacks. Scores 90%, and 80% on validation."""
+    job = Scratch(folder / "job")
+    shutil.copy(HERE / "job/stages.py", job.root)
+    shutil.copy(HERE / "job/pipeline.yaml", job / "dvc.yaml")
+    job.write("params.yaml", JOB_PARAMS)
+    splits = {"rows/train": range(17, 30), "rows/test": range(20), "../validation": range(5, 15)}
+    for name, numbers in splits.items():
+        job.write(f"{name}.csv", "".join(f"{number}\n" for number in numbers))
+    write_base(job / "base")
+    job.write(".gitignore", "/artifacts/probe/\n/rows/\n*.safetensors\n")
+    job.git("init", "-q", "-b", "main")
+    job.dvc("init", "-q")
+    job.dvc("repro")
+    job.commit("Train")
+    return job

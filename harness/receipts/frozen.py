@@ -1,0 +1,167 @@
+"""Runs that outlive their runtime: a frozen training, and the stretches of a resumed one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import evolve
+
+from harness.errors import HarnessError
+from harness.identity.canonical import same_value
+from harness.receipts.finding import Finding
+from harness.receipts.named import BASE, PLAN, SPLITS, named_roles
+from harness.receipts.params import flatten
+from harness.receipts.project import Declaration, Project, is_within
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import find_cited, find_kept, read_if_intact
+
+Stretch = dict[str, Any]
+
+TINY_MODEL = "artifacts/build"
+_TRAIN_ROWS = "artifacts/data/train.jsonl"
+_HELD_OUT = ("artifacts/data/test.jsonl", "artifacts/data/validation.jsonl")
+_SAME_BITS = ("train.ranks", "train.checkpoint_every")
+_THROUGH_THE_ROWS = {
+    *SPLITS,
+    *(f"data.{key}" for key in ("encoding", "text", "labels", "prompt", "completion")),
+}
+
+
+def is_finished(project: Project, receipt: Receipt) -> bool:
+    """Frozen, and a maker of weights. A frozen gate or score has to hold like any other."""
+    declared = project.stages.get(receipt.stage)
+    return (
+        bool(declared and declared.frozen and receipt.from_dvc)
+        and "gates" not in receipt.results
+        and any("weights" in digests for digests in receipt.outputs.values())
+    )
+
+
+def is_of_the_machine(name: str) -> bool:
+    """Is it a param that says where and with what a run is done, and not what is done?"""
+    return name.startswith(("runtime.", "kernels.")) or name in _SAME_BITS
+
+
+def judge_frozen(receipt: Receipt, declared: Declaration, finding: Finding) -> Finding:
+    """What made the weights has to be as it was; the code and the machine may move on."""
+    if _may_move_on(receipt, declared, finding):
+        return evolve(finding, kind="frozen", details=finding.details | {"of": finding.kind})
+    if finding.kind in ("param", "artifact", "absent"):
+        own = is_within(finding.name, declared.outs)
+        return evolve(finding, details=finding.details | {"frozen": True, "output": own})
+    return finding
+
+
+def remedy(finding: Finding) -> str:
+    again = f"`dvc unfreeze {finding.stage}` to run it again"
+    if finding.kind == "unkept":
+        return (
+            "run `harness keep`, which brings it back from git's history; "
+            f"if it was never committed, {again}"
+        )
+    if finding.kind == "kept-failed":
+        return again
+    if finding.details.get("output"):
+        return f"{finding.stage} is frozen: `dvc checkout` or `dvc pull` brings it back, or {again}"
+    return f"{finding.stage} is frozen, and its weights came of that: put it back, or {again}"
+
+
+def _may_move_on(receipt: Receipt, declared: Declaration, finding: Finding) -> bool:
+    name = finding.name
+    if finding.kind == "param":
+        return _param_may_move(receipt, finding)
+    if finding.kind == "source" or finding.details.get("source"):
+        return True
+    if is_within(name, declared.outs):
+        return False
+    # Beside a pretrained base, the tiny model is only the twin that the gates run on.
+    twin = BASE in receipt.inputs.artifacts and is_within(name, [TINY_MODEL])
+    held_out = name in _HELD_OUT and _TRAIN_ROWS in receipt.inputs.artifacts
+    return twin or held_out or name == PLAN
+
+
+def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
+    name, inputs = finding.name, receipt.inputs
+    config = flatten(inputs.config)
+    # These act only through an input, which is checked by its content.
+    indirect = set(named_roles(receipt))
+    if _TRAIN_ROWS in inputs.artifacts:
+        indirect |= _THROUGH_THE_ROWS
+    if BASE in inputs.artifacts:
+        indirect |= {"model.revision", "model.preset", "model.seed"}
+    default_written_out = (
+        name in config
+        and name not in flatten(inputs.params)
+        and same_value(config[name], finding.found)
+    )
+    return is_of_the_machine(name) or name in indirect or default_written_out
+
+
+def ancestors_cited(project: Project, receipt: Receipt) -> dict[tuple[str, str], Receipt | None]:
+    """By stage and id, each receipt that it rests on: None where that is not to be had."""
+    found: dict[tuple[str, str], Receipt | None] = {}
+    waiting = list(receipt.inputs.upstream.items())
+    while waiting:
+        if (key := waiting.pop(0)) not in found:
+            found[key] = ancestor = find_cited(project, *key)
+            waiting += ancestor.inputs.upstream.items() if ancestor else ()
+    return found
+
+
+def check_kept_chain(project: Project, receipt: Receipt) -> Iterator[Finding]:
+    for (stage, cited), ancestor in ancestors_cited(project, receipt).items():
+        if ancestor is None or ancestor.verdict != "pass":
+            kind = "kept-failed" if ancestor else "unkept"
+            yield Finding(kind, receipt.stage, stage, cited, details={"frozen": True})
+
+
+def require_kept(project: Project, stage: str) -> None:
+    """Before a receipt is replaced: no frozen stage may lose what it rests on."""
+    for declared in project.stages.values():
+        receipt = read_if_intact(project.receipt_path(declared.name)) if declared.frozen else None
+        if receipt is None or not is_finished(project, receipt):
+            continue
+        for (name, cited), ancestor in ancestors_cited(project, receipt).items():
+            if name == stage and ancestor and not find_kept(project, cited):
+                raise HarnessError(
+                    f"refused: {declared.name} is frozen, and rests on the receipt of {stage} "
+                    "that this run would replace; run `harness keep`, then `dvc repro` again"
+                )
+
+
+def stretches_of(receipt: Receipt) -> list[Stretch]:
+    listed = receipt.results.get("stretches")
+    return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+
+
+def gates_of(stretch: Stretch) -> dict[str, str]:
+    gates = stretch.get("gates")
+    return {stage: str(cited) for stage, cited in gates.items()} if isinstance(gates, dict) else {}
+
+
+def is_repeatable(receipt: Receipt) -> bool:
+    return receipt.results.get("repeatable") is not False
+
+
+def check_stretches(project: Project, receipt: Receipt) -> Iterator[Finding]:
+    for stretch in stretches_of(receipt):
+        if not gates_of(stretch):
+            yield Finding("stretch", receipt.stage, "gates", None, f"{_steps(stretch)} no gate")
+        for stage, cited in gates_of(stretch).items():
+            if problem := gate_problem(find_cited(project, stage, cited), stage, cited, stretch):
+                yield Finding("stretch", receipt.stage, stage, cited, problem)
+
+
+def gate_problem(gate: Receipt | None, stage: str, cited: str, stretch: Stretch) -> str | None:
+    which = f"{_steps(stretch)} {stage} {cited[:8]}, which"
+    if gate is None:
+        return f"{which} is not intact in receipts/kept"
+    if gate.verdict != "pass":
+        return f"{which} failed"
+    ran_on, gated_on = flatten(stretch.get("runtime")), flatten(gate.inputs.runtime)
+    if any(not same_value(ran_on[key], gated_on[key]) for key in ran_on.keys() & gated_on.keys()):
+        return f"{which} passed on another runtime"
+    return None
+
+
+def _steps(stretch: Stretch) -> str:
+    return f"its steps {stretch.get('first')} to {stretch.get('last')} ran under"
