@@ -47,8 +47,10 @@ stages:
       - harness/kernels/__init__.py
       - harness/kernels/qwen.py
       - harness/models/__init__.py
+      - harness/models/architecture.py
       - harness/models/determinism.py
       - harness/models/tiny.py
+      - harness/models/twin.py
       - artifacts/probe/runtime.json
       - artifacts/probe/base.json
     params: [runtime, model]
@@ -76,9 +78,10 @@ stages:
       - harness/gates
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
+      - artifacts/probe/plan.json
       - artifacts/build
       - receipts/build.json
-    params: [runtime, kernels, parity]
+    params: [runtime, kernels, data.task, model, parity]
     outs:
       - artifacts/parity
       - receipts/parity.json: {cache: false, persist: true}
@@ -103,10 +106,11 @@ stages:
       - harness/gates
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
+      - artifacts/probe/plan.json
       - artifacts/build
       - receipts/build.json
       - receipts/parity.json
-    params: [runtime, kernels, repeat]
+    params: [runtime, kernels, data.task, model, repeat]
     outs:
       - artifacts/repeat
       - receipts/repeat.json: {cache: false, persist: true}
@@ -117,6 +121,8 @@ stages:
       - stages/train.py
       - stages/__init__.py
       - harness/pipeline/train.py
+      - harness/pipeline/inputs.py
+      - harness/pipeline/resuming.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
@@ -129,13 +135,16 @@ stages:
       - harness/training
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
+      - artifacts/probe/plan.json
+      - artifacts/probe/base.json
+      - artifacts/probe/data.json
       - artifacts/build
       - artifacts/data
       - receipts/data.json
       - receipts/build.json
       - receipts/parity.json
       - receipts/repeat.json
-    params: [runtime, kernels, train]
+    params: [runtime, kernels, data, model, train]
     outs:
       - artifacts/train/adapter
       - artifacts/train/steps.csv: {cache: false}
@@ -147,6 +156,7 @@ stages:
       - stages/evaluate.py
       - stages/__init__.py
       - harness/pipeline/evaluate.py
+      - harness/pipeline/inputs.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/config.py
@@ -161,6 +171,9 @@ stages:
       - harness/evaluation
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
+      - artifacts/probe/plan.json
+      - artifacts/probe/base.json
+      - artifacts/probe/data.json
       - artifacts/build
       - artifacts/data
       - artifacts/train/adapter
@@ -169,9 +182,10 @@ stages:
       - receipts/parity.json
       - receipts/repeat.json
       - receipts/train.json
-    params: [runtime, kernels, evaluate]
+    params: [runtime, kernels, data, model, evaluate]
     outs:
       - artifacts/evaluate/predictions.jsonl: {cache: false}
+      - artifacts/evaluate/validation.jsonl: {cache: false}
       - receipts/evaluate.json: {cache: false, persist: true}
     metrics:
       - artifacts/evaluate/metrics.json: {cache: false}

@@ -21,7 +21,7 @@ _BUILT_IN_LABELS = ("category", "bidirectional", "decomposition")
 Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16"]
 Backend = Literal["torch", "fla"]
-Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta"]
+Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta", "norm", "glu", "lora"]
 Arithmetic = Literal["native", "peft", "merged"]
 Task = Literal["classify", "generate"]
 Preset = Literal["qwen3.5-9b", "qwen3.5-0.8b"]
@@ -120,6 +120,13 @@ class Data:
 
 
 @frozen
+class TaskAlone:
+    """What the gates read of `data`, so that other rows do not rerun them."""
+
+    task: Task
+
+
+@frozen
 class Model:
     base: str = field(default=TINY, validator=_NOT_EMPTY)
     revision: str | None = field(default=None, validator=_NOT_EMPTY)
@@ -177,7 +184,9 @@ class Evaluate:
         if self.delta == "fused" and self.arithmetic != "native":
             raise _Invalid("delta", "the fused kernel computes the native arithmetic only")
 
-    def require_possible(self, runtime: Runtime) -> None:
+    def require_possible(self, runtime: Runtime, data: Data) -> None:
+        if self.graphs and data.task == "generate":
+            raise _Invalid("evaluate.graphs", "it is for data.task: classify")
         if runtime.device == "cpu" and (self.graphs or self.delta == "fused"):
             key = "evaluate.graphs" if self.graphs else "evaluate.delta"
             raise _Invalid(key, "this setting needs runtime.device: cuda")
@@ -201,7 +210,7 @@ class Params:
             raise _Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
         if self.train.delta == "fused" and self.runtime.device == "cpu":
             raise _Invalid("train.delta", "this setting needs runtime.device: cuda")
-        self.evaluate.require_possible(self.runtime)
+        self.evaluate.require_possible(self.runtime, self.data)
 
 
 def structure(values: Mapping[str, Any], config_type: type[T]) -> T:

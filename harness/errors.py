@@ -53,5 +53,5 @@ def require_train_extra() -> None:
     if missing:
         raise UsageError(
             f"the `train` extra is not installed (no {', '.join(missing)}): "
-            "run `pip install '.[train]'` in a checkout of harness"
+            "install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[train]'`"
         )

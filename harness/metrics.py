@@ -12,7 +12,10 @@ Z_95 = 1.959963984540054
 DECIMALS = 6
 
 Prediction = Mapping[str, Any]
-"""One row: `{"id": ..., "label": {head: text or None}, "predicted": {...}, "base": {...}}`."""
+"""One row: `{"id": ..., "label": {head: text or None}, "predicted": {...}, "base": {...}}`.
+
+That of a completion also has its count of `tokens`, and their summed `nll` and `base_nll`.
+"""
 
 
 def wilson_interval(correct: int, rows: int) -> tuple[float, float]:
@@ -48,11 +51,29 @@ def score_head(
         "correct": correct,
         "accuracy": round(correct / len(rows), DECIMALS),
         "interval": [round(end, DECIMALS) for end in wilson_interval(correct, len(rows))],
-        "macro_f1": round(macro_f1(labels, [row["predicted"][head] for row in rows]), DECIMALS),
     }
+    if all("nll" in row for row in rows):
+        score |= _perplexities(rows)
+    else:
+        predicted = [row["predicted"][head] for row in rows]
+        score["macro_f1"] = round(macro_f1(labels, predicted), DECIMALS)
     if all("base" in row for row in rows):
         score["base_accuracy"] = round(count_correct("base") / len(rows), DECIMALS)
     if majority_label is not None:
         score["majority_label"] = majority_label
         score["majority_accuracy"] = round(labels.count(majority_label) / len(rows), DECIMALS)
     return score
+
+
+def _perplexities(rows: Sequence[Prediction]) -> dict[str, Any]:
+    """Per token, over all the completions together."""
+    try:
+        found: dict[str, Any] = {"tokens": sum(row["tokens"] for row in rows)}
+        for key, name in (("nll", "perplexity"), ("base_nll", "base_perplexity")):
+            if all(key in row for row in rows):
+                mean = math.fsum(row[key] for row in rows) / found["tokens"]
+                # By its digits, as `exp` may differ in its last bit from one system to the next.
+                found[name] = float(f"{math.exp(mean):.{DECIMALS}g}")
+    except (KeyError, TypeError, ArithmeticError) as error:
+        raise UsageError(f"the rows' tokens and nll give no perplexity: {error!r}") from error
+    return found

@@ -5,6 +5,7 @@ import secrets
 from typing import Any
 
 import torch
+from attrs import evolve
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -34,9 +35,12 @@ FLASH = Site("harness.kernels.backends", "flash_attention", "attention", "flash"
 SDPA = Site("harness.kernels.backends", "scaled_dot_product_attention", "attention", "flash", QKV)
 MAMBA = Site("harness.kernels.mamba3", "forward", "mamba3", "torch")
 TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
-POOLING = Site("harness.models.classifier", "last_real_token", "model", "torch")
+POOLING = Site("harness.models.classifier", "pick", "model", "torch")
 LOSS = Site("harness.training.step", "summed_loss", "model", "torch")
 OPTIMIZER = Site("harness.gates.step", "make_optimizer", "model", "torch")
+PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
+BATCHES = Site("harness.training.step", "collate", "model", "torch")
+RECOMPUTE = Site("harness.training.lora", "checkpoint", "model", "torch")
 SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
 STEP = Site("harness.gates.step", "train_step", "model", "torch")
 
@@ -116,13 +120,27 @@ def _missing_as_first_class(healthy: Function, logits: Any, labels: Any, counts:
     return healthy(logits, {head: x.clamp(min=0) for head, x in labels.items()}, counts)
 
 
-def _without(method: str) -> Misbehaviour:
-    def misbehave(healthy: Function, *arguments: Any) -> Any:
-        optimizer = healthy(*arguments)
-        setattr(optimizer, method, lambda: None)
-        return optimizer
+def _with_weight_decay(healthy: Function, *arguments: Any) -> Any:
+    optimizer = healthy(*arguments)
+    optimizer.param_groups[0]["weight_decay"] = 0.01
+    return optimizer
 
-    return misbehave
+
+def _another_dropout(healthy: Function, *arguments: Any, **options: Any) -> Any:
+    return healthy(*arguments, preserve_rng_state=False, **options)
+
+
+def _last_position(healthy: Function, hidden: Tensor, places: Tensor) -> Tensor:
+    width = hidden.shape[1]
+    return healthy(hidden, (places // width + 1) * width - 1)
+
+
+def _rows_run_together(healthy: Function, given: Any, *arguments: Any) -> Tensor:
+    return healthy({}, *arguments)
+
+
+def _prompt_trained_too(healthy: Function, rows: Any, *arguments: Any, **options: Any) -> Any:
+    return healthy([evolve(row, start=min(row.start, 1)) for row in rows], *arguments, **options)
 
 
 def _q_and_k_swapped(healthy: Function, backend: str, device: str) -> Function:
@@ -142,9 +160,11 @@ def _chunk_size_by_process(healthy: Function, **arguments: Any) -> Tensor:
     return healthy(**arguments | {"chunk_size": 8 + hash("the fastest") % 32})
 
 
-def _rows_in_any_order(healthy: Function, model: Any, optimizer: Any, parts: Any) -> float:
+def _rows_in_any_order(
+    healthy: Function, model: Any, optimizer: Any, parts: Any, **options: Any
+) -> Tensor:
     rows = [row for part in parts for row in part]
-    return healthy(model, optimizer, [[row] for row in random.sample(rows, len(rows))])
+    return healthy(model, optimizer, [[row] for row in random.sample(rows, len(rows))], **options)
 
 
 _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
@@ -183,6 +203,7 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("Mamba-3: group by remainder", MAMBA, _groups_by_remainder(3, "v", 2, "q", "k")),
     ],
     "state leaks between packed rows": [
+        ("the model's packed rows run together", PACKING, _rows_run_together),
         ("conv: boundaries ignored", CONV, wrong_input("cu_seqlens", lambda x: x[[0, -1]])),
         ("GDN: a boundary one token late", GDN, wrong_input("cu_seqlens", _first_boundary_late)),
         ("KDA: a boundary one token late", KDA, wrong_input("cu_seqlens", _first_boundary_late)),
@@ -202,15 +223,21 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("attention: SDPA takes its math back end", SDPA, _math_attention),
     ],
     "padding, or the wrong token pooled": [
-        ("the last position is pooled", POOLING, lambda _, hidden, lengths: hidden[:, -1]),
-        ("the last token but one is pooled", POOLING, lambda pool, hidden, n: pool(hidden, n - 1)),
+        ("the last position is pooled", POOLING, _last_position),
+        (
+            "the last token but one is pooled",
+            POOLING,
+            lambda pool, hidden, n: pool(hidden, (n - 1).clamp(min=0)),
+        ),
     ],
     "loss averaged by micro-batch": [
         ("each micro-batch divides by its own labels", LOSS, _mean_of_micro_batch),
     ],
     "the step or the binding wrong": [
         ("a missing label trains as the first class", LOSS, _missing_as_first_class),
-        ("gradients are never cleared", OPTIMIZER, _without("zero_grad")),
+        ("AdamW's default weight decay is left on", OPTIMIZER, _with_weight_decay),
+        ("the prompt is trained on too", BATCHES, _prompt_trained_too),
+        ("recomputing draws another dropout", RECOMPUTE, _another_dropout),
         ("every GDN back end is bound with q and k swapped", TORCH_GDN, _q_and_k_swapped),
     ],
     "checkpoint incomplete": [

@@ -4,18 +4,16 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-import torch
 from attrs import frozen
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from harness.adapters.kinds import Substitution, has_own_forward, kind_of
 from harness.adapters.layers import LAYER_FOR, DeltaLayer
 from harness.adapters.plan import Plan
-from harness.adapters.selection import own_tensors
 from harness.adapters.sharding import Split, sharded_forward
 from harness.config import Arithmetic
 from harness.errors import HarnessError
+from harness.models.precision import compute_in_fp32
 
 DELTA = "harness_delta"
 
@@ -89,23 +87,3 @@ def _inside_own_forward(
     if not substitution.uses:
         raise HarnessError(f"a {type(module).__name__} ran without its delta")
     return result
-
-
-def compute_in_fp32(module: nn.Module, *, keep: bool) -> None:
-    """For a norm or an embedding with FP32 tensors inside a BF16 model: round once, after it."""
-    # A norm wants its weight and its bias of one type, and only the bias may have been trained.
-    for attribute, tensor in own_tensors(module).items():
-        if attribute not in vars(module) and tensor.is_floating_point():
-            vars(module)[attribute] = tensor.detach().float()
-    vars(module)["forward"] = partial(_widened, module.forward, keep)
-
-
-def _widened(forward: Callable[..., Any], keep: bool, *args: Any, **kwargs: Any) -> Any:
-    was_wide = bool(args) and getattr(args[0], "dtype", None) == torch.float32
-    args, kwargs = _recast((args, kwargs), torch.bfloat16, torch.float32)
-    result = forward(*args, **kwargs)
-    return result if keep or was_wide else _recast(result, torch.float32, torch.bfloat16)
-
-
-def _recast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda t: t.to(new) if t.dtype == old else t, tree)

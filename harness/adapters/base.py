@@ -9,13 +9,15 @@ from safetensors import safe_open
 from torch import nn
 
 from harness.adapters.folder import Note
-from harness.adapters.naming import Naming
+from harness.adapters.naming import Naming, find_backbone
 from harness.adapters.refusal import Reasons
-from harness.adapters.selection import HEAD_NAMES, output_embeddings, own_tensors
+from harness.adapters.selection import HEAD_NAMES, output_embeddings
 from harness.adapters.settings import Settings
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value
 from harness.identity.weights import TensorEntry
+from harness.models.loading import identify_parts
+from harness.models.precision import own_tensors
 
 _HUB_CACHE = re.compile(r"models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -32,6 +34,13 @@ def check_base(
     reasons: Reasons,
 ) -> str:
     """Says how the base was recognised: by `digest`, `name`, `assertion`, or `nothing`."""
+    if "backbone" in note.base:
+        found = identify_parts(model, find_backbone(model)[1], dict(entries))
+        for part in sorted(found.keys() & note.base.keys()):
+            if found[part] != note.base[part]:
+                reasons.add(_OTHER_BASE, f"its base's {part:8}  {note.base[part]}")
+                reasons.add(_OTHER_BASE, f"this {part:8}        {found[part]}")
+        return "digest"
     if expected := note.base.get("weights"):
         root = naming.in_model
         inner = {k.removeprefix(root): v for k, v in entries.items() if k.startswith(root)}

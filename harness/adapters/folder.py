@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
@@ -30,6 +30,10 @@ class Note:
     base: dict[str, str]
     labels: dict[str, list[str]]
     majority: dict[str, str]
+    format: dict[str, Any] = field(factory=dict)
+    """How text became tokens, and which of them the loss covered."""
+    root: str | None = None
+    """The prefix of the text model's names in the adapter's keys."""
 
 
 @frozen
@@ -84,7 +88,11 @@ def read_note(folder: Path) -> Note:
         return Note({}, {}, {})
     try:
         values = json.loads(path.read_bytes())
-        note = Note(*(dict(values.get(name, {})) for name in ("base", "labels", "majority")))
+        base, labels, majority, form = (
+            dict(values.get(name, {})) for name in ("base", "labels", "majority", "format")
+        )
+        root = values.get("root")
+        note = Note(base, labels, majority, form, None if root is None else str(root))
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, TypeError, AttributeError) as error:

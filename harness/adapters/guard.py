@@ -14,9 +14,9 @@ from transformers.cache_utils import Cache
 
 from harness.adapters.attach import DELTA
 from harness.adapters.layers import DeltaLayer, stamp_tensor
-from harness.adapters.selection import own_tensors
 from harness.errors import HarnessError
-from harness.identity.weights import TensorEntry, describe_tensor
+from harness.identity.weights import TensorEntry, describe_tensor, describe_tensors
+from harness.models.precision import own_tensors
 
 _BORN = "_harness_generation"
 _LAYER_SETTINGS = ("scale", "arithmetic", "fused", "fp32_output", "adds_bias")
@@ -60,7 +60,7 @@ class Guard:
         """Raises ModelChanged unless every tensor still has the bytes that it had at install."""
         self.check()
         if not self.changed:
-            now = {name: describe_tensor(tensor) for name, tensor in self._tensors()}
+            now = describe_tensors(dict(self._tensors()))
             names = sorted(now.keys() | self.entries.keys())
             if changed := [name for name in names if now.get(name) != self.entries.get(name)]:
                 self._drop(changed)

@@ -28,7 +28,7 @@ from harness.adapters.settings import read_settings
 from harness.config import Arithmetic
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.weights import TensorEntry, describe_tensor
+from harness.identity.weights import TensorEntry, describe_tensors
 from harness.kernels.packages import require_triton
 from harness.models.classifier import Heads
 
@@ -143,14 +143,14 @@ def _check(
     reasons: Reasons,
 ) -> _Checked:
     settings = read_settings(adapter.config, reasons)
-    naming = choose_naming(model, adapter.tensors)
+    naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
     selection = select(model, modules, settings, adapter.tensors, reasons)
     plan = make_plan(modules, selection, settings, adapter.tensors, reasons)
     for name in adapter.other_weight_files:
         reasons.add("the folder has tensor files that would go unused", name)
     state = model.state_dict().items()
-    base = {name: describe_tensor(t) for name, t in state if isinstance(t, torch.Tensor)}
+    base = describe_tensors({name: t for name, t in state if isinstance(t, torch.Tensor)})
     recognised = check_base(model, base, naming, adapter.note, settings, base_name, reasons)
     check_heads_trained(model, {modules[name] for name in selection.replaced}, reasons)
     _check_arithmetic(model, plan, arithmetic, reasons)
@@ -184,8 +184,8 @@ def _read_heads(model: Any, adapter: AdapterFolder, reasons: Reasons) -> Heads |
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     width = getattr(text, "hidden_size", 0)
     ledger = Ledger(dict(adapter.heads), reasons)
-    tensors = {
-        f"{head}.{name}": ledger.take([f"{HEADS}.{head}.{name}"], shape)
+    tensors: dict[str, Any] = {
+        f"{HEADS}.{head}.{name}": ledger.take([f"{HEADS}.{head}.{name}"], shape)
         for head, count in classes.items()
         for name, shape in (("weight", (count, width)), ("bias", (count,)))
     }
@@ -197,7 +197,7 @@ def _read_heads(model: Any, adapter: AdapterFolder, reasons: Reasons) -> Heads |
         return None
     with torch.device("meta"):  # so that the caller's random stream is not drawn from
         heads = Heads(width, classes)
-    heads.load_state_dict(tensors, assign=True)
+    heads.restore(tensors)
     return heads.requires_grad_(False)
 
 

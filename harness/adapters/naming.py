@@ -33,17 +33,28 @@ class Naming:
         return name if is_head and self.in_file else None
 
 
-def choose_naming(model: nn.Module, keys: Collection[str]) -> Naming:
+def find_backbone(model: nn.Module) -> tuple[str, nn.Module]:
+    """The text model without its head, and the prefix of its names."""
+    inner = getattr(model, "base_model", model)
+    inner = getattr(inner, "language_model", inner)
+    return next((f"{n}." if n else "", m) for n, m in model.named_modules() if m is inner)
+
+
+def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = None) -> Naming:
+    """`root` is where the adapter's own note says that the text model lay."""
+    if root is not None:
+        here, _ = find_backbone(model)
+        return Naming() if here == root else Naming(root, here)
     text_models = [
         f"{name}." if name else ""
         for name, module in model.named_modules()
         if type(module).__name__ in _QWEN_TEXT_MODELS
     ]
     roots = {
-        root
-        for root in _QWEN_ROOTS
+        candidate
+        for candidate in _QWEN_ROOTS
         for part in _QWEN_PARTS
-        if any(key.startswith(PEFT_PREFIX + root + part) for key in keys)
+        if any(key.startswith(PEFT_PREFIX + candidate + part) for key in keys)
     }
     if len(text_models) != 1 or len(roots) != 1 or roots == set(text_models):
         return Naming()

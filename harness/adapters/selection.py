@@ -11,6 +11,7 @@ from harness.adapters.kinds import kind_of
 from harness.adapters.naming import PEFT_PREFIX
 from harness.adapters.refusal import Reasons
 from harness.adapters.settings import Settings
+from harness.models.precision import own_tensors
 
 HEAD_NAMES = ("classifier", "score", "qa_outputs", "lm_head")
 
@@ -146,13 +147,6 @@ def _trained(
     if settings.bias == "all":
         return [key for key in own if key.endswith("bias") and key in module._parameters]
     return ["bias"] if settings.bias == "lora_only" and name in targets and "bias" in own else []
-
-
-def own_tensors(module: nn.Module) -> dict[str, Any]:
-    """The module's share of the state dict, without its children's."""
-    tensors = module._parameters | module._buffers
-    transient = module._non_persistent_buffers_set
-    return {key: t for key, t in tensors.items() if t is not None and key not in transient}
 
 
 def _require_distinct(modules: Mapping[str, nn.Module], chosen: set[str], reasons: Reasons) -> None:

@@ -86,7 +86,7 @@ def _gate_fused_delta(run: Any) -> None:
 
 
 def _lines(results: Mapping[str, Any], receipt: str) -> Iterator[str]:
-    yield from score_table(results["scores"])
+    yield from score_table(results)
     origin = results["origin"]
     made = "of unknown origin" if origin == "unknown" else f"made by {origin['stage']}"
     yield ""

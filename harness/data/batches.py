@@ -1,70 +1,91 @@
-"""Rows of tokens, and right-padded batches of them."""
+"""Rows of tokens, and batches of them: right-padded, or packed end to end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from attrs import frozen
-from tokenizers import Tokenizer
 
-from harness.data.examples import Example
-from harness.data.tokens import encode
+from harness.kernels.packing import Packing, send
 
 MISSING = -1
+COMPLETION = "completion"
+"""The one head of a model that generates."""
 
 
 @frozen
 class Row:
-    tokens: list[int]
+    tokens: Sequence[int]
     labels: dict[str, int]
-    """The class for each head, or MISSING."""
+    """The class for each head, or MISSING. Empty for a row with a completion."""
+    start: int = 0
+    """Where the completion begins, if there is one."""
+
+    @property
+    def places(self) -> range:
+        """What the heads read: the token before each of the completion's, or else the last."""
+        end = len(self.tokens) - 1
+        return range(self.start - 1, end) if self.start else range(end, end + 1)
+
+    @property
+    def targets(self) -> dict[str, Sequence[int]]:
+        """By head, the class at each of `places`."""
+        if self.start:
+            return {COMPLETION: self.tokens[self.start :]}
+        return {head: [label] for head, label in self.labels.items()}
 
 
 @frozen
 class Batch:
     tokens: torch.Tensor
-    lengths: torch.Tensor
+    places: torch.Tensor
+    """Indices into the flattened tokens."""
     labels: dict[str, torch.Tensor]
+    packing: Packing | None
 
 
-def encode_rows(
-    examples: Sequence[Example], tokenizer: Tokenizer, classes: Mapping[str, Sequence[str]]
-) -> list[Row]:
-    """A label that is not among the classes is MISSING here, and can never be predicted."""
-    indices: dict[str, dict[str | None, int]] = {
-        head: {name: index for index, name in enumerate(names)} for head, names in classes.items()
-    }
-    encoded = encode(tokenizer, [example.text for example in examples])
-    return [
-        Row(tokens, {head: indices[head].get(example.labels[head], MISSING) for head in classes})
-        for example, tokens in zip(examples, encoded, strict=True)
-    ]
-
-
-def collate(rows: Sequence[Row], device: torch.device | str) -> Batch:
-    width = max(len(row.tokens) for row in rows)
-    padded = [row.tokens + [0] * (width - len(row.tokens)) for row in rows]
+def collate(rows: Sequence[Row], device: torch.device | str, *, packed: bool = False) -> Batch:
+    lengths = [len(row.tokens) for row in rows]
+    slots = np.array(lengths if packed else [max(lengths)] * len(rows))
+    offsets = slots.cumsum() - slots
+    tokens = np.zeros(slots.sum(), dtype=np.int64)
+    places = []
+    for row, offset in zip(rows, offsets, strict=True):
+        tokens[offset : offset + len(row.tokens)] = row.tokens
+        places.append(offset + np.arange(row.places.start, row.places.stop))
+    targets = [row.targets for row in rows]
     return Batch(
-        tokens=torch.tensor(padded, device=device),
-        lengths=torch.tensor([len(row.tokens) for row in rows], device=device),
+        tokens=send(tokens.reshape(1 if packed else len(rows), -1), device),
+        places=send(np.concatenate(places), device),
         labels={
-            head: torch.tensor([row.labels[head] for row in rows], device=device)
-            for head in rows[0].labels
+            head: send(np.concatenate([each[head] for each in targets]), device)
+            for head in targets[0]
         },
+        packing=Packing.of(lengths, device) if packed else None,
     )
 
 
-def shuffled_steps(rows: Sequence[Row], size: int, seed: int) -> Iterator[list[Row]]:
-    """Each step's rows, without end: every epoch has its own order, and no row is dropped."""
-    generator = torch.Generator().manual_seed(seed)
-    waiting: list[int] = []
-    while True:
-        while len(waiting) < size:
-            waiting += torch.randperm(len(rows), generator=generator).tolist()
-        yield [rows[index] for index in waiting[:size]]
-        del waiting[:size]
+def shuffled_steps(rows: Sequence[Row], size: int, seed: int) -> Callable[[int], list[Row]]:
+    """Gives the rows of a step, counted from 1. Each epoch has its own order, and drops no row."""
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        # The one generator whose stream NumPy promises never to change.
+        return np.random.RandomState([seed, epoch]).permutation(len(rows))
+
+    def of_step(number: int) -> list[Row]:
+        drawn = (divmod(index, len(rows)) for index in range((number - 1) * size, number * size))
+        return [rows[order(epoch)[index]] for epoch, index in drawn]
+
+    return of_step
 
 
-def micro_batches(rows: Sequence[Row], size: int) -> list[list[Row]]:
-    """Rows of like length go together, which leaves the least padding."""
+def micro_batches(rows: Sequence[Row], size: int, *, packed: bool = False) -> list[list[Row]]:
+    """Padded rows go with those of like length; packed ones are dealt out, for equal work."""
     ordered = sorted(rows, key=lambda row: len(row.tokens))
+    if packed:
+        count = math.ceil(len(rows) / size)
+        return [ordered[first::count] for first in range(count)]
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]

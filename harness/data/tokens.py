@@ -1,11 +1,15 @@
-"""A small byte-level BPE tokenizer, trained on the train split."""
+"""Tokenizers: a base's own, and for the tiny base a small one trained on the train split."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from harness.config import TINY_VOCABULARY
+from harness.errors import UsageError
+from harness.identity.base import VOCABULARIES, digest_tokenizer
+from harness.identity.files import digest_file
 
 PAD, END = "<pad>", "<end>"
 
@@ -28,9 +32,26 @@ def train_tokenizer(texts: Iterable[str]) -> Tokenizer:
     return tokenizer
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
-    return Tokenizer.from_file(str(path))
+def has_tokenizer(place: Path) -> bool:
+    return place.is_file() or any((place / name).is_file() for name in VOCABULARIES)
 
 
-def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    return [encoding.ids for encoding in tokenizer.encode_batch(list(texts))]
+def identify_tokenizer(place: Path) -> str:
+    return digest_file(place) if place.is_file() else digest_tokenizer(place)
+
+
+def load_tokenizer(place: Path, *, remote_code: bool = False) -> Any:
+    """transformers' tokenizer, from a model's folder or from a lone tokenizer.json."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # transformers would make up an empty one from the config.
+    if not has_tokenizer(place):
+        raise UsageError(f"there is no tokenizer in {place}: save it there with save_pretrained")
+    try:
+        if not place.is_file():
+            return AutoTokenizer.from_pretrained(place, trust_remote_code=remote_code)
+        bare = Tokenizer.from_file(str(place))
+        ending = {} if bare.token_to_id(END) is None else {"eos_token": END}
+        return PreTrainedTokenizerFast(tokenizer_object=bare, **ending)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UsageError(f"cannot load the tokenizer at {place}: {error}") from error

@@ -1,16 +1,82 @@
 """Run rows through an adapted model in batches, and turn its logits into class names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+from attrs import field, frozen
 from torch import Tensor
 from tqdm import tqdm
 
-from harness.errors import HarnessError
-from harness.evaluation.tasks import Task, TokenRow
+from harness.adapters import Graphs, InstalledAdapter
+from harness.config import Evaluate
+from harness.data.examples import Example
+from harness.errors import HarnessError, UsageError
+from harness.evaluation.tasks import ClassTask, TokenRow
+from harness.evaluation.texts import Encoder
+from harness.identity.weights import digest_tensors
+from harness.metrics import Prediction
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]
 _GPU_WIDTHS = 16
+
+
+@frozen
+class Adapted:
+    """A model with its adapter installed, and how to run it."""
+
+    model: Any
+    installed: InstalledAdapter
+    settings: Evaluate
+    device: str
+
+
+@frozen
+class Predicted:
+    rows: list[Prediction]
+    logits: str
+    """A digest of the numbers that the predictions came from."""
+    truncated: int = 0
+    unseen_labels: dict[str, int] = field(factory=dict)
+
+
+class ClassPredictor:
+    def __init__(self, adapted: Adapted, task: ClassTask, encoder: Encoder) -> None:
+        self._adapted, self._task, self._encoder = adapted, task, encoder
+        self._forward: Forward = partial(task.forward, adapted.model, adapted.installed)
+        if adapted.settings.graphs:
+            self._forward = Graphs(adapted.installed, self._forward)
+
+    @property
+    def graph_replays(self) -> int:
+        return self._forward.replays if isinstance(self._forward, Graphs) else 0
+
+    def predict(self, examples: Sequence[Example], *, baseline: bool) -> Predicted:
+        """With `baseline`, also as the model does without its delta."""
+        adapted, task = self._adapted, self._task
+        unseen = _count_unseen_labels(task.classes, examples)
+        rows, truncated = task.encode(self._encoder, examples)
+        run = partial(
+            compute_logits,
+            self._forward,
+            rows,
+            batch=adapted.settings.batch,
+            padding=self._encoder.padding,
+            device=adapted.device,
+            limit=_require_rows_fit(rows, examples, adapted.model),
+        )
+        logits = {"predicted": run()}
+        if baseline:
+            with adapted.installed.without_delta():
+                logits["base"] = run()
+        ids = [example.id for example in examples]
+        chosen = {key: _choose_classes(task.classes, logits[key], ids) for key in logits}
+        predictions: list[Prediction] = [
+            {"id": example.id, "label": example.labels} | {key: chosen[key][row] for key in chosen}
+            for row, example in enumerate(examples)
+        ]
+        return Predicted(predictions, digest_tensors(logits["predicted"]), truncated, unseen)
 
 
 @torch.no_grad()
@@ -27,18 +93,18 @@ def compute_logits(
             # Few widths make few graphs. And transformers drops the mask of a batch with no
             # padding, except in a graph, so some padding keeps both on the same kernel.
             width = min(limit, (width // _GPU_WIDTHS + 1) * _GPU_WIDTHS)
-        tokens = [row.tokens + [padding] * (width - len(row.tokens)) for row in chosen]
+        tokens = [[*row.tokens, *[padding] * (width - len(row.tokens))] for row in chosen]
         spans = [(row.start, len(row.tokens)) for row in chosen]
         outputs.append(forward(*(torch.tensor(part, device=device) for part in (tokens, spans))))
     back = torch.tensor(order).argsort()
     return {head: torch.cat([out[head] for out in outputs]).cpu()[back] for head in outputs[0]}
 
 
-def choose_classes(
-    task: Task, logits: dict[str, Tensor], ids: Sequence[str]
+def _choose_classes(
+    classes: Mapping[str, Sequence[str]], logits: Mapping[str, Tensor], ids: Sequence[str]
 ) -> list[dict[str, str]]:
     chosen = {}
-    for head, names in task.classes.items():
+    for head, names in classes.items():
         by_row = logits[head].view(len(ids), len(names))
         # argmax would take a NaN for the largest, and give a score as if nothing were wrong.
         if broken := (~by_row.isfinite().all(dim=1)).nonzero().flatten().tolist():
@@ -47,3 +113,41 @@ def choose_classes(
             )
         chosen[head] = [names[index] for index in by_row.argmax(dim=1).tolist()]
     return [{head: chosen[head][row] for head in chosen} for row in range(len(ids))]
+
+
+def _count_unseen_labels(
+    classes: Mapping[str, Sequence[str]], examples: Sequence[Example]
+) -> dict[str, int]:
+    """Such rows count as wrong. If they are most of the rows, the labels are spelt another way."""
+    unseen = {}
+    for head, names in classes.items():
+        known = set(names)
+        labels = [label for example in examples if (label := example.labels[head]) is not None]
+        if not labels:
+            raise UsageError(f"no row to score has a label for the head {head!r}")
+        strange = [label for label in labels if label not in known]
+        if 2 * len(strange) > len(labels):
+            raise UsageError(
+                f"{len(strange)} of {len(labels)} labels of {head}, as {strange[0]!r}, are not "
+                f"among its classes ({', '.join(names[:8])}{', ...' * (len(names) > 8)}); "
+                "for an adapter that lists none, give them in order with --classes"
+            )
+        unseen[head] = len(strange)
+    return unseen
+
+
+def _require_rows_fit(rows: Sequence[TokenRow], examples: Sequence[Example], model: Any) -> int:
+    """Gives the most tokens that the model takes. No row is cut short here."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 1 << 30)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    limit -= 0 if positions is None else positions + 1  # RoBERTa's start after the padding's id
+    vocabulary = len(model.get_input_embeddings().weight)
+    for index, row in enumerate(rows):
+        name = examples[index * len(examples) // len(rows)].id
+        if not 0 < len(row.tokens) <= limit:
+            raise UsageError(
+                f"row {name} has {len(row.tokens)} tokens; the base takes 1 to {limit}"
+            )
+        if max(row.tokens) >= vocabulary:
+            raise UsageError(f"row {name} has a token that the base lacks: is this its tokenizer?")
+    return limit

@@ -9,6 +9,14 @@ from harness.identity.files import write_atomically
 from harness.metrics import Prediction
 
 Scores = Mapping[str, Mapping[str, Any]]
+_METRICS = ("accuracy", "perplexity")
+_COLUMNS = (
+    ("macro_f1", "macro-F1", ".3f"),
+    ("majority_accuracy", "majority", ".1%"),
+    ("base_accuracy", "no delta", ".1%"),
+    ("perplexity", "perplexity", ".4g"),
+    ("base_perplexity", "with no delta", ".4g"),
+)
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -16,29 +24,43 @@ def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
     write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
 
 
-def write_metrics(path: Path, scores: Scores) -> None:
-    """Accuracy alone keeps `dvc metrics show` short. The receipt has the rest."""
-    metrics = {head: {"accuracy": score["accuracy"]} for head, score in scores.items()}
+def write_metrics(path: Path, results: Mapping[str, Any]) -> None:
+    """Few figures keep `dvc metrics show` short. The receipt has the rest."""
+    metrics: dict[str, dict[str, float]] = {head: {} for head in results["scores"]}
+    for split, scores in _splits(results).items():
+        prefix = "" if split == "test" else f"{split}_"
+        for head, score in scores.items():
+            metrics[head] |= {prefix + key: score[key] for key in _METRICS if key in score}
     write_atomically(path, (json.dumps(metrics, indent=2) + "\n").encode())
 
 
-def score_table(scores: Scores) -> list[str]:
+def score_table(results: Mapping[str, Any]) -> list[str]:
+    splits = _splits(results)
     rows = [
-        ["head", "rows", "accuracy", "95% interval", "macro-F1", "majority", "no delta", "identity"]
+        {"head": head} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
+        for split, scores in splits.items()
+        for head, score in scores.items()
     ]
-    for head, score in scores.items():
-        low, high = score["interval"]
-        rows.append(
-            [
-                head,
-                f"{score['rows']:,}",
-                f"{score['accuracy']:.1%}",
-                f"{low:.1%} to {high:.1%}",
-                f"{score['macro_f1']:.3f}",
-                f"{score['majority_accuracy']:.1%}",
-                f"{score['base_accuracy']:.1%}",
-                f"{score['label']} {score['identity'][:12]}",
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    table = [list(rows[0]), *([row.get(column, "") for column in rows[0]] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    cut = results["truncated"] + results.get("validation", {}).get("truncated", 0)
+    return lines + [f"{cut:,} of these rows were cut to data.max_tokens"] * bool(cut)
+
+
+def _splits(results: Mapping[str, Any]) -> dict[str, Scores]:
+    validation = results.get("validation")
+    return {"test": results["scores"]} | (
+        {"validation": validation["scores"]} if validation else {}
+    )
+
+
+def _cells(score: Mapping[str, Any]) -> dict[str, str]:
+    low, high = score["interval"]
+    cells = {
+        "rows": f"{score['rows']:,}",
+        "exact match" if "perplexity" in score else "accuracy": f"{score['accuracy']:.1%}",
+        "95% interval": f"{low:.1%} to {high:.1%}",
+    }
+    cells |= {title: format(score[key], form) for key, title, form in _COLUMNS if key in score}
+    return cells | {"identity": f"{score['label']} {score['identity'][:12]}"}

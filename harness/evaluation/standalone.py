@@ -1,28 +1,25 @@
 """A score with a receipt, outside any pipeline, for an adapter that was trained anywhere."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from attrs import field, frozen
-from torch import distributed
 
 from harness.adapters.folder import read_note, require_adapter_files
 from harness.config import Evaluate, Runtime
 from harness.data.rows import read_rows
-from harness.errors import UsageError
-from harness.evaluation.loading import require_base_files
 from harness.evaluation.report import write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
 from harness.evaluation.texts import find_tokenizer
+from harness.identity.base import require_base_files
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.models.determinism import set_determinism
+from harness.models.ranks import joined
 from harness.receipts.project import Declaration, Project
 from harness.receipts.recording import Run, record
 from harness.receipts.store import find_maker
@@ -69,8 +66,8 @@ def evaluate_adapter(
     command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
     set_determinism(config.runtime, seed=0)
     with (
-        _process_group(config.runtime.device) as leads,
-        _last_receipt_kept(project.receipt_path(name), project.root / predictions, leads),
+        joined(config.runtime.device) as team,
+        _last_receipt_kept(project.receipt_path(name), project.root / predictions, team.leads),
         record(project, declared, Config, command, packages, config=config, outside=outside) as run,
     ):
         examples = read_rows(paths.data, config.text, labels)
@@ -89,9 +86,9 @@ def evaluate_adapter(
         scored = score_adapter(job, run)
         origin = _origin(project, scored.results["adapter"])
         run.report(**scored.results, origin=origin, predictions=predictions)
-        if leads:
+        if team.leads:
             write_predictions(project.root / predictions, scored.predictions)
-            write_metrics(project.root / metrics, scored.results["scores"])
+            write_metrics(project.root / metrics, scored.results)
     return run
 
 
@@ -113,24 +110,3 @@ def _last_receipt_kept(receipt: Path, predictions: Path, leads: bool) -> Iterato
     finally:
         if last and not receipt.exists() and read(predictions) == its_predictions:
             write_atomically(receipt, last)
-
-
-@contextmanager
-def _process_group(device: str) -> Iterator[bool]:
-    """Under torchrun, join the other ranks. Gives whether this one writes the files."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield True
-        return
-    if device == "cuda":
-        local = int(os.environ.get("LOCAL_RANK", "0"))
-        if local >= torch.cuda.device_count():
-            raise UsageError(f"local rank {local} has no GPU of its own")
-        torch.cuda.set_device(local)
-    try:
-        distributed.init_process_group("nccl" if device == "cuda" else "gloo")
-    except ValueError as error:
-        raise UsageError(f"WORLD_SIZE is set, but not by torchrun: {error}") from error
-    try:
-        yield distributed.get_rank() == 0
-    finally:
-        distributed.destroy_process_group()

@@ -1,24 +1,26 @@
-"""The three ways in which an adapted model gives a row a logit for each class."""
+"""The ways in which an adapted model is scored, and which of them an adapter is for."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import torch
-from attrs import frozen
+from attrs import field, frozen
 from torch import Tensor
 
 from harness.adapters import InstalledAdapter
 from harness.adapters.folder import AdapterFolder
 from harness.adapters.selection import HEAD_NAMES
+from harness.data.batches import COMPLETION
 from harness.data.examples import Example, class_names
+from harness.data.formats import ClassifyFormat
 from harness.errors import UsageError
 from harness.evaluation.texts import Encoder
-from harness.models.classifier import Classifier, Heads
+from harness.models.classifier import Classifier, Heads, last_places
 
 
 @frozen
 class TokenRow:
-    tokens: list[int]
+    tokens: Sequence[int]
     start: int = 0
     """Where the tokens of a candidate label begin."""
 
@@ -28,7 +30,8 @@ class Task:
     classes: Mapping[str, Sequence[str]]
     """By head, in the order of its logits."""
     name: ClassVar[str]
-    auto_class: ClassVar[str]
+    auto_class: ClassVar[str] = ""
+    """Empty where the base is loaded as the pipeline loads it."""
 
     def load_options(self, encoder: Encoder) -> dict[str, Any]:
         return {}
@@ -40,8 +43,25 @@ class Task:
         """The modules of each head that has trained tensors of its own."""
         return {}
 
-    def encode(self, encoder: Encoder, texts: Sequence[str]) -> list[TokenRow]:
-        return [TokenRow(tokens) for tokens in encoder.encode(texts)]
+
+@frozen
+class Completion(Task):
+    """An adapter that harness trained to generate."""
+
+    classes: Mapping[str, Sequence[str]] = field(factory=lambda: {COMPLETION: ()})
+    name = "completion"
+
+    def fp32_outputs(self, model: Any) -> list[str]:
+        return _output_layer(model)
+
+
+class ClassTask(Task):
+    """It gives a row a logit for each class."""
+
+    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> tuple[list[TokenRow], int]:
+        """The rows to run, and how many of the texts were cut short."""
+        encoded = cast(ClassifyFormat, encoder.format).encode(examples, {})
+        return [TokenRow(row.tokens) for row in encoded.rows], encoded.truncated
 
     def forward(
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
@@ -50,10 +70,10 @@ class Task:
         raise NotImplementedError
 
 
-class OwnHeads(Task):
+class OwnHeads(ClassTask):
     """An adapter that harness trained, with linear heads on the last real token."""
 
-    name, auto_class = "heads", "AutoModel"
+    name = "heads"
 
     def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
         return {head: [f"heads.{head}"] for head in installed.note.labels}
@@ -61,10 +81,11 @@ class OwnHeads(Task):
     def forward(
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
     ) -> dict[str, Tensor]:
-        return Classifier(model, cast(Heads, installed.heads))(tokens, spans[:, 1])
+        places = last_places(tokens, spans[:, 1])
+        return Classifier(model, cast(Heads, installed.heads))(tokens, places)
 
 
-class SequenceClassification(Task):
+class SequenceClassification(ClassTask):
     """PEFT's SEQ_CLS: the model's own head."""
 
     name, auto_class = "sequence classification", "AutoModelForSequenceClassification"
@@ -84,20 +105,20 @@ class SequenceClassification(Task):
         return dict.fromkeys(self.classes, _logits(model, tokens, spans).float())
 
 
-class LabelLikelihood(Task):
+class LabelLikelihood(ClassTask):
     """PEFT's CAUSAL_LM: a class's logit is the log-probability of its name after the text."""
 
     name, auto_class = "label likelihood", "AutoModelForCausalLM"
 
     def fp32_outputs(self, model: Any) -> list[str]:
-        head = model.get_output_embeddings()
-        return [name for name, module in model.named_modules() if module is head]
+        return _output_layer(model)
 
-    def encode(self, encoder: Encoder, texts: Sequence[str]) -> list[TokenRow]:
+    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> tuple[list[TokenRow], int]:
         (names,) = self.classes.values()
         endings = encoder.encode_continuations([f" {name}" for name in names])
-        prompts = encoder.encode(texts)
-        return [TokenRow(prompt + ending, len(prompt)) for prompt in prompts for ending in endings]
+        prompts, truncated = super().encode(encoder, examples)
+        pairs = ((prompt.tokens, ending) for prompt in prompts for ending in endings)
+        return [TokenRow([*prompt, *ending], len(prompt)) for prompt, ending in pairs], truncated
 
     def forward(
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
@@ -107,6 +128,11 @@ class LabelLikelihood(Task):
         place = torch.arange(1, tokens.shape[1], device=tokens.device)
         in_label = (place >= spans[:, :1]) & (place < spans[:, 1:])
         return dict.fromkeys(self.classes, chosen.where(in_label, 0).sum(-1, keepdim=True))
+
+
+def _output_layer(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module is head]
 
 
 def is_qwen(model: Any) -> bool:
@@ -125,7 +151,7 @@ def choose_task(
     base_config: Mapping[str, Any],
     examples: Sequence[Example],
     classes: Sequence[str],
-) -> Task:
+) -> ClassTask:
     """`classes` names the logits of an adapter that does not say what they stand for."""
     heads = list(examples[0].labels)
     if adapter.note.labels or adapter.heads:

@@ -1,41 +1,29 @@
 """Find the tokenizer that goes with an adapter, identify it, and encode texts with it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
-from harness.data.tokens import encode, load_tokenizer
-from harness.errors import UsageError
-from harness.identity.canonical import digest_value
-from harness.identity.files import digest_file
+from harness.data.formats import ClassifyFormat, Format
+from harness.data.tokens import has_tokenizer, identify_tokenizer, load_tokenizer
+from harness.errors import AdapterRefused, UsageError
+from harness.receipts.finding import differences
+from harness.receipts.params import flatten
 
-_FAST = "tokenizer.json"
-_VOCABULARIES = (_FAST, "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
-_COMPANIONS = (
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
+_NO_LIMIT = 1 << 30
 
 
 @frozen
 class Encoder:
-    _tokenizer: Any
-    """A bare `tokenizers` one for a lone file, and transformers' for a folder."""
+    format: Format
     digest: str
+    """Of the tokenizer."""
     padding: int
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        if callable(self._tokenizer):
-            return self._tokenizer(list(texts), verbose=False)["input_ids"]
-        return encode(self._tokenizer, texts)
-
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        rows = [list(getattr(row, "ids", row)) for row in encoded]
+        rows = [self.format.tokenizer.encode(text, add_special_tokens=False) for text in texts]
         if not all(rows) or len(set(map(tuple, rows))) < len(rows):
             raise UsageError("the tokenizer does not tell all of the labels apart")
         return rows
@@ -43,27 +31,36 @@ class Encoder:
 
 def find_tokenizer(base: Path, adapter: Path, given: Path | None) -> Path:
     """One saved with the adapter comes before the base's, as training may have changed it."""
-    for place in [given] if given else [adapter, base]:
-        if place.is_file() or any((place / name).is_file() for name in _VOCABULARIES):
-            return place
+    for place in filter(has_tokenizer, [given] if given else [adapter, base]):
+        return place
     where = f"at {given}" if given else f"in {adapter} or {base}"
     raise UsageError(f"there is no tokenizer {where}: name its file or folder with --tokenizer")
 
 
-def load_encoder(place: Path, padding: int | None, *, bare: bool) -> Encoder:
-    """`padding` is the base's own id for it. harness's heads were trained on a `bare` one."""
-    try:
-        if bare or place.is_file():
-            file = place if place.is_file() else place / _FAST
-            tokenizer = load_tokenizer(file)
-            tokenizer.no_padding()
-            return Encoder(tokenizer, digest_file(file), padding or 0)
-        from transformers import AutoTokenizer
+def load_encoder(
+    place: Path, padding: int | None, trained: Mapping[str, Any] | None, form: Format | None
+) -> Encoder:
+    """`padding` is the base's own id for it, and `trained` the format of one of our adapters."""
+    if trained == {} and place.is_dir():  # from before formats, when it was always this one file
+        place = place / "tokenizer.json"
+    if form is None:
+        settings = trained or {}
+        limit, suffix = settings.get("max_tokens", _NO_LIMIT), settings.get("suffix", "")
+        form = ClassifyFormat(load_tokenizer(place), limit, suffix)
+        require_same_format(settings, form)
+    choices = (padding, form.tokenizer.pad_token_id, form.tokenizer.eos_token_id, 0)
+    chosen = next(choice for choice in choices if choice is not None)
+    return Encoder(form, identify_tokenizer(place), chosen)
 
-        loaded = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise UsageError(f"cannot load the tokenizer at {place}: {error}") from error
-    files = [place / name for name in (*_VOCABULARIES, *_COMPANIONS)]
-    digest = digest_value({file.name: digest_file(file) for file in files if file.is_file()})
-    choices = (padding, loaded.pad_token_id, loaded.eos_token_id, 0)
-    return Encoder(loaded, digest, next(choice for choice in choices if choice is not None))
+
+def require_same_format(trained: Mapping[str, Any], form: Format) -> None:
+    """An adapter that notes no format was trained to classify whole texts, with no suffix."""
+    now = form.describe()
+    if not trained:
+        trained = now | {"task": "classify", "suffix": ""}
+    if changes := list(differences("", "", flatten(trained), flatten(now))):
+        lines = (
+            f"\n    {change.name}: trained with {change.expected!r:.80}, given {change.found!r:.80}"
+            for change in changes
+        )
+        raise AdapterRefused(f"adapter refused: its rows had another format{''.join(lines)}")

@@ -24,6 +24,11 @@ class Bench:
     seed: int = 0
     tiny: Path | None = None
     """The model gates' weights; without it they are drawn from the seed."""
+    hybrid: bool = True
+    """Whether that model is a Qwen3.5, and not a decoder of attention alone."""
+    remote_code: bool = False
+    generates: bool = True
+    """Whether its output layer is used, and so gated."""
 
 
 @frozen

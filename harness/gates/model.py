@@ -12,6 +12,7 @@ from harness.data.batches import Row, collate
 from harness.gates.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.repeat import bit_difference
 from harness.gates.report import Figure, Report, fault, largest_difference
+from harness.gates.rows import completion_loss, packing, recomputing
 from harness.gates.step import against_formulas, training_steps
 from harness.gates.subject import (
     BOUNDS,
@@ -26,7 +27,7 @@ from harness.kernels.backends import LAUNCH_EVIDENCE
 from harness.kernels.qwen import as_shipped
 from harness.models.classifier import Classifier
 from harness.training.lora import load_adapter, save_adapter, trainable
-from harness.training.step import accumulate_gradients
+from harness.training.step import loss_and_gradient
 
 _NEGLIGIBLE = 1e-6
 
@@ -38,10 +39,11 @@ def gradient_parity(variant: Variant, *, stepwise: bool = False) -> Report:
         draw_rows(37, 64, 9, 120),
         BOUNDS[variant.precision],
     )
-    slow = {"gdn": "stepwise", "conv": "stepwise", "attention": "composed"}
+    slow = {"attention": "composed"}
+    slow |= {"gdn": "stepwise", "conv": "stepwise"} if variant.bench.hybrid else {}
     with bound_kernels(variant):
         logits, gradients = _logits_and_gradients(model, [rows])
-    with bound_kernels(variant, slow) if stepwise else as_shipped():
+    with bound_kernels(variant, slow) if stepwise else as_shipped(model.backbone):
         expected_logits, expected = _logits_and_gradients(model, [rows])
 
     difference = largest_difference(logits, expected_logits)
@@ -102,9 +104,10 @@ def loss_split(variant: Variant) -> Report:
 def save_and_load(variant: Variant) -> Report:
     model, rows = adapted_model(variant), draw_rows(37, 9)
     with tempfile.TemporaryDirectory() as folder:
-        save_adapter(model, Path(folder), {})
+        base = tiny_base(variant, head=True)
+        save_adapter(model, Path(folder), {"root": base.root})
         try:
-            loaded = load_adapter(tiny_base(variant), Path(folder), CLASSES)
+            loaded = load_adapter(base, Path(folder), CLASSES)
         except RuntimeError as error:
             return Report([fault("adapter", " ".join(str(error).split()))])
     with bound_kernels(variant, backward=False), torch.no_grad():
@@ -119,17 +122,17 @@ def _logits_and_gradients(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The LoRA gradients only: those of the heads would swamp them."""
     seen: list[Tensor] = []
-    model.zero_grad()
-    with model.register_forward_hook(lambda *call: seen.append(torch.cat([*call[2].values()], 1))):
-        accumulate_gradients(model, parts)
-    gradients = {
-        name.removeprefix("backbone.base_model.model.").replace(".default.weight", ""): (
-            torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        )
-        for name, tensor in trainable(model).items()
+    with model.heads.register_forward_hook(
+        lambda *call: seen.append(torch.cat([*call[2].values()], 1))
+    ):
+        _, gradient = loss_and_gradient(model, parts)
+    tensors = trainable(model)
+    pieces = gradient.double().split([tensor.numel() for tensor in tensors.values()])
+    return torch.cat(seen), {
+        name.removeprefix("backbone.base_model.model.").replace(".default.weight", ""): piece
+        for name, piece in zip(tensors, pieces, strict=True)
         if "lora_" in name
     }
-    return torch.cat(seen), {name: value.double().flatten() for name, value in gradients.items()}
 
 
 def _cosine_gap(found: Tensor, expected: Tensor) -> float:
@@ -143,6 +146,10 @@ def _gradient_cases(variant: Variant) -> ParityCases:
     )
 
 
+def _completion_cases(variant: Variant) -> ParityCases:
+    return {"against-transformers": completion_loss} if variant.bench.generates else {}
+
+
 def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     """On a CPU only the PyTorch path trains, so of fla only the gradients go through the model."""
     return each_backend(device, ["torch"] if device == "cpu" else wanted)
@@ -154,6 +161,9 @@ MODEL_GATES = (
     _model_gate("gradient-parity", variants=each_backend, parity=_gradient_cases),
     _model_gate("padding", parity=lambda _: {"padding": padding}),
     _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
+    _model_gate("packing", parity=lambda _: {"packing": packing}),
+    _model_gate("recompute", parity=lambda _: {"recompute": recomputing}),
+    _model_gate("completion", parity=_completion_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": save_and_load}),
     _model_gate(
         "training",

@@ -24,6 +24,7 @@ from harness.gates.results import (
 from harness.gates.suite import MODEL, plan, run_jobs
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
+from harness.models.architecture import is_hybrid
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS, Shapes, read_shapes
 from harness.receipts.finding import Finding
@@ -109,7 +110,8 @@ def _resolve(request: Request) -> _Config:
 
 
 def _select(request: Request, config: _Config) -> list[Job]:
-    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny)
+    hybrid = request.tiny is None or is_hybrid(request.tiny)
+    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny, hybrid)
     jobs = plan("parity", bench, config.kernels, config.backends)
     jobs += plan("repeat", bench, config.kernels, config.backends)
     for pattern in request.cases:

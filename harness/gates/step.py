@@ -1,6 +1,7 @@
 """The gates on the optimizer step: against the formulas, and against itself."""
 
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from harness.gates.subject import (
 )
 from harness.models.classifier import Classifier
 from harness.training.lora import trainable
-from harness.training.step import make_optimizer, train_step
+from harness.training.step import make_optimizer, train_step, weights_of
 
 _LR, _BETAS, _EPSILON = 1e-3, (0.9, 0.999), 1e-8
 _UPDATE_BOUND = 1e-3
@@ -36,8 +37,9 @@ def against_formulas(variant: Variant) -> Report:
             loss = _loss_by_row(model, rows)
             gradient = _flat(torch.autograd.grad(loss, parameters))
             clipped = gradient / gradient.norm().clamp(min=1)
-            found_loss = torch.tensor(train_step(model, optimizer, micro_batches(rows, 3)))
-            found = _flat(torch.zeros_like(x) if x.grad is None else x.grad for x in parameters)
+            parts = micro_batches(rows, 3, packed=True)
+            found_loss = train_step(model, optimizer, parts, packed=True).cpu()
+            found = _flat([cast(Tensor, weights_of(optimizer).grad)])
             # From the gradient that the step had: Adam turns rounding near zero into a full step.
             mean = _BETAS[0] * mean + (1 - _BETAS[0]) * found
             square = _BETAS[1] * square + (1 - _BETAS[1]) * found.square()
@@ -59,14 +61,14 @@ def against_formulas(variant: Variant) -> Report:
 def training_steps(variant: Variant) -> Workload:
     def three_steps() -> dict[str, Tensor]:
         torch.manual_seed(variant.bench.seed)
-        model = adapted_model(variant, dropout=0.1).train()
+        model = adapted_model(variant, dropout=0.1)
         optimizer = make_optimizer(model, _LR)
         with bound_kernels(variant):
             losses = [
-                train_step(model, optimizer, [draw_rows(9, 20), draw_rows(70, 33)])
-                for _ in range(3)
+                train_step(model, optimizer, [draw_rows(9, 20), draw_rows(70, 33)], packed=packed)
+                for packed in (True, False, True)
             ]
-        return {"losses": torch.tensor(losses), **trainable(model)}
+        return {"losses": torch.stack(losses), **trainable(model)}
 
     return Workload(three_steps, {}, backward=False)
 

@@ -14,7 +14,7 @@ from harness.data.batches import MISSING, Row, collate
 from harness.gates.gate import Variant
 from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.classifier import Classifier
-from harness.models.loading import load_base
+from harness.models.loading import Base, load_base
 from harness.models.tiny import build_tiny, save_tiny
 from harness.training.lora import add_lora, trainable
 
@@ -40,24 +40,25 @@ BOUNDS = {
 }
 
 
-def tiny_base(variant: Variant) -> torch.nn.Module:
+def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     bench = variant.bench
-    if bench.tiny:
-        return load_base(bench.tiny, variant.device, variant.precision)
-    with tempfile.TemporaryDirectory() as folder:
-        save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(folder))
-        return load_base(Path(folder), variant.device, variant.precision)
+    with tempfile.TemporaryDirectory() as scratch:
+        if not bench.tiny:
+            save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
+        base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
+        return base.place(variant.device, variant.precision)
 
 
-def adapted_model(variant: Variant, dropout: float = 0.0) -> Classifier:
-    base = tiny_base(variant)
+def adapted_model(variant: Variant, dropout: float = 0.0, base: Base | None = None) -> Classifier:
+    """With three heads; or, given a `base` with its output layer, with that."""
+    classes, base = None if base else CLASSES, base or tiny_base(variant)
     torch.manual_seed(variant.bench.seed)
-    model = add_lora(base, CLASSES, rank=8, alpha=8, dropout=dropout)
+    model = add_lora(base, classes, rank=8, alpha=8, dropout=dropout)
     with torch.no_grad():
         for name, parameter in trainable(model).items():
             if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
                 parameter.copy_(0.02 * torch.randn(parameter.shape))
-    return model.eval()
+    return model
 
 
 def draw_rows(*lengths: int) -> list[Row]:
@@ -77,12 +78,14 @@ def draw_rows(*lengths: int) -> list[Row]:
 def bound_kernels(
     variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
 ) -> Iterator[None]:
-    chosen = chosen or model_backends(variant.backend, variant.device, variant.precision)
+    chosen = chosen or model_backends(
+        variant.backend, variant.device, variant.precision, hybrid=variant.bench.hybrid
+    )
     with bind_kernels(chosen, variant.device) as usage:
         yield
     usage.require_ran(backward=backward)
 
 
-def all_logits(model: Classifier, rows: Sequence[Row]) -> Tensor:
-    batch = collate(rows, str(next(model.parameters()).device))
-    return torch.cat(list(model(batch.tokens, batch.lengths).values()), dim=1)
+def all_logits(model: Classifier, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
+    batch = collate(rows, next(model.parameters()).device, packed=packed)
+    return torch.cat(list(model(batch.tokens, batch.places, batch.packing).values()), dim=1)

@@ -29,7 +29,9 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
     gates = [gate for name in kernels for gate in (MODEL_GATES if name == MODEL else [GATES[name]])]
     jobs = []
     for gate in gates:
-        for backend, precision in gate.variants(bench.runtime.device, backends):
+        # A decoder of attention alone has no kernel of fla's.
+        wanted = backends if bench.hybrid or gate not in MODEL_GATES else ["torch"]
+        for backend, precision in gate.variants(bench.runtime.device, wanted):
             variant = Variant(bench, backend, precision)
             cases = gate.parity(variant) if mode == "parity" else gate.repeat(variant)
             jobs += [Job(mode, gate.name, case, variant, case in gate.advisory) for case in cases]

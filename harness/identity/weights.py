@@ -70,7 +70,13 @@ def digest_weights(path: Path) -> str:
 
 def digest_tensors(tensors: Mapping[str, Any]) -> str:
     """The weights digest of torch tensors, as they are in memory."""
-    return digest_value({name: describe_tensor(tensor) for name, tensor in tensors.items()})
+    return digest_value(describe_tensors(tensors))
+
+
+def describe_tensors(tensors: Mapping[str, Any]) -> dict[str, TensorEntry]:
+    """On all cores."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return dict(zip(tensors, pool.map(describe_tensor, tensors.values()), strict=True))
 
 
 def describe_tensor(tensor: Any) -> TensorEntry:

@@ -41,9 +41,13 @@ def transformers_torch_path(name: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def as_shipped() -> Iterator[None]:
+def as_shipped(model: Any) -> Iterator[None]:
     """The model's own calls, to its own PyTorch functions, with none of our binding between."""
     names = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
     functions: dict[str, Any] = {name: transformers_torch_path(name) for name in names}
-    with patch.multiple(qwen_module(), **functions), sdpa_kernel(SDPBackend.MATH):
-        yield
+    routed, model.config._attn_implementation = model.config._attn_implementation, "sdpa"
+    try:
+        with patch.multiple(qwen_module(), **functions), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        model.config._attn_implementation = routed

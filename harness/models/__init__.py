@@ -1,1 +1,1 @@
-"""The tiny Qwen3.5, loading a base, and the heads on top of it."""
+"""A base: loading it, its tiny twin, and the heads on top of it."""

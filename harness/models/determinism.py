@@ -30,6 +30,8 @@ def set_determinism(runtime: Runtime, seed: int) -> None:
         if unset and "fla" in sys.modules:
             raise UsageError(f"fla was imported before {', '.join(unset)} could be set")
         os.environ.update(unset)
+    # torchrun sets this for its workers. It has no say here, so it must not pass for a new runtime.
+    os.environ.pop("OMP_NUM_THREADS", None)
     torch.set_num_threads(runtime.threads)
     # This also fills fresh memory with NaN, which shows a read of what nothing wrote.
     torch.set_deterministic_debug_mode("error")

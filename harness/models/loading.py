@@ -1,35 +1,123 @@
-"""Load a base exactly, and say which one it is."""
+"""Load a base exactly: in BF16, with any tensor that is stored wider kept as it is."""
 
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
+from attrs import frozen
 
 from harness.errors import UsageError
-from harness.identity.artifacts import identify_cached
+from harness.identity.canonical import digest_value
+from harness.identity.weights import describe_tensors, locate_tensors, weight_files
+from harness.kernels.binding import route_attention
 from harness.kernels.qwen import silence_cpu_warning
+from harness.models.architecture import declared_root, read_text_config
+from harness.models.precision import bare, restore_stored_types, widen_where_needed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def load_base(folder: Path, device: str, precision: str = "bf16") -> torch.nn.Module:
-    """The frozen base. For FP32 work the stored BF16 weights are upcast, which is exact."""
-    from transformers import AutoModel
-    from transformers.utils import logging
+@frozen
+class Base:
+    """A frozen text model. It runs only where kernels are bound."""
 
-    logging.disable_progress_bar()
-    silence_cpu_warning()
-    model, report = AutoModel.from_pretrained(
-        folder, dtype=DTYPES[precision], use_safetensors=True, output_loading_info=True
+    model: Any
+    """A causal language model, or its backbone alone."""
+    root: str
+    """Where the backbone lies in the architecture that the checkpoint declares."""
+    left_out: dict[str, int]
+    """Stored tensors that were not loaded, by the module that they belong to."""
+
+    @property
+    def backbone(self) -> Any:
+        return self.model.base_model
+
+    def place(self, device: str, precision: str) -> "Base":
+        """For FP32 work the weights are upcast, which is exact."""
+        self.model.to(device)
+        if precision == "fp32":
+            self.model.float()
+        else:
+            widen_where_needed(self.model)
+        return self
+
+    def identify(self) -> dict[str, str]:
+        """`loaded` is the weights digest; the others do not depend on the class that loads it."""
+        entries = describe_tensors(self.model.state_dict())
+        return {"loaded": digest_value(entries)} | identify_parts(
+            self.model, self.backbone, entries
+        )
+
+
+def identify_parts(model: Any, backbone: Any, entries: dict[str, Any]) -> dict[str, str]:
+    """Digests of the backbone and of any output layer, cast to BF16 as most loaders leave them."""
+    paths = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    digests = {}
+    for part, module in {"backbone": backbone, "output": head}.items():
+        if module is not None:
+            tensors = module.state_dict()
+            wide = {k: t.bfloat16() for k, t in tensors.items() if t.dtype in _WIDER}
+            own = {name: entries[paths[module] + name] for name in tensors}
+            digests[part] = digest_value(own | describe_tensors(wide))
+    return digests
+
+
+_WIDER = (torch.float32, torch.float16)
+
+
+def load_base(
+    folder: Path, *, head: bool = False, round_to_bf16: bool = False, remote_code: bool = False
+) -> Base:
+    """On the CPU. Of a multimodal wrapper, the text model alone; with `head`, its output layer."""
+    stored = locate_tensors(weight_files(folder))
+    if not round_to_bf16 and not any(tensor.dtype == "BF16" for tensor in stored.values()):
+        kinds = ", ".join(sorted({tensor.dtype for tensor in stored.values()}))
+        raise UsageError(
+            f"the base's matrices are stored as {kinds}, not BF16; to use it rounded to BF16, "
+            "and have the receipts say so, set model.round_to_bf16: true"
+        )
+    config = read_text_config(folder, remote_code=remote_code)
+    whole, unloaded, unused = load_with(
+        "AutoModelForCausalLM", folder, config=config, trust_remote_code=remote_code
     )
-    # transformers only warns, and leaves a weight that it did not find randomly initialised.
-    if problems := [f"{kind}: {sorted(names)}" for kind, names in report.items() if names]:
-        raise UsageError(f"the base in {folder.name} did not load whole: {'; '.join(problems)}")
-    return model.requires_grad_(False).to(device)
+    model, prefix = whole if head else whole.base_model, whole.base_model_prefix
+    if lacking := sorted(name for name in unloaded if head or name.startswith(f"{prefix}.")):
+        raise UsageError(f"{folder} lacks {len(lacking)} of the base's tensors, as {lacking[0]}")
+    parts = {name for name, _ in whole.base_model.named_children()}
+    if surplus := sorted(name for name in unused if bare(name, whole).partition(".")[0] in parts):
+        raise UsageError(f"{folder} has {surplus[0]}, for which its config.json leaves no place")
+    if not round_to_bf16:
+        restore_stored_types(whole, stored)
+    route_attention(model)
+    used = parts | {name for name, _ in model.named_children()}
+    owners = (bare(name, whole).partition(".")[0] for name in stored)
+    left_out = Counter(owner for owner in owners if owner not in used)
+    return Base(model.requires_grad_(False), declared_root(folder, prefix), dict(left_out))
 
 
-def base_identity(folder: Path, tokenizer: Path) -> dict[str, str]:
-    return {
-        "weights": identify_cached(folder)["weights"],
-        "config": identify_cached(folder / "config.json")["sha256"],
-        "tokenizer": identify_cached(tokenizer)["sha256"],
-    }
+def load_with(auto_class: str, folder: Path, **options: Any) -> tuple[Any, set[str], set[str]]:
+    """The model in BF16, the tensors that it did not get, and those that it had no use for.
+
+    transformers only warns of either, and fills a tensor that it did not get with noise.
+    """
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    silence_cpu_warning()
+    try:
+        model, report = getattr(transformers, auto_class).from_pretrained(
+            folder,
+            dtype=torch.bfloat16,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **{"trust_remote_code": False} | options,
+        )
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"{auto_class} cannot load {folder}: {cause}") from error
+    unloaded = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    return model, unloaded, set(report["unexpected_keys"])

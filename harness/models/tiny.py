@@ -1,7 +1,9 @@
 """Qwen3.5's text model cut to four layers, with the head sizes that its kernels depend on."""
 
+import copy
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from harness.kernels.qwen import qwen_module
 
 # A LoRA weight lies upstream of each DeltaNet layer, so a wrong backward shows in a gradient.
 LAYER_TYPES = ("full_attention", "linear_attention", "linear_attention", "full_attention")
+SHAPES_FILE = "shapes.json"
+"""In the twin of a base whose config.json has other names for them."""
 _FULL_WIDTH, _REDUCED_WIDTH = 1024, 256
 
 
@@ -61,7 +65,7 @@ PRESETS = {
 
 def read_shapes(folder: Path) -> Shapes:
     """From a checkpoint's config.json alone; a multimodal wrapper's text model counts."""
-    path = folder / "config.json"
+    path = folder / (SHAPES_FILE if (folder / SHAPES_FILE).exists() else "config.json")
     try:
         config = json.loads(path.read_bytes())
         text = config.get("text_config") or config
@@ -83,33 +87,37 @@ def read_shapes(folder: Path) -> Shapes:
     return shapes
 
 
-def build_tiny(shapes: Shapes, seed: int) -> torch.nn.Module:
-    """Random weights from the seed, in BF16, drawn on the CPU whatever the device."""
+def build_tiny(shapes: Shapes, seed: int, settings: Mapping[str, Any] | None = None) -> Any:
+    """A causal language model in BF16, drawn on the CPU. `settings` replace the config's."""
     qwen = qwen_module()
     # transformers' own initialisation changes between its versions, so draw every weight here.
     with torch.device("meta"):
-        model = qwen.Qwen3_5TextModel(qwen.Qwen3_5TextConfig(**tiny_config(shapes)))
+        model = qwen.Qwen3_5ForCausalLM(qwen.Qwen3_5TextConfig(**tiny_config(shapes, settings)))
     generator = torch.Generator().manual_seed(seed)
     weights = {
-        name: _draw(name, parameter.shape, generator).bfloat16()
-        for name, parameter in sorted(model.named_parameters())
+        f"model.{name}": _draw(name, parameter.shape, generator).bfloat16()
+        for name, parameter in sorted(model.model.named_parameters())
     }
+    # Wide enough that a frozen output layer can still be sure of a token.
+    weights["lm_head.weight"] = 3 * draw_matrix(model.lm_head.weight.shape, generator).bfloat16()
     model.load_state_dict(weights, assign=True)
-    model.rotary_emb = type(model.rotary_emb)(model.config)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     return model
 
 
-def save_tiny(model: torch.nn.Module, shapes: Shapes, folder: Path) -> None:
+def save_tiny(
+    model: torch.nn.Module, shapes: Shapes, folder: Path, settings: Mapping[str, Any] | None = None
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    config = json.dumps(tiny_config(shapes), indent=2, sort_keys=True)
+    config = json.dumps(tiny_config(shapes, settings), indent=2, sort_keys=True)
     (folder / "config.json").write_text(config + "\n")
     # safetensors orders several metadata keys at random, so write one.
     save_file(model.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def tiny_config(shapes: Shapes) -> dict[str, Any]:
-    return asdict(shapes) | {
-        "architectures": ["Qwen3_5TextModel"],
+def tiny_config(shapes: Shapes, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    config = asdict(shapes) | {
+        "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
         "dtype": "bfloat16",
         "vocab_size": TINY_VOCABULARY,
@@ -125,6 +133,7 @@ def tiny_config(shapes: Shapes) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "use_cache": False,
     }
+    return config | copy.deepcopy(dict(settings or {}))
 
 
 def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
@@ -139,6 +148,12 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
     if name.endswith("norm.weight"):
         # The gated norm multiplies by its weight, and the others by one plus theirs.
         return torch.full(shape, float("linear_attn" in name))
+    return draw_matrix(shape, generator, embeds=name.startswith("embed_tokens"))
+
+
+def draw_matrix(
+    shape: torch.Size, generator: torch.Generator, *, embeds: bool = False
+) -> torch.Tensor:
     # Where the layers' outputs drown the embedding, each layer multiplies the last one's rounding.
-    deviation = 0.2 if name.startswith("embed_tokens") else 0.32 / math.sqrt(shape[1])
+    deviation = 0.2 if embeds else 0.32 / math.sqrt(shape[1])
     return deviation * torch.randn(shape, generator=generator)

@@ -1,11 +1,16 @@
-"""Make the tiny Qwen3.5, and store it in BF16."""
+"""Make the model that the gates run on: the tiny Qwen3.5, or a pretrained base's tiny twin."""
+
+import math
 
 from attrs import asdict, frozen
 
 from harness.config import Model, Runtime
 from harness.identity.packages import MODEL_PACKAGES
+from harness.identity.weights import locate_tensors, weight_files
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS, build_tiny, save_tiny
+from harness.models.twin import write_twin
+from harness.receipts.named import BASE, base_folder
 from harness.receipts.recording import stage
 
 
@@ -16,15 +21,21 @@ class Config:
 
 
 def main() -> None:
-    with stage(Config, packages=MODEL_PACKAGES) as run:
-        runtime, settings = run.config.runtime, run.config.model
-        set_determinism(runtime, settings.seed)
-        real = PRESETS[settings.preset]
-        shapes = real.for_device(runtime.device)
-        model = build_tiny(shapes, settings.seed)
-        save_tiny(model, shapes, run.output("artifacts/build"))
+    with stage(
+        Config, packages=MODEL_PACKAGES, outside=lambda config: base_folder(config.model)
+    ) as run:
+        device, model = run.config.runtime.device, run.config.model
+        set_determinism(run.config.runtime, model.seed)
+        folder = run.output("artifacts/build")
+        if base := run.outside.get(BASE):
+            shapes = write_twin(base, folder, device, model.seed, remote_code=model.remote_code)
+        else:
+            shapes = PRESETS[model.preset].for_device(device)
+            save_tiny(build_tiny(shapes, model.seed), shapes, folder)
         run.report(
             shapes=asdict(shapes),
-            head_counts="real" if shapes == real else "reduced for a CPU, in the real ratios",
-            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            head_counts="reduced for a CPU, in the real ratios" if device == "cpu" else "real",
+            parameters=sum(
+                math.prod(tensor.shape) for tensor in locate_tensors(weight_files(folder)).values()
+            ),
         )

@@ -1,53 +1,63 @@
-"""Score the adapter on the test split, with adapted-native arithmetic."""
+"""Score the adapter on the test and validation splits, with adapted-native arithmetic."""
 
 from attrs import frozen
 
-from harness.config import Evaluate, Kernels, Runtime
+from harness.config import Data, Evaluate, Kernels, Model, Runtime
 from harness.data.examples import read_examples
 from harness.evaluation.report import score_table, write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
-from harness.kernels.binding import model_backends
 from harness.kernels.clearance import require_gated, require_gated_launches
 from harness.models.determinism import set_determinism
+from harness.pipeline import inputs
 from harness.receipts.recording import Run, stage
 
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
+VALIDATION = "artifacts/evaluate/validation.jsonl"
 
 
 @frozen
 class Config:
     runtime: Runtime
     kernels: Kernels
+    data: Data
+    model: Model
     evaluate: Evaluate
 
-    @property
-    def backends(self) -> dict[str, str]:
-        delta = {"delta": self.evaluate.delta} if self.evaluate.arithmetic == "native" else {}
-        return model_backends(self.kernels.use, self.runtime.device, "bf16") | delta
-
     def __attrs_post_init__(self) -> None:
-        self.evaluate.require_possible(self.runtime)
-
-
-def require_gates(run: Run[Config]) -> None:
-    set_determinism(run.config.runtime, seed=0)
-    require_gated(run.upstream, run.runtime(), run.config.backends, "bf16")
+        self.evaluate.require_possible(self.runtime, self.data)
 
 
 def main() -> None:
-    with stage(Config, accept=require_gates) as run:
-        job = Job(
-            base=run.input("artifacts/build"),
-            adapter=run.input("artifacts/train/adapter"),
-            tokenizer=run.input("artifacts/data/tokenizer.json"),
-            examples=read_examples(run.input("artifacts/data/test.jsonl")),
-            settings=run.config.evaluate,
-            device=run.config.runtime.device,
-            use=run.config.kernels.use,
-        )
-        scored = score_adapter(job, run)
+    with stage(Config, accept=_require_gates, outside=inputs.named_inputs) as run:
+        scored = score_adapter(_job(run), run)
         require_gated_launches(run.upstream, scored.usage.launches)
         write_predictions(run.output(PREDICTIONS), scored.predictions)
-        write_metrics(run.output("artifacts/evaluate/metrics.json"), scored.results["scores"])
+        write_predictions(run.output(VALIDATION), scored.validation)
+        write_metrics(run.output("artifacts/evaluate/metrics.json"), scored.results)
+        if scored.validation:
+            scored.results["validation"]["predictions"] = VALIDATION
         run.report(**scored.results, predictions=PREDICTIONS)
-    print(*score_table(scored.results["scores"]), sep="\n")
+    print(*score_table(scored.results), sep="\n")
+
+
+def _require_gates(run: Run[Config]) -> None:
+    settings = run.config.evaluate
+    set_determinism(run.config.runtime, seed=0)
+    delta = {"delta": settings.delta} if settings.arithmetic == "native" else {}
+    require_gated(run.upstream, run.runtime(), inputs.backends_in_use(run, "bf16") | delta, "bf16")
+
+
+def _job(run: Run[Config]) -> Job:
+    return Job(
+        base=inputs.base_folder(run),
+        adapter=run.input("artifacts/train/adapter"),
+        tokenizer=inputs.tokenizer_place(run),
+        examples=read_examples(run.input("artifacts/data/test.jsonl")),
+        validation=read_examples(run.input("artifacts/data/validation.jsonl")),
+        settings=run.config.evaluate,
+        device=run.config.runtime.device,
+        use=run.config.kernels.use,
+        round_base=run.config.model.round_to_bf16,
+        remote_code=run.config.model.remote_code,
+        format=inputs.row_format(run),
+    )

@@ -2,7 +2,7 @@
 
 from attrs import frozen
 
-from harness.config import Gate, Kernels, Runtime
+from harness.config import Gate, Kernels, Model, Runtime, TaskAlone
 from harness.gates.staging import gate_stage
 from harness.receipts.recording import stage
 
@@ -11,6 +11,8 @@ from harness.receipts.recording import stage
 class Config:
     runtime: Runtime
     kernels: Kernels
+    data: TaskAlone
+    model: Model
     repeat: Gate
 
 

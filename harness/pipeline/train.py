@@ -1,66 +1,122 @@
 """Train the LoRA adapter and its heads."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
 from attrs import frozen
 
-from harness.config import Kernels, Runtime, Train
-from harness.data.batches import encode_rows
+from harness.config import Data, Kernels, Model, Runtime, Train
 from harness.data.examples import class_names, majority_labels, read_examples
-from harness.data.tokens import load_tokenizer
+from harness.data.formats import ClassifyFormat, require_rows_fit
+from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter
-from harness.kernels.binding import bind_kernels, model_backends
-from harness.kernels.clearance import require_gated, require_gated_launches
+from harness.kernels.binding import bind_kernels
+from harness.kernels.clearance import require_gated
+from harness.models.architecture import longest_row
+from harness.models.classifier import Classifier
 from harness.models.determinism import set_determinism
-from harness.models.loading import base_identity, load_base
+from harness.models.loading import Base, load_base
+from harness.models.ranks import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.pipeline import inputs
+from harness.pipeline.resuming import Resumable
 from harness.receipts.recording import Run, stage
-from harness.training.loop import train_lora, write_steps
-from harness.training.lora import add_lora, save_adapter
+from harness.training.chain import write_steps
+from harness.training.checkpoints import Checkpoints
+from harness.training.loop import train_lora
+from harness.training.lora import add_lora, recompute_layers, save_adapter
+
+ROWS = "artifacts/data/train.jsonl"
 
 
 @frozen
 class Config:
     runtime: Runtime
     kernels: Kernels
+    data: Data
+    model: Model
     train: Train
-
-    @property
-    def backends(self) -> dict[str, str]:
-        return model_backends(self.kernels.use, self.runtime.device, self.train.precision)
-
-
-def require_gates(run: Run[Config]) -> None:
-    set_determinism(run.config.runtime, run.config.train.seed)
-    require_gated(run.upstream, run.runtime(), run.config.backends, run.config.train.precision)
 
 
 def main() -> None:
-    with stage(Config, accept=require_gates) as run:
-        device, train = run.config.runtime.device, run.config.train
-        base, tokenizer = run.input("artifacts/build"), run.input("artifacts/data/tokenizer.json")
-        examples = read_examples(run.input("artifacts/data/train.jsonl"))
-        classes = class_names(examples)
-        model = add_lora(
-            load_base(base, device, train.precision),
-            {head: len(names) for head, names in classes.items()},
-            rank=train.rank,
-            alpha=train.alpha,
-            dropout=train.dropout,
-        )
-        rows = encode_rows(examples, load_tokenizer(tokenizer), classes)
-        with bind_kernels(run.config.backends, device) as usage:
-            steps = train_lora(model, rows, train)
-        usage.require_ran(backward=True)
-        require_gated_launches(run.upstream, usage.launches)
+    with (
+        stage(Config, accept=_accept, outside=inputs.named_inputs) as run,
+        joined(run.config.runtime.device) as team,
+    ):
+        if team.size != (ranks := run.config.train.ranks):
+            raise UsageError(f"train.ranks is {ranks}, and torchrun started {team.size}")
+        checkpoints = _train(run, team)
+    if team.leads:  # only now, with the receipt written
+        checkpoints.remove()
 
-        adapter, identity = run.output("artifacts/train/adapter"), base_identity(base, tokenizer)
-        note = {"base": identity, "labels": classes, "majority": majority_labels(examples)}
-        save_adapter(model, adapter, note)
+
+def _accept(run: Run[Config]) -> None:
+    train = run.config.train
+    set_determinism(run.config.runtime, train.seed)
+    backends = inputs.backends_in_use(run, train.precision)
+    require_gated(run.upstream, run.runtime(), backends, train.precision)
+    if train.ranks > 1 and not is_under_torchrun():
+        restart_under_torchrun(train.ranks)
+
+
+def _train(run: Run[Config], team: Team) -> Checkpoints:
+    config, examples, form = run.config, read_examples(run.input(ROWS)), inputs.row_format(run)
+    note: dict[str, Any] = {"format": form.describe()}
+    if isinstance(form, ClassifyFormat):
+        note |= {"labels": class_names(examples), "majority": majority_labels(examples)}
+        encoded = form.encode(examples, note["labels"])
+    else:
+        encoded = form.encode(examples)
+        run.report(chat_template=form.chat_template)
+    if encoded.truncated and team.leads:
+        print(f"train: {encoded.truncated:,} of {len(examples):,} rows were cut to data.max_tokens")
+
+    base = load_base(
+        inputs.base_folder(run),
+        head=config.data.task == "generate",
+        round_to_bf16=config.model.round_to_bf16,
+        remote_code=config.model.remote_code,
+    )
+    vocabulary = len(base.model.get_input_embeddings().weight)
+    require_rows_fit(encoded.rows, longest_row(base.model.config), vocabulary)
+    note |= {"base": inputs.stored_identity(run) | base.identify(), "root": base.root}
+    model = _adapt(base, note.get("labels"), config)
+
+    backends = inputs.backends_in_use(run, config.train.precision)
+    with bind_kernels(backends, config.runtime.device) as usage:
+        trains_on = {key: note[key] for key in ("base", "format")}
+        job = Resumable(run, team, usage, trains_on | {"rows": run.inputs.artifacts[ROWS]})
+        steps = train_lora(
+            model, encoded.rows, config.train, team=team, start=job.start, save=job.save
+        )
+    if team.leads:
+        adapter = run.output("artifacts/train/adapter")
+        hub = {
+            "base_model_name_or_path": config.model.base,
+            "revision": config.model.revision or "",
+        }
+        save_adapter(model, adapter, note, hub if config.model.revision else None)
         write_steps(run.output("artifacts/train/steps.csv"), steps)
+        job.report()
         run.report(
             adapter=digest_adapter(adapter),
-            base=identity,
-            backends=usage.summary(),
-            launch_configs=usage.launches.sorted_configs(),
+            base=note["base"],
+            left_out=base.left_out,
+            format=note["format"],
+            truncated=encoded.truncated,
             steps=len(steps),
             final_loss=round(steps[-1].loss, 6),
             chain=steps[-1].link,
         )
+    return job.checkpoints
+
+
+def _adapt(base: Base, labels: Mapping[str, Sequence[str]] | None, config: Config) -> Classifier:
+    train = config.train
+    base.place(config.runtime.device, train.precision)
+    torch.manual_seed(train.seed)  # loading may have drawn from it
+    classes = None if labels is None else {head: len(names) for head, names in labels.items()}
+    model = add_lora(base, classes, rank=train.rank, alpha=train.alpha, dropout=train.dropout)
+    if train.gradient_checkpointing:
+        recompute_layers(model)
+    return model

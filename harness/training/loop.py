@@ -1,50 +1,61 @@
-"""The training loop, with a hash chain over its steps."""
+"""The training loop. A step depends on its number and the state before it, and on nothing else."""
 
-import math
 import sys
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 import torch
 from attrs import frozen
-from blake3 import blake3
+from torch import Tensor
 from tqdm import tqdm
 
 from harness.config import Train
 from harness.data.batches import Row, micro_batches, shuffled_steps
-from harness.errors import HarnessError
-from harness.identity.weights import tensor_bytes
 from harness.models.classifier import Classifier
-from harness.training.lora import trainable
-from harness.training.step import make_optimizer, train_step
+from harness.models.ranks import ALONE, Team
+from harness.training.chain import Chain, Step
+from harness.training.step import make_optimizer, train_step, weights_of
 
 
 @frozen
-class Step:
-    number: int
-    loss: float
-    lr: float
-    link: str
-    """BLAKE3 of the last link, this loss, and every trained tensor after this step."""
+class State:
+    """All that it takes to go on after the last of `steps`."""
+
+    steps: list[Step]
+    tensors: dict[str, Tensor]
+    """The vector of `weights`, and AdamW's state by its own names."""
 
 
-def train_lora(model: Classifier, rows: Sequence[Row], config: Train) -> list[Step]:
-    model.train()
+def train_lora(
+    model: Classifier,
+    rows: Sequence[Row],
+    config: Train,
+    *,
+    team: Team = ALONE,
+    start: State | None = None,
+    save: Callable[[State], None] | None = None,
+) -> list[Step]:
+    """`save` gets the state every `checkpoint_every` steps, and after the last."""
     optimizer = make_optimizer(model, config.lr)
-    batches = shuffled_steps(rows, config.batch, config.seed)
-    steps: list[Step] = []
-    # In a log file, a line every ten seconds is enough.
-    interval = 0.1 if sys.stderr.isatty() else 10
-    with tqdm(range(1, config.steps + 1), "train", unit="step", mininterval=interval) as progress:
-        for number in progress:
+    weights = weights_of(optimizer)
+    if start:
+        _restore(optimizer, start)
+    chain = Chain(weights, start.steps if start else ())
+    rows_of = shuffled_steps(rows, config.batch, config.seed)
+    with _progress(len(chain.steps), config.steps, team) as progress:
+        for number in range(len(chain.steps) + 1, config.steps + 1):
             optimizer.param_groups[0]["lr"] = lr = learning_rate(number, config)
-            loss = train_step(model, optimizer, micro_batches(next(batches), config.micro_batch))
-            if not math.isfinite(loss):
-                raise HarnessError(f"at step {number} the loss or a gradient is not finite")
-            link = chain_link(steps[-1].link if steps else "", loss, trainable(model).values())
-            steps.append(Step(number, loss, lr, link))
-            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
-    return steps
+            parts = micro_batches(rows_of(number), config.micro_batch, packed=config.packing)
+            stream = f"{config.seed} {number}" if config.dropout else None
+            loss = train_step(
+                model, optimizer, parts, packed=config.packing, stream=stream, team=team
+            )
+            chain.add(loss, lr)
+            if save and (number % config.checkpoint_every == 0 or number == config.steps):
+                save(State(chain.settle(), {"weights": weights, **optimizer.state[weights]}))
+            if chain.steps:
+                progress.set_postfix(loss=f"{chain.steps[-1].loss:.3f}", refresh=False)
+            progress.update()
+    return chain.settle()
 
 
 def learning_rate(number: int, config: Train) -> float:
@@ -55,12 +66,15 @@ def learning_rate(number: int, config: Train) -> float:
     return config.lr * (config.steps + 1 - number) / (config.steps - warmup)
 
 
-def chain_link(previous: str, loss: float, tensors: Iterable[torch.Tensor]) -> str:
-    link = blake3(f"{previous} {loss.hex()}".encode())
-    link.update(tensor_bytes(torch.cat([tensor.detach().flatten() for tensor in tensors])))
-    return link.hexdigest()
+def _restore(optimizer: torch.optim.Optimizer, state: State) -> None:
+    weights = weights_of(optimizer)
+    own = {name: tensor.to(weights.device, copy=True) for name, tensor in state.tensors.items()}
+    weights.copy_(own.pop("weights"))
+    optimizer.state[weights] = own
 
 
-def write_steps(path: Path, steps: Iterable[Step]) -> None:
-    lines = (f"{step.number},{step.loss:.6g},{step.lr:.6g},{step.link}\n" for step in steps)
-    path.write_text("step,loss,lr,link\n" + "".join(lines))
+def _progress(done: int, total: int, team: Team) -> tqdm:
+    # In a log file, a line every ten seconds is enough.
+    interval = 0.1 if sys.stderr.isatty() else 10
+    options = {"unit": "step", "mininterval": interval, "disable": not team.leads}
+    return tqdm(desc="train", initial=done, total=total, **options)

@@ -2,35 +2,81 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils.checkpoint import checkpoint
 
+from harness.data.batches import COMPLETION
+from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from harness.models.classifier import HEADS_FILE, NOTE_FILE, Classifier, Heads
+from harness.models.classifier import HEADS_FILE, NOTE_FILE, Classifier, Heads, NextToken
+from harness.models.loading import Base
+
+_PEFT_PREFIX = "base_model.model."
 
 
 def add_lora(
-    base: Any, classes: Mapping[str, int], *, rank: int, alpha: int, dropout: float = 0.0
+    base: Base, classes: Mapping[str, int] | None, *, rank: int, alpha: int, dropout: float = 0.0
 ) -> Classifier:
-    """FP32 factors on every linear layer, and FP32 heads, drawn from torch's seeded generator."""
-    import peft  # seconds of work, which a gate on a kernel alone has no use for
+    """FP32 factors on every linear layer of the backbone, drawn from torch's seeded generator.
 
-    linear = (name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear))
-    targets = sorted({name.rpartition(".")[2] for name in linear})
-    config = peft.LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets)
-    heads = Heads(base.config.hidden_size, classes).to(base.device)
-    return Classifier(peft.get_peft_model(base, config), heads)
+    With `classes` it gets FP32 heads; without, it generates through the base's output layer.
+    """
+    import peft  # seconds of work, which a gate on a kernel alone has no use for
+    from transformers.pytorch_utils import Conv1D
+
+    backbone = base.backbone
+    linear = {n: m for n, m in backbone.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=sorted({name.rpartition(".")[2] for name in linear}),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+    )
+    heads = _make_heads(base, classes)
+    model = Classifier(peft.get_peft_model(backbone, config), heads).eval()
+    # The base's own dropout stays off, so that what trains is what is scored.
+    for name, module in model.named_modules():
+        if name.endswith("lora_dropout"):
+            module.train()
+    return model
+
+
+def _make_heads(base: Base, classes: Mapping[str, int] | None) -> Heads | NextToken:
+    if classes is None:
+        return NextToken(COMPLETION, base.model.get_output_embeddings())
+    return Heads(base.model.config.hidden_size, classes).to(base.model.device)
+
+
+def recompute_layers(model: Classifier) -> None:
+    """Gradient checkpointing: keep each layer's input alone, and run it again for the backward."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [
+        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
+    ]
+    if not layers:
+        raise UsageError("train.gradient_checkpointing: this base marks no layer for it")
+    for layer in layers:
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def trainable(model: Classifier) -> dict[str, torch.nn.Parameter]:
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
-def save_adapter(model: Classifier, folder: Path, note: Mapping[str, Any]) -> None:
-    """A standard PEFT folder whose bytes depend on nothing but the adapter."""
+def save_adapter(
+    model: Classifier, folder: Path, note: Mapping[str, Any], hub: Mapping[str, str] | None = None
+) -> None:
+    """A standard PEFT folder whose bytes depend on nothing but the adapter.
+
+    The keys go under the note's `root`. `hub` has PEFT's fields for a base's name and revision.
+    """
     import peft
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,19 +87,29 @@ def save_adapter(model: Classifier, folder: Path, note: Mapping[str, Any]) -> No
         "base_model_name_or_path": None,
         "inference_mode": True,
         "target_modules": sorted(config["target_modules"]),
+        "task_type": "CAUSAL_LM" if isinstance(model.heads, NextToken) else None,
+        **(hub or {}),
     }
     for name, values in ((ADAPTER_CONFIG, config), (NOTE_FILE, note)):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
     factors = peft.get_peft_model_state_dict(backbone, save_embedding_layers=False)
-    for name, tensors in ((ADAPTER_WEIGHTS, factors), (HEADS_FILE, model.heads.stored_tensors())):
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+    prefix = _PEFT_PREFIX + note.get("root", "")
+    files = {
+        ADAPTER_WEIGHTS: {prefix + k.removeprefix(_PEFT_PREFIX): v for k, v in factors.items()}
+    }
+    if isinstance(model.heads, Heads):
+        files[HEADS_FILE] = model.heads.stored_tensors()
+    for name, tensors in files.items():
+        # Copied, for in training they are views of one vector.
+        own = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
+        save_file(own, folder / name, metadata={"format": "pt"})
 
 
-def load_adapter(base: Any, folder: Path, classes: Mapping[str, int]) -> Classifier:
-    """With plain PEFT, as anyone else would load it."""
+def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> Classifier:
+    """With plain PEFT, onto the whole language model, as anyone else would load it."""
     import peft
 
-    heads = Heads(base.config.hidden_size, classes).to(base.device)
-    stored = load_file(folder / HEADS_FILE)
-    heads.load_state_dict({name.removeprefix("heads."): value for name, value in stored.items()})
-    return Classifier(peft.PeftModel.from_pretrained(base, folder), heads)
+    heads = Heads(base.model.config.hidden_size, classes)
+    heads.restore(load_file(folder / HEADS_FILE))
+    peft.PeftModel.from_pretrained(base.model, folder)
+    return Classifier(base.backbone, heads.to(base.model.device))

@@ -4,54 +4,103 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
+from blake3 import blake3
+from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
-from harness.data.batches import MISSING, Row, collate
-from harness.models.classifier import Classifier
+from harness.data.batches import MISSING, Batch, Row, collate
+from harness.models.classifier import PLACES_AT_ONCE, Classifier
+from harness.models.ranks import ALONE, Team
 from harness.training.lora import trainable
 
 _MAX_GRADIENT_NORM = 1.0
 
 
 def make_optimizer(model: Classifier, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(trainable(model).values(), lr=lr, weight_decay=0.0, foreach=True)
+    """The trained tensors become views of one vector, which is the optimizer's only parameter."""
+    tensors = list(trainable(model).values())
+    vector = torch.nn.utils.parameters_to_vector(tensors).detach()
+    torch.nn.utils.vector_to_parameters(vector, tensors)
+    return torch.optim.AdamW([vector], lr=lr, weight_decay=0.0, fused=True)
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> Tensor:
+    return optimizer.param_groups[0]["params"][0]
 
 
 def train_step(
-    model: Classifier, optimizer: torch.optim.Optimizer, parts: Sequence[Sequence[Row]]
-) -> float:
-    """Gives the loss, or NaN if a gradient is not finite: the update is then spoilt too."""
-    optimizer.zero_grad()
-    loss = accumulate_gradients(model, parts)
-    norm = torch.nn.utils.clip_grad_norm_(trainable(model).values(), _MAX_GRADIENT_NORM)
+    model: Classifier,
+    optimizer: torch.optim.Optimizer,
+    parts: Sequence[Sequence[Row]],
+    *,
+    packed: bool = False,
+    stream: str | None = None,
+    team: Team = ALONE,
+) -> Tensor:
+    """Gives the loss, or NaN if a gradient is not finite. Nothing here waits for the device."""
+    loss, gradient = loss_and_gradient(model, parts, packed=packed, stream=stream, team=team)
+    norm = gradient.norm()
+    weights_of(optimizer).grad = gradient * (_MAX_GRADIENT_NORM / norm).clamp(max=1)
     optimizer.step()
-    return torch.where(norm.isfinite(), loss, torch.nan).item()
+    return torch.where(norm.isfinite(), loss, torch.nan)
 
 
-def accumulate_gradients(model: Classifier, parts: Sequence[Sequence[Row]]) -> torch.Tensor:
-    """Add the gradients of a step that is split into micro-batches, and return its loss."""
-    device = next(model.parameters()).device
+def loss_and_gradient(
+    model: Classifier,
+    parts: Sequence[Sequence[Row]],
+    *,
+    packed: bool = False,
+    stream: str | None = None,
+    team: Team = ALONE,
+) -> tuple[Tensor, Tensor]:
+    """Of a step in micro-batches. `stream` seeds each one's dropout, whichever rank runs it."""
+    tensors = list(trainable(model).values())
     counts = count_present_labels(row for part in parts for row in part)
-    total = torch.zeros((), device=device)
-    for part in parts:
-        batch = collate(part, device)
-        loss = summed_loss(model(batch.tokens, batch.lengths), batch.labels, counts)
-        loss.backward()
-        total += loss.detach()
-    return total
+
+    def of_part(index: int) -> Tensor:
+        if stream is not None:
+            torch.manual_seed(int.from_bytes(blake3(f"{stream} {index}".encode()).digest(8)))
+        loss = _batch_loss(model, collate(parts[index], tensors[0].device, packed=packed), counts)
+        gradients = torch.autograd.grad(loss, tensors, materialize_grads=True)
+        return torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
+
+    total = team.sum_in_order(of_part, len(parts))
+    return total[-1], total[:-1]
 
 
 def count_present_labels(rows: Iterable[Row]) -> Counter[str]:
-    return Counter(head for row in rows for head, label in row.labels.items() if label != MISSING)
+    counts: Counter[str] = Counter()
+    for row in rows:
+        for head, labels in row.targets.items():
+            counts[head] += len(labels) - labels.count(MISSING)
+    return counts
 
 
 def summed_loss(
-    logits: Mapping[str, torch.Tensor], labels: Mapping[str, torch.Tensor], counts: Counter[str]
-) -> torch.Tensor:
+    logits: Mapping[str, Tensor], labels: Mapping[str, Tensor], counts: Counter[str]
+) -> Tensor:
     """Each head is divided by its labels in the whole step, so the split cannot change the loss."""
     losses = [
         cross_entropy(logits[head], labels[head], ignore_index=MISSING, reduction="none").sum()
         / max(counts[head], 1)
         for head in logits
+    ]
+    return torch.stack(losses).sum()
+
+
+def _batch_loss(model: Classifier, batch: Batch, counts: Counter[str]) -> Tensor:
+    hidden = model.hidden_at(batch.tokens, batch.places, batch.packing)
+    if len(hidden) <= PLACES_AT_ONCE:
+        return summed_loss(model.heads(hidden), batch.labels, counts)
+
+    def of_piece(piece: Tensor, start: int) -> Tensor:
+        labels = {head: each[start : start + len(piece)] for head, each in batch.labels.items()}
+        return summed_loss(model.heads(piece), labels, counts)
+
+    # Each piece's logits are made again for the backward, so that only one is held at a time.
+    losses = [
+        checkpoint(of_piece, piece, index * PLACES_AT_ONCE, use_reentrant=False)
+        for index, piece in enumerate(hidden.split(PLACES_AT_ONCE))
     ]
     return torch.stack(losses).sum()

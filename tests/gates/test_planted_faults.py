@@ -35,7 +35,10 @@ CONTROLS = [
         "parity/loss-split/torch/fp32/loss-split",
         "LoRA gradients",
     ),
-    ("gradients are never cleared", "parity/training/torch/fp32/two-steps", "gradients"),
+    ("AdamW's default weight decay is left on", "parity/training/torch/fp32/two-steps", "update"),
+    ("the model's packed rows run together", "parity/packing/torch/fp32/packing", "packed rows"),
+    ("recomputing draws another dropout", "parity/recompute/torch/fp32/recompute", "gradients"),
+    ("the prompt is trained on too", "parity/completion/torch/fp32/against-transformers", "loss"),
     (
         "every GDN back end is bound with q and k swapped",
         "parity/gradient-parity/torch/fp32/against-transformers",

@@ -23,7 +23,7 @@ def test_the_torch_path_is_the_function_and_not_its_dispatcher():
 
 
 def test_every_layer_calls_the_bound_back_end_and_the_binding_ends():
-    model = build_tiny(Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32), 0).float()
+    model = build_tiny(Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32), 0).model.float()
     tokens = torch.arange(10).view(2, 5)
     with bind_kernels(TORCH, "cpu") as usage:
         with pytest.raises(KernelDidNotRun, match="never called"):

@@ -1,0 +1,203 @@
+"""How a row's text becomes tokens, and which of them the loss covers."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+from jinja2 import TemplateError
+
+from harness.config import Data
+from harness.data.batches import MISSING, Row
+from harness.data.examples import Example, Exchange, Message
+from harness.errors import UsageError
+from harness.identity.canonical import digest_value
+from harness.identity.files import read_limited
+
+_TEXTS_AT_ONCE = 4096
+_MAX_TEMPLATE_BYTES = 1 << 20
+# Some templates print today's date, and the same rows would give other tokens tomorrow.
+_TODAY = date(2025, 1, 1)
+
+
+@frozen
+class Encoded:
+    rows: list[Row]
+    truncated: int
+    unfinished: frozenset[int] = frozenset()
+    """The rows whose completion was cut."""
+
+
+@frozen
+class ClassifyFormat:
+    tokenizer: Any
+    max_tokens: int
+    suffix: str = ""
+
+    def encode(self, examples: Sequence[Example], classes: Mapping[str, Sequence[str]]) -> Encoded:
+        """A label that is not among the classes is MISSING here, and can never be predicted."""
+        indices: dict[str, dict[str | None, int]] = {
+            head: {name: index for index, name in enumerate(names)}
+            for head, names in classes.items()
+        }
+        (suffix,) = _tokenize(self.tokenizer, [self.suffix], special=False)
+        room, special = self.max_tokens - len(suffix), set(self.tokenizer.all_special_ids)
+        if room < 2:
+            raise UsageError(f"data.suffix has {len(suffix)} tokens: raise data.max_tokens")
+        rows, truncated = [], 0
+        texts = _tokenize(self.tokenizer, [example.text for example in examples], special=True)
+        for example, tokens in zip(examples, texts, strict=True):
+            if not tokens:
+                raise UsageError(f"row {example.id} has no tokens: is this the base's tokenizer?")
+            if len(tokens) > room:
+                ending = tokens[-1:] if tokens[-1] in special else []
+                tokens, truncated = tokens[: room - len(ending)] + ending, truncated + 1
+            labels = {head: indices[head].get(example.labels[head], MISSING) for head in classes}
+            rows.append(Row(array("i", tokens + suffix), labels))
+        return Encoded(rows, truncated)
+
+    def describe(self) -> dict[str, Any]:
+        (sample,) = self.encode([Example("sample", "Some text, 123.", {})], {}).rows
+        return {
+            "task": "classify",
+            "max_tokens": self.max_tokens,
+            "suffix": self.suffix,
+            "loss_mask": "the last token",
+            "sample_tokens": digest_value(list(sample.tokens)),
+        }
+
+
+@frozen
+class GenerateFormat:
+    tokenizer: Any
+    max_tokens: int
+    chat_template: str | None = None
+
+    def encode(self, exchanges: Sequence[Exchange]) -> Encoded:
+        """Prompt and completion are tokenized apart, as they are when a model is prompted."""
+        texts = [self._render(exchange) for exchange in exchanges]
+        is_plain = self.chat_template is None
+        prompts = _tokenize(self.tokenizer, [text for text, _ in texts], special=is_plain)
+        completions = _tokenize(self.tokenizer, [text for _, text in texts], special=False)
+        rows, truncated, unfinished = [], 0, set()
+        stops = self._stop_tokens()
+        for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            if not prompt:
+                raise UsageError(f"the prompt of row {exchanges[index].id} has no tokens")
+            completion = self._ending_in_a_stop(completion, stops)
+            if len(prompt) + len(completion) > self.max_tokens:
+                prompt = prompt[-max(self.max_tokens - len(completion), self.max_tokens // 2) :]
+                if len(completion) > (room := self.max_tokens - len(prompt)):
+                    completion = completion[:room]
+                    unfinished.add(index)
+                truncated += 1
+            rows.append(Row(array("i", prompt + completion), {}, start=len(prompt)))
+        return Encoded(rows, truncated, frozenset(unfinished))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def describe(self) -> dict[str, Any]:
+        (sample,) = self.encode([Exchange("sample", "PROMPT", "COMPLETION")]).rows
+        template = self.chat_template
+        return {
+            "task": "generate",
+            "max_tokens": self.max_tokens,
+            "chat_template": template and hashlib.sha256(template.encode()).hexdigest(),
+            "loss_mask": {
+                "masked": self.decode(sample.tokens[: sample.start]),
+                "trained": self.decode(sample.tokens[sample.start :]),
+            },
+            "sample_tokens": digest_value([list(sample.tokens), sample.start]),
+        }
+
+    def _render(self, exchange: Exchange) -> tuple[str, str]:
+        prompt = exchange.prompt
+        if self.chat_template is None:
+            if not isinstance(prompt, str):
+                raise UsageError(f"row {exchange.id} has messages, and the format has no template")
+            return prompt, exchange.completion
+        before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
+        answer = {"role": "assistant", "content": exchange.completion}
+        try:
+            asked, whole = (
+                self._apply(before, asks=True),
+                self._apply([*before, answer], asks=False),
+            )
+        except (TemplateError, TypeError) as error:
+            raise UsageError(f"the chat template refuses row {exchange.id}: {error}") from error
+        if not whole.startswith(asked) or whole == asked:
+            raise UsageError(
+                f"for row {exchange.id}, the chat template's prompt is not how its whole "
+                "conversation begins, so the completion cannot be told apart: "
+                "give another in data.chat_template"
+            )
+        return asked, whole.removeprefix(asked)
+
+    def _apply(self, messages: list[Message], *, asks: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages,
+            chat_template=self.chat_template,
+            tokenize=False,
+            add_generation_prompt=asks,
+            strftime_now=_TODAY.strftime,
+        )
+
+    def _stop_tokens(self) -> set[int]:
+        added = self.tokenizer.added_tokens_decoder.items()
+        return {index for index, token in added if token.special} - {self.tokenizer.unk_token_id}
+
+    def _ending_in_a_stop(self, tokens: list[int], stops: set[int]) -> list[int]:
+        """A template closes the turn with a token of its own, often before a line break."""
+        if self.chat_template is not None:
+            last = max((index for index, token in enumerate(tokens) if token in stops), default=-1)
+            if last >= 0 and not self.decode(tokens[last + 1 :]).strip():
+                return tokens[: last + 1]
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError("the tokenizer has no end token, so a completion could never stop")
+        return [*tokens, self.tokenizer.eos_token_id]
+
+
+Format = ClassifyFormat | GenerateFormat
+
+
+def choose_format(data: Data, tokenizer: Any, template_file: Path | None = None) -> Format:
+    if data.task == "classify":
+        return ClassifyFormat(tokenizer, data.max_tokens, data.suffix)
+    template = _chat_template(tokenizer, template_file) if data.is_chat else None
+    return GenerateFormat(tokenizer, data.max_tokens, template)
+
+
+def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None:
+    if (found := max((len(row.tokens) for row in rows), default=0)) > longest:
+        raise UsageError(
+            f"a row has {found} tokens, and this base attends to {longest}: lower data.max_tokens"
+        )
+    if any(max(row.tokens) >= vocabulary for row in rows):
+        raise UsageError("a row has a token that the base lacks: is this its tokenizer?")
+
+
+def _chat_template(tokenizer: Any, file: Path | None) -> str:
+    try:
+        if file:
+            return read_limited(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
+        return tokenizer.get_chat_template()
+    except UnicodeError as error:
+        raise UsageError(f"data.chat_template: {file.name if file else ''} is not UTF-8") from error
+    except ValueError as error:
+        raise UsageError(
+            "the base has no chat template: name a Jinja file in data.chat_template"
+        ) from error
+
+
+def _tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> Iterator[list[int]]:
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        yield from tokenizer(
+            list(texts[start : start + _TEXTS_AT_ONCE]),
+            add_special_tokens=special,
+            return_attention_mask=False,
+            verbose=False,
+        )["input_ids"]

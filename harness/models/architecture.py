@@ -1,0 +1,72 @@
+"""What a checkpoint's config says: which kernels it needs, and where its text model lies."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.identity.base import read_config
+
+_HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_LIMITS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
+
+
+def is_hybrid(folder: Path) -> bool:
+    """Qwen3.5, with Gated DeltaNet and its conv. Any other base mixes tokens by attention alone."""
+    return read_config(folder).get("model_type") in _HYBRID_TYPES
+
+
+def read_text_config(folder: Path, *, remote_code: bool) -> Any:
+    """transformers' config of the text model, if the pipeline can gate and train that."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    stored: Mapping[str, Any] = read_config(folder)
+    kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
+    if own_code and not remote_code and kind not in CONFIG_MAPPING:
+        raise UsageError(
+            f"the base is a {kind}, which needs the Python code that comes with it: "
+            "read that code, then set model.remote_code: true"
+        )
+    if remote_code and "--" in str(own_code):
+        raise UsageError("the base takes its code from another repository, so no digest covers it")
+    if stored.get("quantization_config"):
+        raise UsageError("the base is quantized: give its BF16 checkpoint")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+    except Exception as error:  # its validators raise types of their own
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
+    if kind not in _HYBRID_TYPES:
+        _require_plain_decoder(config)
+    return config.get_text_config()
+
+
+def _require_plain_decoder(config: Any) -> None:
+    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if config.is_encoder_decoder or getattr(config, "is_decoder", None) is False:
+        problem = "is no causal decoder"
+    elif config.get_text_config() is not config:
+        problem = "is multimodal"
+    elif kinds:
+        problem = f"has {', '.join(sorted(kinds))} layers, whose kernels have no gate"
+    else:
+        return
+    raise UsageError(
+        f"the base, a {config.model_type}, {problem}; the pipeline takes dense Qwen3.5, and "
+        "causal decoders made of attention. For another model, see harness.stage"
+    )
+
+
+def declared_root(folder: Path, prefix: str) -> str:
+    """The text model's path in the class that the checkpoint declares. `prefix` is a head's."""
+    config: Mapping[str, Any] = read_config(folder)
+    declared = str(next(iter(config.get("architectures") or ()), ""))
+    has_head = not declared.endswith("Model") or declared.endswith("HeadModel")
+    return f"{prefix}." * has_head + "language_model." * ("text_config" in config)
+
+
+def longest_row(config: Any) -> int:
+    """The bound attention has no window, so a row must fit inside the base's."""
+    limits = [getattr(config, name, None) for name in _LIMITS]
+    return min((limit for limit in limits if limit), default=1 << 30)

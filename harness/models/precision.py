@@ -1,0 +1,67 @@
+"""FP32 tensors inside a BF16 model."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from harness.identity.weights import StoredTensor
+
+_OTHER_FLOATS = ("F32", "F16")
+
+
+def restore_stored_types(model: Any, stored: Mapping[str, StoredTensor]) -> None:
+    """Loading casts them all, as it does Qwen3.5's FP32 `A_log` and gated norm."""
+    wide = {bare(key, model): key for key, held in stored.items() if held.dtype in _OTHER_FLOATS}
+    for name, parameter in model.named_parameters():
+        key = wide.get(bare(name, model))
+        if key is None or stored[key].shape != list(parameter.shape):
+            continue
+        with safe_open(stored[key].path, "pt") as file:
+            parameter.data = file.get_tensor(key).clone()
+
+
+def bare(name: str, model: Any) -> str:
+    """A tensor's name inside the text model, wherever that lies."""
+    return name.removeprefix(f"{model.base_model_prefix}.").removeprefix("language_model.")
+
+
+def widen_where_needed(model: nn.Module, keep: Collection[str] = ()) -> None:
+    """The modules named in `keep` leave their output in FP32."""
+    for name, module in model.named_modules():
+        # Qwen3.5's own modules are written for such tensors.
+        if any(module.children()) or type(module).__name__.startswith("Qwen3_5"):
+            continue
+        if any(tensor.dtype in (torch.float32, torch.float16) for tensor in module.parameters()):
+            compute_in_fp32(module, keep=name in keep)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Any]:
+    """The module's share of the state dict, without its children's."""
+    tensors = module._parameters | module._buffers
+    transient = module._non_persistent_buffers_set
+    return {key: t for key, t in tensors.items() if t is not None and key not in transient}
+
+
+def compute_in_fp32(module: nn.Module, *, keep: bool) -> None:
+    """For a norm or an embedding with FP32 tensors inside a BF16 model: round once, after it."""
+    # A norm wants its weight and its bias of one type, and only the bias may have been trained.
+    for attribute, tensor in own_tensors(module).items():
+        if attribute not in vars(module) and tensor.is_floating_point():
+            vars(module)[attribute] = tensor.detach().float()
+    vars(module)["forward"] = partial(_widened, module.forward, keep)
+
+
+def _widened(forward: Callable[..., Any], keep: bool, *args: Any, **kwargs: Any) -> Any:
+    was_wide = bool(args) and getattr(args[0], "dtype", None) == torch.float32
+    args, kwargs = _recast((args, kwargs), torch.bfloat16, torch.float32)
+    result = forward(*args, **kwargs)
+    return result if keep or was_wide else _recast(result, torch.float32, torch.bfloat16)
+
+
+def _recast(tree: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda t: t.to(new) if t.dtype == old else t, tree)

@@ -1,0 +1,44 @@
+"""What `train` and `evaluate` both read: the base, its tokenizer, and the format of rows."""
+
+from pathlib import Path
+from typing import Any
+
+from harness.config import TINY
+from harness.data.formats import Format, choose_format
+from harness.data.tokens import identify_tokenizer, load_tokenizer
+from harness.identity.base import identify_base_cached
+from harness.kernels.binding import model_backends
+from harness.models.architecture import is_hybrid
+from harness.receipts import named
+from harness.receipts.recording import Run
+
+TWIN = "artifacts/build"
+
+
+def named_inputs(config: Any) -> named.Named:
+    template, plan = named.chat_template_file(config.data), named.plan_file(config.kernels)
+    return named.base_folder(config.model) | template | plan
+
+
+def base_folder(run: Run[Any]) -> Path:
+    return run.input(TWIN) if run.config.model.base == TINY else run.outside[named.BASE]
+
+
+def tokenizer_place(run: Run[Any]) -> Path:
+    is_tiny = run.config.model.base == TINY
+    return run.input("artifacts/data/tokenizer.json") if is_tiny else base_folder(run)
+
+
+def stored_identity(run: Run[Any]) -> dict[str, str]:
+    tokenizer = identify_tokenizer(tokenizer_place(run))
+    return identify_base_cached(base_folder(run)) | {"tokenizer": tokenizer}
+
+
+def row_format(run: Run[Any]) -> Format:
+    tokenizer = load_tokenizer(tokenizer_place(run), remote_code=run.config.model.remote_code)
+    return choose_format(run.config.data, tokenizer, run.outside.get(named.CHAT_TEMPLATE))
+
+
+def backends_in_use(run: Run[Any], precision: str) -> dict[str, str]:
+    use, device = run.config.kernels.use, run.config.runtime.device
+    return model_backends(use, device, precision, hybrid=is_hybrid(base_folder(run)))

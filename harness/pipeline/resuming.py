@@ -1,0 +1,94 @@
+"""The train stage's checkpoints: what keys them, and what its receipt says of a resumed run."""
+
+from typing import Any
+
+from attrs import asdict, evolve
+
+from harness.errors import HarnessError
+from harness.identity.canonical import digest_value
+from harness.identity.files import write_atomically
+from harness.kernels.binding import Usage
+from harness.kernels.clearance import GATE_STAGES, require_gated_launches
+from harness.models.ranks import Team
+from harness.receipts.codec import encode
+from harness.receipts.finding import differences
+from harness.receipts.named import PLAN
+from harness.receipts.params import flatten
+from harness.receipts.project import Project
+from harness.receipts.recording import Run
+from harness.receipts.store import KEPT
+from harness.training.checkpoints import Checkpoint, Checkpoints
+from harness.training.loop import State
+from harness.training.stretches import Stretch, combine, extend, manner
+
+_NO_BEARING = ("ranks", "checkpoint_every")
+
+
+class Resumable:
+    def __init__(self, run: Run[Any], team: Team, usage: Usage, trains_on: dict[str, Any]) -> None:
+        """`trains_on` identifies the base, the rows and their format."""
+        self._run, self._team, self._usage = run, team, usage
+        self._project, self._runtime = Project.find(), run.runtime()
+        inputs = trains_on | {
+            "train": {k: v for k, v in asdict(run.config.train).items() if k not in _NO_BEARING},
+            "source": run.inputs.sources,
+            "harness": self._runtime["packages"].get("harness"),
+        }
+        self._require_agreement(inputs | {"runtime": self._runtime, "plan": self._plan})
+        self.checkpoints = Checkpoints(self._project.scratch() / "checkpoints", inputs)
+        found = team.from_leader(self.checkpoints.open)
+        self.start = found.state if found else None
+        self._earlier: list[Stretch] = found.history["stretches"] if found else []
+        self._stretches = self._earlier
+        self._gates: dict[str, str] = found.history["gates"] if found else {}
+        self._gates |= {run.upstream[s].id: encode(run.upstream[s]).decode() for s in GATE_STAGES}
+
+    def save(self, state: State) -> None:
+        """Only steps whose kernels were proved to be the gated ones reach a checkpoint."""
+        self._usage.require_ran(backward=True)
+        require_gated_launches(self._run.upstream, self._usage.launches)
+        shares = self._team.gather((self._stretch(len(state.steps)), state.steps[-1].link))
+        if len({link for _, link in shares}) > 1:
+            raise HarnessError(f"by step {len(state.steps)} the ranks hold different weights")
+        self._stretches = extend(self._earlier, combine([stretch for stretch, _ in shares]))
+        if self._team.leads:
+            history = {"stretches": self._stretches, "gates": self._gates}
+            self.checkpoints.save(Checkpoint(state, history))
+
+    def report(self) -> None:
+        run, stretches = self._run, self._stretches
+        run.report(**{key: stretches[-1][key] for key in ("backends", "launch_configs")})
+        if len(stretches) == 1 and manner(stretches[0]) == manner(self._stretch(0)):
+            return
+        run.report(stretches=stretches, repeatable=False)
+        # An input, so that this `input_id` is not that of an unbroken run with other bits.
+        resumed = {"sha256": digest_value(stretches), "outside": True}
+        run.inputs = evolve(run.inputs, artifacts=run.inputs.artifacts | {"checkpoint": resumed})
+        for cited in {cited for stretch in stretches for cited in stretch["gates"].values()}:
+            write_atomically(
+                self._project.root / KEPT / f"{cited}.json", self._gates[cited].encode()
+            )
+
+    @property
+    def _plan(self) -> str | None:
+        return self._run.inputs.artifacts.get(PLAN, {}).get("sha256")
+
+    def _stretch(self, last: int) -> Stretch:
+        return {
+            "first": len(self.start.steps) + 1 if self.start else 1,
+            "last": last,
+            "runtime": self._runtime,
+            "plan": self._plan,
+            "gates": {stage: self._run.upstream[stage].id for stage in GATE_STAGES},
+            "backends": self._usage.summary(),
+            "launch_configs": self._usage.launches.sorted_configs(),
+        }
+
+    def _require_agreement(self, own: dict[str, Any]) -> None:
+        leader, *others = map(flatten, self._team.gather(own))
+        for rank, other in enumerate(others, start=1):
+            if change := next(differences("", "", leader, other), None):
+                raise HarnessError(
+                    f"rank {rank} has another {change.name} than rank 0: "
+                    f"{change.found!r}, not {change.expected!r}"
+                )
