@@ -11,7 +11,7 @@ repro: install
 	@$(VENV)/bin/harness audit receipts/evaluate.json
 
 # Two test workers share the cores, so an idle thread must sleep and not spin.
-test: install
+test: install $(VENV)/lm-eval/installed
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: install
@@ -22,9 +22,7 @@ lint: install
 
 # The CPU's benchmarks, each as docs/benchmarks.md describes it.
 bench: install
-	for name in mamba3_speed "delta_layer cpu" "delta_model cpu" review_history review_id catch_rate \
-	data_scale; \
-	do $(VENV)/bin/python -m benchmarks.$$name || exit; done
+	$(VENV)/bin/python -m benchmarks
 
 install: $(VENV)/installed
 
@@ -32,3 +30,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[train,dev]'
 	touch $@
+
+# Apart, where only its tests look: transformers would import its SciPy in every stage.
+$(VENV)/lm-eval/installed: $(VENV)/installed
+	rm -rf $(@D)
+	$(VENV)/bin/python -m pip install --quiet --no-warn-script-location -c constraints.txt \
+		--prefix $(@D) lm-eval
+	mkdir -p $(@D) && touch $@

@@ -1,0 +1,1 @@
+"""Other tools, made to leave receipts. Each needs its own extra."""
