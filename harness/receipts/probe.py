@@ -1,7 +1,9 @@
 """Fingerprints that make DVC rerun on a change outside the project."""
 
 import json
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from harness.identity.runtime import measure_runtime
 from harness.receipts import named
 from harness.receipts.imports import belongs_to
 from harness.receipts.params import PARAMS_FILE, read_mapping
-from harness.receipts.project import FINGERPRINTS, Project
+from harness.receipts.places import origin_of
+from harness.receipts.project import FINGERPRINTS, RECEIPTS, Project
 from harness.receipts.retraining import warn_of_retraining
+from harness.receipts.upstream import require_frozen_to_hold
 
 
 def write_fingerprints(project: Project) -> None:
@@ -38,8 +42,23 @@ def write_fingerprints(project: Project) -> None:
         write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())
     runtime = fingerprints["runtime"]
     runtime = runtime | {"packages": runtime["packages"] | fingerprints["kernels"]}
-    for warning in warn_of_retraining(project, runtime):
+    for warning in (*_left_behind(project), *warn_of_retraining(project, runtime)):
         print(f"probe: {warning}", file=sys.stderr)
+    require_frozen_to_hold(project)
+
+
+def _left_behind(project: Project) -> Iterator[str]:
+    """A queued or temporary experiment gets only the files that git tracks."""
+    live = origin_of(project.root) if "DVC_EXP_NAME" in os.environ else None
+    if live is None:
+        return
+    evidence = [*live.glob("dvc.lock"), *sorted((live / RECEIPTS).rglob("*.json"))]
+    names = (path.relative_to(live) for path in evidence)
+    if lacking := [name for name in names if not (project.root / name).exists()]:
+        yield (
+            f"git does not track {lacking[0]}, so this experiment cannot reuse what has passed: "
+            f"run `git add dvc.lock {RECEIPTS}` before queueing"
+        )
 
 
 def read_params(project: Project) -> Params:

@@ -9,6 +9,7 @@ from harness.receipts.finding import Finding
 from harness.receipts.frozen import is_finished, remedy
 from harness.receipts.project import Project, receipt_name
 from harness.receipts.receipt import Receipt
+from harness.receipts.store import read_if_intact
 
 _REASONS = {
     "failed": "its verdict is fail",
@@ -53,8 +54,27 @@ def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Recei
         if finding.kind != "frozen"
     ]
     if findings:
-        raise _refusal(project, findings)
+        raise _refusal(project, findings, "upstream ")
     return {name: ancestors[name] for name in stages}
+
+
+def require_frozen_to_hold(project: Project) -> None:
+    """DVC passes over a frozen stage, and would show its old score beside any new params.
+
+    Files that earlier stages make are left to the stages after it: they may be about to change.
+    """
+    frozen = [stage.name for stage in project.stages.values() if stage.frozen]
+    receipts = [one for name in frozen if (one := read_if_intact(project.receipt_path(name)))]
+    findings = [
+        finding
+        for receipt in receipts
+        if is_finished(project, receipt)
+        for finding in check_receipt(project, receipt, {}, Reader.of_cache())
+        if finding.kind in ("param", "unkept", "kept-failed")
+        or (finding.kind == "artifact" and "path" in finding.details)
+    ]
+    if findings:
+        raise _refusal(project, findings, "")
 
 
 def _rerun(project: Project, stage: str) -> str:
@@ -62,13 +82,13 @@ def _rerun(project: Project, stage: str) -> str:
     return f"run `dvc repro -f -s {declared.address}`" if declared else f"run {stage} again"
 
 
-def _refusal(project: Project, findings: list[Finding]) -> HarnessError:
+def _refusal(project: Project, findings: list[Finding], whose: str) -> HarnessError:
     first = min(findings, key=lambda finding: (finding.kind != "failed", finding.kind == "absent"))
     reason = _REASONS[first.kind].format(name=first.name, found=first.found)
     more = f" (and {len(findings) - 1} more: see `harness verify`)" if len(findings) > 1 else ""
     advice = _advice(project, first)
     error = CannotTell if first.kind == "absent" else HarnessError
-    return error(f"refused: upstream {first.stage} does not hold: {reason}{more}; {advice}")
+    return error(f"refused: {whose}{first.stage} does not hold: {reason}{more}; {advice}")
 
 
 def _advice(project: Project, finding: Finding) -> str:

@@ -92,6 +92,15 @@ def test_what_made_the_adapter_may_not_change(moved, file, old, new, finding):
     assert "dvc unfreeze train" in moved.harness("verify").out
 
 
+def test_the_probe_refuses_a_param_that_dvc_would_pass_over(moved):
+    assert moved.stage("probe").code == 0
+    moved.edit("params.yaml", "lr: 2", "lr: 3")
+    refused = moved.stage("probe")
+    assert refused.code == 1
+    assert "train.lr has changed" in refused.err
+    assert "dvc unfreeze train" in refused.err
+
+
 def test_a_default_that_is_written_out_is_no_change(moved):
     moved.edit("params.yaml", "lr: 2", "lr: 2\n  rank: 8")
     assert moved.verify().code == 0
