@@ -153,6 +153,8 @@ def _messages(cells: Cells, name: str) -> list[Message]:
             raise ValueError(f"message {number}: {error}") from error
     if messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
         raise ValueError("the last message is the completion: the assistant's, and not empty")
+    if not any(message["content"].strip() for message in messages[:-1]):
+        raise ValueError("the messages before the last are all empty")
     return messages
 
 

@@ -1,7 +1,9 @@
 """A model back end for lm-evaluation-harness: the adapter applies whole, or there is no score."""
 
 import hashlib
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +50,15 @@ class AdaptedLM(HFLM):
         self._is_hybrid = is_hybrid(base)
         model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
         # First, for it ties the weights again, which the guard would take for a change.
-        super().__init__(
-            model,
-            backend="causal",
-            tokenizer=tokenizer,
-            batch_size=batch_size,
-            max_length=max_length,
-            softmax_dtype=torch.float32,
-        )
+        with _no_advice_on_loading():
+            super().__init__(
+                model,
+                backend="causal",
+                tokenizer=tokenizer,
+                batch_size=batch_size,
+                max_length=max_length,
+                softmax_dtype=torch.float32,
+            )
         head = model.get_output_embeddings()
         self.installed = install_adapter(
             model,
@@ -72,8 +75,9 @@ class AdaptedLM(HFLM):
     def observed(self) -> dict[str, Any]:
         """What computed the answers so far, for `run.report`. Raises if that cannot be said."""
         installed = self.installed
-        calls = sum(layer.calls for layer in installed.layers.values())
-        if installed.layers and not calls:
+        adapted = [layer for layer in installed.layers.values() if layer.b is not None]
+        calls = sum(layer.calls for layer in adapted)
+        if adapted and not calls:
             raise HarnessError("no adapted layer ran, so this would not be the adapter's score")
         # It digests every tensor again, and refuses if any adapted layer was idle.
         installed.identities({"backbone": []}, base={}, config={}, runtime={}, sources={})
@@ -82,7 +86,7 @@ class AdaptedLM(HFLM):
             "base": self._stored | {"loaded": installed.base_weights},
             "arithmetic": installed.arithmetic,
             "install": installed.details,
-            "delta": {"layers": len(installed.layers), "calls": calls},
+            "delta": {"layers": len(adapted), "calls": calls},
         }
 
     def get_model_info(self) -> dict[str, Any]:
@@ -118,6 +122,21 @@ class AdaptedLM(HFLM):
     def _known_kernels(self) -> AbstractContextManager[None]:
         """Left alone on a GPU, Qwen3.5 would take fla's kernels, autotuned and ungated."""
         return as_shipped(self.model) if self._is_hybrid else nullcontext()
+
+
+@contextmanager
+def _no_advice_on_loading() -> Iterator[None]:
+    """lm-eval warns that it was handed a loaded model, which is the whole point here."""
+
+    def is_news(entry: logging.LogRecord) -> bool:
+        return "`pretrained`" not in entry.getMessage()
+
+    logger = logging.getLogger(HFLM.__module__)
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _require_same_base(trained_on: dict[str, str], given: dict[str, str]) -> None:

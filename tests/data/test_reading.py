@@ -130,6 +130,7 @@ def test_messages_are_the_same_in_every_format(tmp_path):
     [
         (ASKED, "the assistant's"),
         (CHAT[-1:], "two or more"),
+        ([{"role": "user", "content": " "}, CHAT[-1]], "all empty"),
         ("hello", "not JSON"),
         ([{"from": "human", "value": "a"}] * 2, "message 1: .*found: from, value"),
         ([*ASKED, CHAT[-1] | {"tool_calls": []}], "message 3: .*tool_calls"),

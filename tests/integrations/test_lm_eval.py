@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from harness.errors import HarnessError, UsageError
 from tests.adapters.zoo import edit_tensors
@@ -76,6 +77,8 @@ def test_the_receipt_names_what_ran_and_what_was_asked(project):
     assert report["adapter"] == project.harness("id", "adapter", "--json").json["adapter"]
     assert report["base"]["loaded"] == project.harness("id", "base", "--json").json["weights"]
     assert {"pick.acc,none", "say.exact_match,none"} <= report["metrics"].keys()
+    factors = load_file(project / "adapter/adapter_model.safetensors")
+    assert report["delta"]["layers"] == len(factors) // 2
     assert project.harness("verify").code == 0
     [trace] = project.harness("audit", "receipts/lm-eval.json", "--json").json["traces"]
     assert (trace["adapter"], trace["adapter_observed"]) == (report["adapter"], True)
