@@ -13,6 +13,7 @@ from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
 
 _COMMANDS = {
+    "init": "init.init",
     "verify": "verify.verify",
     "diff": "diff.diff",
     "audit": "audit.audit",
@@ -23,6 +24,8 @@ _COMMANDS = {
     "replay": "replay.replay",
     "check": "check.check",
     "evaluate": "evaluate.evaluate",
+    "lm-eval": "lm_eval.lm_eval",
+    "tune": "tune.tune",
 }
 _HELP = (
     "Receipts for LoRA fine-tuning. Exit 0: it holds; 1: it does not; "

@@ -17,7 +17,9 @@ _VERDICTS = {0: "pass", 1: "FAIL", 3: "cannot tell: a gate did not run"}
 def check(
     kernel: Annotated[
         list[str] | None,
-        typer.Option(help="gdn, kda, conv, attention, mamba3, delta or model. Default: all."),
+        typer.Option(
+            help="gdn, kda, conv, attention, mamba3, delta, norm, glu, lora or model. Default: all."
+        ),
     ] = None,
     model: Annotated[
         Path | None, typer.Option(help="Take the shapes from this checkpoint's config.json.")
@@ -30,6 +32,9 @@ def check(
     ] = None,
     tiny: Annotated[
         Path | None, typer.Option(help="Run the model gates on the weights of a build stage.")
+    ] = None,
+    plan: Annotated[
+        Path | None, typer.Option(help="Check the launch configs of this kernel plan.")
     ] = None,
     threads: Annotated[int, typer.Option(min=1, help="As runtime.threads.")] = 2,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the inputs.")] = 0,
@@ -44,7 +49,14 @@ def check(
 
     runtime = structure({"device": device, "threads": threads}, Runtime)
     request = standalone.Request(
-        runtime, tuple(kernel or ()), tuple(backend or ()), tuple(case or ()), model, tiny, seed
+        runtime,
+        tuple(kernel or ()),
+        tuple(backend or ()),
+        tuple(case or ()),
+        model,
+        tiny,
+        seed,
+        plan,
     )
     checked = standalone.check(request, receipt=receipt)
     results = checked.results

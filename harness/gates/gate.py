@@ -29,6 +29,8 @@ class Bench:
     remote_code: bool = False
     generates: bool = True
     """Whether its output layer is used, and so gated."""
+    plan: tuple[tuple[str, str], ...] = ()
+    """The kernel plan's launch configs, by kernel. They hold in BF16."""
 
 
 @frozen
@@ -87,6 +89,8 @@ class Gate:
     must launch. Such a back end runs with pinned configs, and on a CPU in the interpreter."""
     advisory: tuple[str, ...] = ()
     """Cases of a use that no training here makes: a failure is recorded, and stops nothing."""
+    follows_plan: bool = True
+    """Not for a kernel that the plan never timed, though it may share parts with one it did."""
 
 
 def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
@@ -97,6 +101,12 @@ def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
         for precision in ("fp32", "bf16")
         if (device, backend, precision) != ("cpu", "fla", "bf16")
     ]
+
+
+def with_triton(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """Our own Triton kernels go with fla, as the sign that Triton is wanted."""
+    wanted = each_backend(device, [name for name in backends if name == "fla"])
+    return [("fused", precision) for _, precision in wanted]
 
 
 def present(axes: Mapping[str, str], inputs: Inputs, outputs: Sequence[str]) -> dict[str, str]:

@@ -9,12 +9,13 @@ import torch
 from attrs import evolve, field, frozen
 
 from harness.errors import GateFailed, HarnessError, KernelDidNotRun
+from harness.gates.execution import fresh_memory_as_nan
 from harness.gates.gate import Gate, Variant
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import Observation, observe, repeat_here
 from harness.gates.report import Report, fault
-from harness.kernels.launches import Launches, pinned_launches
+from harness.kernels.launches import Launches, pinned_launches, planned
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
 
@@ -99,6 +100,9 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     try:
         set_determinism(variant.bench.runtime, variant.bench.seed)
         with ExitStack() as stack:
+            stack.enter_context(fresh_memory_as_nan())
+            if variant.precision == "bf16" and GATES[job.gate].follows_plan:
+                stack.enter_context(planned(dict(variant.bench.plan)))
             if expected:
                 require_triton(variant.device)
                 launches = stack.enter_context(pinned_launches())

@@ -13,6 +13,7 @@ from harness.gates.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.repeat import bit_difference
 from harness.gates.report import Figure, Report, fault, largest_difference
 from harness.gates.rows import completion_loss, packing, recomputing
+from harness.gates.scored import same_as_scored
 from harness.gates.step import against_formulas, training_steps
 from harness.gates.subject import (
     BOUNDS,
@@ -23,7 +24,7 @@ from harness.gates.subject import (
     draw_rows,
     tiny_base,
 )
-from harness.kernels.backends import LAUNCH_EVIDENCE
+from harness.kernels.backends import FUSED_EVIDENCE, LAUNCH_EVIDENCE
 from harness.kernels.qwen import as_shipped
 from harness.models.classifier import Classifier
 from harness.training.lora import load_adapter, save_adapter, trainable
@@ -150,21 +151,35 @@ def _completion_cases(variant: Variant) -> ParityCases:
     return {"against-transformers": completion_loss} if variant.bench.generates else {}
 
 
+def _scored_cases(variant: Variant) -> ParityCases:
+    kinds = {"heads": False} | ({"output-layer": True} if variant.bench.generates else {})
+    return {name: partial(same_as_scored, generates=kind) for name, kind in kinds.items()}
+
+
+def _fused(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    return [("fused", "bf16")] if device == "cuda" and "fla" in wanted else []
+
+
+def _all(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    return each_backend(device, wanted) + _fused(device, wanted)
+
+
 def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     """On a CPU only the PyTorch path trains, so of fla only the gradients go through the model."""
-    return each_backend(device, ["torch"] if device == "cpu" else wanted)
+    return _all(device, ["torch"] if device == "cpu" else wanted)
 
 
-_FORWARD = {"fla": (LAUNCH_EVIDENCE["gdn"][0], LAUNCH_EVIDENCE["conv"][0])}
+_FORWARD = {"fla": LAUNCH_EVIDENCE["gdn"][:1], "fused": FUSED_EVIDENCE["lora"]}
 _model_gate = partial(Gate, variants=_those_that_train, triton=_FORWARD)
 MODEL_GATES = (
-    _model_gate("gradient-parity", variants=each_backend, parity=_gradient_cases),
+    _model_gate("gradient-parity", variants=_all, parity=_gradient_cases),
     _model_gate("padding", parity=lambda _: {"padding": padding}),
     _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
     _model_gate("packing", parity=lambda _: {"packing": packing}),
     _model_gate("recompute", parity=lambda _: {"recompute": recomputing}),
     _model_gate("completion", parity=_completion_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": save_and_load}),
+    _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
         "training",
         parity=lambda _: {"two-steps": against_formulas},

@@ -25,9 +25,9 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
     passed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     launches = Launches()
     for title, group in groups.items():
-        gate, backend, precision = title.split("/")
-        if gates[title]["status"] == "pass" and gate in KERNEL_GATES:
-            passed[gate][backend].append(precision)
+        job = next(iter(group))
+        if gates[title]["status"] == "pass" and job.gate in KERNEL_GATES:
+            passed[job.gate][job.variant.backend].append(job.variant.precision)
         for outcome in group.values():
             launches.add(outcome.launches)
     return {
@@ -47,14 +47,19 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
 
 
 def check_command(
-    runtime: Runtime, seed: int, *, model: Path | None = None, tiny: Path | None = None
+    runtime: Runtime,
+    seed: int,
+    *,
+    model: Path | None = None,
+    tiny: Path | None = None,
+    plan: Path | None = None,
 ) -> str:
     """The start of a `harness check` that sets up the same bench."""
     words = ["harness", "check", "--device", runtime.device, "--threads", str(runtime.threads)]
     words += ["--seed", str(seed)]
-    for flag, folder in (("--model", model), ("--tiny", tiny)):
-        if folder:
-            words += [flag, str(folder)]
+    for flag, path in (("--model", model), ("--tiny", tiny), ("--plan", plan)):
+        if path:
+            words += [flag, str(path)]
     return shlex.join(words)
 
 

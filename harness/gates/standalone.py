@@ -24,6 +24,7 @@ from harness.gates.results import (
 from harness.gates.suite import MODEL, plan, run_jobs
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
+from harness.kernels.plan import read_plan
 from harness.models.architecture import is_hybrid
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS, Shapes, read_shapes
@@ -44,6 +45,7 @@ class Request:
     model: Path | None = None
     tiny: Path | None = None
     seed: int = 0
+    plan: Path | None = None
 
 
 @frozen
@@ -67,26 +69,41 @@ def check(request: Request, *, receipt: bool) -> Checked:
         raise UsageError("a receipt vouches for whole gates, so --receipt cannot go with --case")
     require_device(request.runtime.device)
     config = _resolve(request)
-    jobs = _select(request, config)
     set_determinism(request.runtime, request.seed)
+    jobs = _select(request, config)
     if not receipt:
         return _conclude(run_jobs(jobs), request, config)
     project, declared = Project.find(), Declaration("check", outs=(TABLE,))
     command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
-    outside = {"tiny": request.tiny} if request.tiny else {}
+    outside = {
+        role: path for role, path in (("tiny", request.tiny), ("plan", request.plan)) if path
+    }
     recording = record(project, declared, None, command, packages, config=config, outside=outside)
     with suppress(GateFailed), recording as run:
         outcomes = run_jobs(jobs)
         write_table(run.output(project.root / TABLE), outcomes)
         checked = _conclude(outcomes, request, config)
-        # A receipt holds no path from outside the project.
-        model, tiny = (
-            path and Path("<outside>", path.name) for path in (request.model, request.tiny)
-        )
-        run.report(**_conclude(outcomes, evolve(request, model=model, tiny=tiny), config).results)
+        run.report(**_without_places(checked.results, request))
         if checked.exit_code:
             raise GateFailed("the gates did not pass")
     return checked
+
+
+def _without_places(results: dict[str, Any], request: Request) -> dict[str, Any]:
+    """A receipt holds no path from outside the project."""
+    model, tiny, plan = (
+        path and Path("<outside>", path.name)
+        for path in (request.model, request.tiny, request.plan)
+    )
+    commands = _command(request), _command(evolve(request, model=model, tiny=tiny, plan=plan))
+    texts = ("failures", "warnings")
+    return results | {key: [text.replace(*commands) for text in results[key]] for key in texts}
+
+
+def _command(request: Request) -> str:
+    return check_command(
+        request.runtime, request.seed, model=request.model, tiny=request.tiny, plan=request.plan
+    )
 
 
 def _resolve(request: Request) -> _Config:
@@ -111,9 +128,13 @@ def _resolve(request: Request) -> _Config:
 
 def _select(request: Request, config: _Config) -> list[Job]:
     hybrid = request.tiny is None or is_hybrid(request.tiny)
-    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny, hybrid)
+    configs = tuple(read_plan(request.plan, request.runtime.device).items())
+    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny, hybrid, plan=configs)
     jobs = plan("parity", bench, config.kernels, config.backends)
     jobs += plan("repeat", bench, config.kernels, config.backends)
+    for kernel in request.kernels:
+        if kernel != MODEL and not any(job.gate == kernel for job in jobs):
+            raise UsageError(f"--kernel {kernel} is written in Triton: it needs --backend fla")
     for pattern in request.cases:
         if not any(fnmatchcase(job.name, pattern) for job in jobs):
             raise UsageError(f"--case {pattern} matches no case; one is named {jobs[0].name}")
@@ -124,7 +145,7 @@ def _select(request: Request, config: _Config) -> list[Job]:
 
 
 def _conclude(outcomes: Outcomes, request: Request, config: _Config) -> Checked:
-    command = check_command(request.runtime, request.seed, model=request.model, tiny=request.tiny)
+    command = _command(request)
     results = summarise(outcomes, config.backends, command) | {"shapes": asdict(config.shapes)}
     findings = []
     for job in blocking(outcomes):

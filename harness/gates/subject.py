@@ -78,8 +78,10 @@ def draw_rows(*lengths: int) -> list[Row]:
 def bound_kernels(
     variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
 ) -> Iterator[None]:
+    """The back end `fused` is fla's, with the fused LoRA layer in place of PEFT's."""
+    use, delta = ("fla", "fused") if variant.backend == "fused" else (variant.backend, "peft")
     chosen = chosen or model_backends(
-        variant.backend, variant.device, variant.precision, hybrid=variant.bench.hybrid
+        use, variant.device, variant.precision, hybrid=variant.bench.hybrid, delta=delta
     )
     with bind_kernels(chosen, variant.device) as usage:
         yield

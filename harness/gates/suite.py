@@ -20,18 +20,21 @@ from harness.kernels import interpreter
 MODEL = "model"
 """Stands for all the model gates, where kernels are named."""
 
-# A worker holds about 1 GB of host memory, and on a GPU up to 4 GB of the card's.
+# A worker holds about 1 GB of host memory, and on a GPU up to 4.5 GB of the card's.
 _MOST_WORKERS = {"cpu": 4, "cuda": 16}
-_CARD_BYTES_A_WORKER = 4 << 30
+_CARD_BYTES_A_WORKER = 6 << 30
 
 
 def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[str]) -> list[Job]:
     gates = [gate for name in kernels for gate in (MODEL_GATES if name == MODEL else [GATES[name]])]
     jobs = []
     for gate in gates:
-        # A decoder of attention alone has no kernel of fla's.
-        wanted = backends if bench.hybrid or gate not in MODEL_GATES else ["torch"]
+        # A decoder of attention alone has no kernel of fla's, whatever is asked for.
+        is_plain = gate in MODEL_GATES and not bench.hybrid
+        wanted = list(dict.fromkeys(["torch", *backends])) if is_plain else backends
         for backend, precision in gate.variants(bench.runtime.device, wanted):
+            if is_plain and backend == "fla":
+                continue
             variant = Variant(bench, backend, precision)
             cases = gate.parity(variant) if mode == "parity" else gate.repeat(variant)
             jobs += [Job(mode, gate.name, case, variant, case in gate.advisory) for case in cases]

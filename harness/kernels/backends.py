@@ -12,16 +12,26 @@ from torch.nn.functional import scaled_dot_product_attention
 from harness.errors import KernelDidNotRun, NotRun
 from harness.kernels import references
 from harness.kernels.packages import fla_function
+from harness.kernels.packing import Packing
 from harness.kernels.qwen import transformers_torch_path
 
 Function = Callable[..., Any]
 
-LAUNCH_EVIDENCE = {
+LAUNCH_EVIDENCE: dict[str, tuple[str, ...]] = {
     "gdn": ("delta_rule_fwd", "delta_rule_bwd"),
     "kda": ("chunk_kda_fwd", "chunk_kda_bwd"),
     "conv": ("conv1d_fwd", "conv1d_bwd"),
 }
 """Part of the name of a Triton kernel that fla's forward launches, and one for its backward."""
+FUSED_EVIDENCE: dict[str, tuple[str, ...]] = {
+    "conv": ("conv_window", "conv_spread"),
+    "norm": ("norm_forward", "norm_backward"),
+    "glu": ("glu_forward", "glu_backward"),
+    "lora": ("delta_product",),
+}
+"""The same for our own Triton kernels. The backward of `lora` is cuBLAS's."""
+
+_FLA_CHUNK, _FLASH_ALIGNMENT = 64, 8
 
 
 def gdn(backend: str, device: str) -> Function:
@@ -38,8 +48,23 @@ def gdn(backend: str, device: str) -> Function:
     def run(
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True} | options
         return rule(q, k, v, g=g, beta=beta, **options)
+
+    return run
+
+
+def packed_gdn(backend: str, device: str) -> Function:
+    """`(packing, q, k, v, g, beta) -> output`, for rows laid end to end."""
+    rule = gdn(backend, device)
+
+    def run(packing: Packing, *inputs: Tensor) -> Tensor:
+        if backend != "fla":
+            return packing.by_rows(lambda *rows: rule(*rows)[0], *inputs)
+        # Left to list the chunks itself, fla would wait for the GPU.
+        chunks = packing.chunks(_FLA_CHUNK)
+        options = {"cu_seqlens": packing.bounds, "chunk_indices": chunks}
+        return rule(*inputs, output_final_state=False, **options)[0]
 
     return run
 
@@ -83,6 +108,37 @@ def conv(backend: str, device: str) -> Function:
 def attention(backend: str) -> Function:
     """Causal `(q, k, v) -> output`, each (B, heads, T, size), with fewer heads for k and v."""
     return flash_attention if backend == "flash" else composed_attention
+
+
+def time_major_attention(backend: str) -> Function:
+    """As `attention`, with (B, T, heads, size)."""
+    attend = attention(backend)
+    return lambda *rows: attend(*(x.transpose(1, 2) for x in rows)).transpose(1, 2)
+
+
+def packed_attention(backend: str) -> Function:
+    """`(packing, q, k, v) -> output`, each (1, tokens, heads, size), for rows laid end to end."""
+    padded = time_major_attention(backend)
+
+    def run(packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if backend == "flash" and q.is_cuda and q.shape[-1] % _FLASH_ALIGNMENT == 0:
+            return _flash_on_packed_rows(packing, q, k, v)
+        return packing.by_rows(padded, q, k, v)
+
+    return run
+
+
+def _flash_on_packed_rows(packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The operator behind SDPA's flash back end, which alone takes rows of several lengths."""
+    bounds, longest = packing.bounds.int(), max(packing.lengths)
+    output, *_ = torch.ops.aten._flash_attention_forward(
+        *(x.squeeze(0).contiguous() for x in (q, k, v)),
+        *(bounds, bounds, longest, longest),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+    )
+    return output.unsqueeze(0)
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

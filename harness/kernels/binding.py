@@ -6,26 +6,39 @@ Left alone, transformers picks a package or falls back to PyTorch, with one warn
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from attrs import define, field
+from attrs import define, field, frozen
 from torch import Tensor
 
 from harness.errors import HarnessError, KernelDidNotRun
-from harness.kernels import backends
+from harness.kernels import backends, conv_fused, lora, pointwise
 from harness.kernels.backends import Function
 from harness.kernels.launches import Launches, pinned_launches
+from harness.kernels.packages import require_triton
 from harness.kernels.packing import Packing
 from harness.kernels.qwen import qwen_module
+from harness.kernels.qwen_layers import LayerKernels, fused_layers
+
+_EVIDENCE = {"fla": backends.LAUNCH_EVIDENCE, "fused": backends.FUSED_EVIDENCE}
 
 
-def model_backends(use: str, device: str, precision: str, *, hybrid: bool = True) -> dict[str, str]:
-    """The back end of each of the model's kernels, for a value of `kernels.use`."""
-    linear = {"gdn": use, "conv": use} if hybrid else {}
-    return linear | {"attention": backends.attention_backend(device, precision)}
+def model_backends(
+    use: str, device: str, precision: str, *, hybrid: bool = True, delta: str = "peft"
+) -> dict[str, str]:
+    """The back end of each of the model's kernels, for `kernels.use` and `train.delta`."""
+    chosen = {"gdn": use, "conv": use} if hybrid else {}
+    if hybrid and use == "fla":
+        chosen |= dict.fromkeys(("conv", "norm", "glu"), "fused")
+    chosen["attention"] = backends.attention_backend(device, precision)
+    return chosen | ({"lora": "fused"} if delta == "fused" else {})
+
+
+def uses_triton(chosen: Mapping[str, str]) -> bool:
+    return any(backend in _EVIDENCE for backend in chosen.values())
 
 
 @define
@@ -38,8 +51,15 @@ class Usage:
         for kernel, backend in self.backends.items():
             if not self.calls[kernel]:
                 raise KernelDidNotRun(f"the model never called the {backend} back end of {kernel}")
-            if backend == "fla":
-                require_launches(kernel, self.launches, self.calls[kernel], backward=backward)
+            if backend in _EVIDENCE:
+                self._require_launches(kernel, backward=backward)
+
+    def counting(self, kernel: str, function: Function) -> Function:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.calls[kernel] += 1
+            return function(*args, **kwargs)
+
+        return counted
 
     def summary(self) -> dict[str, Any]:
         """For a receipt's `backends`."""
@@ -48,18 +68,16 @@ class Usage:
             for kernel, backend in self.backends.items()
         }
 
-
-def require_launches(kernel: str, launches: Launches, calls: int, *, backward: bool) -> None:
-    forward_name, backward_name = backends.LAUNCH_EVIDENCE[kernel]
-    for direction, name, least in (
-        ("forward", forward_name, calls),
-        ("backward", backward_name, int(backward)),
-    ):
-        if launches.matching(name) < least:
-            raise KernelDidNotRun(
-                f"silent fallback: fla's {kernel} {direction} launched "
-                f"{launches.matching(name)} Triton kernels named *{name}* in {calls} calls"
-            )
+    def _require_launches(self, kernel: str, *, backward: bool) -> None:
+        backend, calls = self.backends[kernel], self.calls[kernel]
+        # A kernel that names no backward has none in Triton.
+        names = _EVIDENCE[backend][kernel]
+        for name, least in zip(names, (calls, int(backward)), strict=False):
+            if (count := self.launches.matching(name)) < least:
+                raise KernelDidNotRun(
+                    f"silent fallback: the {backend} back end of {kernel} launched {count} "
+                    f"Triton kernels named *{name}* in {calls} calls"
+                )
 
 
 def route_attention(model: Any) -> None:
@@ -76,39 +94,77 @@ def bind_kernels(chosen: Mapping[str, str], device: str) -> Iterator[Usage]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     usage = Usage(chosen)
+    attention = partial(_attend, usage, _Mixer.of_attention(chosen["attention"]))
     with ExitStack() as stack:
-        attention = partial(_attend, usage, backends.attention(chosen["attention"]))
+        if uses_triton(chosen):
+            require_triton(device)
+            usage.launches = stack.enter_context(pinned_launches())
         stack.enter_context(
             patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: attention)
         )
         if "gdn" in chosen:
-            mixers = patch.multiple(
-                qwen_module(),
-                torch_chunk_gated_delta_rule=partial(
-                    _run_gdn, usage, backends.gdn(chosen["gdn"], device)
-                ),
-                causal_conv1d_fn=partial(_run_conv, usage, backends.conv(chosen["conv"], device)),
-            )
-            stack.enter_context(mixers)
-        if "fla" in chosen.values():
-            usage.launches = stack.enter_context(pinned_launches())
+            stack.enter_context(_bound_qwen(usage, attention, device))
+        if "lora" in chosen:
+            stack.enter_context(_bound_lora(usage))
         yield usage
 
 
+@frozen
+class _Mixer:
+    """A kernel that mixes tokens, from (rows, tokens, ...) inputs to one output."""
+
+    padded: Function
+    packed: Function
+
+    @classmethod
+    def of_gdn(cls, backend: str, device: str) -> "_Mixer":
+        rule = backends.gdn(backend, device)
+        return cls(lambda *inputs: rule(*inputs)[0], backends.packed_gdn(backend, device))
+
+    @classmethod
+    def of_attention(cls, backend: str) -> "_Mixer":
+        return cls(backends.time_major_attention(backend), backends.packed_attention(backend))
+
+    def __call__(self, given: Mapping[str, Any], *inputs: Tensor) -> Tensor:
+        packing: Packing | None = given.get("packing")
+        return self.packed(packing, *inputs) if packing else self.padded(*inputs)
+
+
+def _bound_qwen(usage: Usage, attention: Function, device: str) -> AbstractContextManager[Any]:
+    gdn = partial(_run_gdn, usage, _Mixer.of_gdn(usage.backends["gdn"], device))
+    if usage.backends["conv"] != "fused":
+        conv = partial(_run_conv, usage, backends.conv(usage.backends["conv"], device))
+        return patch.multiple(
+            qwen_module(), torch_chunk_gated_delta_rule=gdn, causal_conv1d_fn=conv
+        )
+    return fused_layers(
+        LayerKernels(
+            norm=usage.counting("norm", pointwise.norm),
+            glu=usage.counting("glu", pointwise.glu),
+            conv=usage.counting("conv", conv_fused.split_conv),
+            gdn=gdn,
+            attention=attention,
+        )
+    )
+
+
+@contextmanager
+def _bound_lora(usage: Usage) -> Iterator[None]:
+    from peft.tuners.lora import Linear
+
+    with (
+        patch.object(Linear, "forward", usage.counting("lora", lora.peft_forward)),
+        patch.object(lora, "project_logits", usage.counting("lora", lora.fused_logits)),
+    ):
+        yield
+
+
 def _run_gdn(
-    usage: Usage,
-    gdn: Function,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    g: Tensor,
-    beta: Tensor,
-    **given: Any,
+    usage: Usage, gdn: _Mixer, *qkv: Tensor, g: Tensor, beta: Tensor, **given: Any
 ) -> tuple[Tensor, None]:
     usage.calls["gdn"] += 1
     _refuse_options("gdn", given, "initial_state", "cu_seqlens")
-    return _by_rows(given, lambda *rows: gdn(*rows)[0], q, k, v, g, beta), None
+    return gdn(given, *qkv, g, beta), None
 
 
 def _run_conv(
@@ -127,7 +183,7 @@ def _run_conv(
 
 def _attend(
     usage: Usage,
-    attention: Function,
+    attention: _Mixer,
     layer: Any,
     q: Tensor,
     k: Tensor,
@@ -143,11 +199,7 @@ def _attend(
     factor = (given.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
     if not math.isclose(factor, 1):
         q = q * factor
-
-    def time_major(*rows: Tensor) -> Tensor:
-        return attention(*(x.transpose(1, 2) for x in rows)).transpose(1, 2)
-
-    return _by_rows(given, time_major, *(x.transpose(1, 2) for x in (q, k, v))), None
+    return attention(given, *(x.transpose(1, 2) for x in (q, k, v))), None
 
 
 def _by_rows(given: Mapping[str, Any], function: Function, *tensors: Tensor) -> Tensor:

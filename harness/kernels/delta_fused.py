@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from harness.kernels.delta import Factors
 
 _RANK_BLOCK = 32
+_PACK_BLOCK = 64
 _HOPPER = 9
 
 
@@ -70,6 +71,18 @@ def pack(factors: Factors, dtype: torch.dtype) -> list[Tensor]:
     return [halves(factors.a.mT).mT.contiguous(), halves(factors.b).contiguous()]
 
 
+def pack_in_one_launch(factors: Factors, dtype: torch.dtype) -> Factors:
+    """The bits of `pack`, for factors that change at every step."""
+    a, b = factors.a.contiguous(), factors.b.contiguous()
+    (rank, depth), width, blocks = a.shape, len(b), _blocks(len(a), _RANK_BLOCK)
+    packed_a = a.new_empty((2 * blocks * _RANK_BLOCK, depth), dtype=dtype)
+    packed_b = b.new_empty((width, 2 * blocks * _RANK_BLOCK), dtype=dtype)
+    _kernels().delta_pack[_blocks(max(depth, width), _PACK_BLOCK), blocks](
+        a, b, packed_a, packed_b, rank, depth, width, _RANK_BLOCK, _PACK_BLOCK
+    )
+    return Factors(packed_a, packed_b, factors.scale)
+
+
 def fused(
     x: Tensor,
     weight: Tensor,
@@ -77,29 +90,40 @@ def fused(
     bias: Tensor | None,
     out: Tensor,
     tiling: str | None = None,
+    source: Tensor | None = None,
 ) -> Tensor:
-    """As `delta.composed`, with the factors from `pack`. The rows of `out` are contiguous."""
+    """As `delta.composed`, with the factors from `pack`. The rows of `out` are contiguous.
+
+    The delta reads `source` in place of `x`, as under dropout.
+    """
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
-            return fused(x, weight, packed, bias, out, tiling)
+            return fused(x, weight, packed, bias, out, tiling, source)
     tiling = tiling or choose_tiling(x, weight)
     bias = None if bias is None else bias.contiguous()
+    source = x if source is None else source
     if tiling != "streamed":
-        _tiled(x, weight, packed, bias, out, tiling)
-    elif all(map(_is_aligned, (x, weight, out, *((packed.a,) if packed else ())))):
-        _streamed(x, weight, packed, bias, out)
+        _tiled(x, source, weight, packed, bias, out, tiling)
+    elif all(map(_is_aligned, (x, source, weight, out, *((packed.a,) if packed else ())))):
+        _streamed(x, source, weight, packed, bias, out)
     else:
-        _tiled(x, weight, packed, bias, out, "many")
+        _tiled(x, source, weight, packed, bias, out, "many")
     return out
 
 
 def _tiled(
-    x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor, name: str
+    x: Tensor,
+    source: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
+    name: str,
 ) -> None:
     (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS[name]
     # The product needs `x·Aᵀ` only at its end, so on Hopper it starts while that is being made.
     overlap = name != "portable" and x.is_cuda and packed is not None
-    low_rank = None if packed is None else _down(x, packed, tiling, overlap)
+    low_rank = None if packed is None else _down(source, packed, tiling, overlap)
     described = name in ("some", "many") and _is_aligned(x) and _is_aligned(weight)
     _launch(
         "delta_product",
@@ -130,12 +154,18 @@ def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
 
 
 def _streamed(
-    x: Tensor, weight: Tensor, packed: Factors | None, bias: Tensor | None, out: Tensor
+    x: Tensor,
+    source: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
 ) -> None:
     (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS["streamed"]
     # A tile of output waits in shared memory, so one in FP32 is half as wide.
     columns = tiling.columns * 2 // out.element_size()
-    halves, b = (None, None) if packed is None else (_down_streamed(x, packed, tiling), packed.b)
+    halves = None if packed is None else _down_streamed(source, packed, tiling)
+    b = None if packed is None else packed.b
     tiles = _blocks(rows, tiling.rows) * _blocks(width, columns)
     _launch(
         "delta_product_streamed",

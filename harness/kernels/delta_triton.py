@@ -184,3 +184,34 @@ def delta_product_streamed(
             n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
         out_tiles.store([top, left], total.to(out.dtype.element_ty))
+
+
+@triton.jit
+def _even_half(value):
+    """As `_high_half`, with ties to even and NaN kept, as torch rounds."""
+    bits = value.to(tl.int32, bitcast=True)
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    return tl.where(value == value, rounded, value)
+
+
+@triton.jit
+def _pack_tile(source, present, target, inside, to_low):
+    value = tl.load(source, present, 0.0)
+    high = _even_half(value)
+    tl.store(target, high.to(target.dtype.element_ty), inside)
+    tl.store(target + to_low, _even_half(value - high).to(target.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["rank", "depth", "width"], do_not_specialize_on_alignment=["a", "b"])
+def delta_pack(
+    a, b, packed_a, packed_b, rank, depth, width, BLOCK_R: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """From contiguous FP32 factors, (rank, depth) and (width, rank)."""
+    n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    block = tl.program_id(1) * BLOCK_R
+    r = block + tl.arange(0, BLOCK_R)[None, :]
+    in_a, in_b = n < depth, n < width
+    to_a = packed_a + (block + r) * depth + n
+    _pack_tile(a + r * depth + n, in_a & (r < rank), to_a, in_a, BLOCK_R * depth)
+    to_b = packed_b + n * (2 * BLOCK_R * tl.num_programs(1)) + block + r
+    _pack_tile(b + n * rank + r, in_b & (r < rank), to_b, in_b, BLOCK_R)

@@ -1,11 +1,12 @@
 """Pin Triton's launch configs, and count the kernels that it really launches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from attrs import define, field
 
 from harness.errors import NotRun
@@ -18,7 +19,7 @@ class Launches:
     counts: Counter[str] = field(factory=Counter)
     """By the name of the Triton kernel."""
     configs: dict[str, set[str]] = field(factory=lambda: defaultdict(set))
-    """The launch configs of the kernels that would have been autotuned."""
+    """The launch configs of the kernels that would have been autotuned, each with its precision."""
 
     def add(self, other: "Launches") -> None:
         self.counts += other.counts
@@ -33,6 +34,7 @@ class Launches:
 
 
 _open: list[Launches] = []
+_plans: list[Mapping[str, str]] = [{}]
 
 
 @contextmanager
@@ -47,17 +49,50 @@ def pinned_launches() -> Iterator[Launches]:
 
 
 @contextmanager
+def planned(configs: Mapping[str, str]) -> Iterator[None]:
+    """Inside, a pinned kernel that is named takes that config, and not the fixed rule's."""
+    _plans.append(configs)
+    try:
+        yield
+    finally:
+        _plans.pop()
+
+
+def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the kernel's authors allow for these arguments."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    try:
+        return tuner.prune_configs(kwargs)
+    finally:
+        tuner.nargs = None
+
+
+def launch_with(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if config.pre_hook is not None:
+        config.pre_hook(
+            dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
+        )
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def describe_config(config: Any) -> str:
+    settings = config.kwargs | {"warps": config.num_warps, "stages": config.num_stages}
+    if config.maxnreg:
+        settings["registers"] = config.maxnreg
+    return " ".join(f"{name}={value}" for name, value in settings.items())
+
+
+@contextmanager
 def _patched_triton() -> Iterator[None]:
     from triton import knobs
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
-    fitting: dict[tuple[Any, ...], Any] = {}
-
     def run_pinned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        return _run_first_that_fits(tuner, args, kwargs, fitting)
+        return _run_first_that_fits(tuner, args, kwargs, unfit)
 
+    unfit: set[tuple[Any, ...]] = set()
     launcher = InterpretedFunction if knobs.runtime.interpret else JITFunction
     launch = launcher.run
 
@@ -74,30 +109,31 @@ def _patched_triton() -> Iterator[None]:
 
 
 def _run_first_that_fits(
-    tuner: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    fitting: dict[tuple[Any, ...], Any],
+    tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], unfit: set[tuple[Any, ...]]
 ) -> Any:
     from triton.runtime.errors import OutOfResources
 
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    arguments = tuner.nargs | kwargs
-    candidates = _in_fixed_order(tuner.prune_configs(kwargs))
-    key = (tuner, *map(id, candidates), *map(_compile_key, arguments.values()))
-    name = tuner.base_fn.__name__
-    for config in [fitting[key]] if key in fitting else candidates:
-        if config.pre_hook is not None:
-            config.pre_hook(arguments | config.all_kwargs())
-        try:
-            result = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        except OutOfResources:
+    name, arguments = tuner.base_fn.__name__, (*args, *kwargs.values())
+    candidates, wanted = allowed_configs(tuner, args, kwargs), _plans[-1].get(name)
+    if wanted is not None:
+        candidates = [config for config in candidates if describe_config(config) == wanted]
+    for config in _in_fixed_order(candidates):
+        if unfit and _compile_key(tuner, config, arguments) in unfit:
             continue
-        fitting[key] = config
+        try:
+            result = launch_with(tuner, config, args, kwargs)
+        except OutOfResources:
+            unfit.add(_compile_key(tuner, config, arguments))
+            continue
+        used = f"{describe_config(config)} {_precision(arguments)}"
         for launches in _open:
-            launches.configs[name].add(_describe(config))
-        tuner.nargs = None
+            launches.configs[name].add(used)
         return result
+    if wanted is not None:
+        raise NotRun(
+            f"the kernel plan gives {name} the config {wanted}, which it cannot take at these "
+            "shapes: run `harness tune` for this model"
+        )
     raise NotRun(f"none of the launch configs of {name} fits this GPU")
 
 
@@ -111,13 +147,18 @@ def _in_fixed_order(configs: list[Any]) -> list[Any]:
     return sorted(configs, key=lambda config: abs(config.num_warps - _PREFERRED_WARPS))
 
 
-def _compile_key(argument: Any) -> Any:
+def _compile_key(tuner: Any, config: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Whatever could decide whether a config fits, so that the choice has no history."""
-    if hasattr(argument, "data_ptr"):
-        return argument.dtype, argument.data_ptr() % 16
-    return argument if isinstance(argument, int | float | str | None) else type(argument)
+
+    def trait(argument: Any) -> Any:
+        if hasattr(argument, "data_ptr"):
+            return argument.dtype, argument.data_ptr() % 16
+        return argument if isinstance(argument, int | float | str | None) else type(argument)
+
+    return tuner, id(config), *map(trait, arguments)
 
 
-def _describe(config: Any) -> str:
-    settings = config.kwargs | {"warps": config.num_warps, "stages": config.num_stages}
-    return " ".join(f"{name}={value}" for name, value in settings.items())
+def _precision(arguments: tuple[Any, ...]) -> str:
+    """A config that was gated in FP32 is another program in BF16."""
+    is_narrow = any(getattr(argument, "dtype", None) is torch.bfloat16 for argument in arguments)
+    return "bf16" if is_narrow else "fp32"

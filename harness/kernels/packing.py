@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import field, frozen
 from torch import Tensor
 
 
@@ -14,24 +14,49 @@ class Packing:
     lengths: tuple[int, ...]
     positions: Tensor
     """(1, tokens): each token's place in its row."""
-    _to_rows: Tensor
-    _from_rows: Tensor
+    _derived: dict[object, Any] = field(factory=dict)
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device | str) -> "Packing":
-        sizes = np.array(lengths)
-        starts, columns = sizes.cumsum() - sizes, np.arange(sizes.max())
-        real = columns < sizes[:, None]
-        # Padding repeats the row's last token. Being causal, no real token sees it.
-        to_rows = starts[:, None] + np.minimum(columns, sizes[:, None] - 1)
-        arrays = (real.nonzero()[1][None], to_rows.flatten(), np.flatnonzero(real))
-        return cls(tuple(lengths), *(send(array, device) for array in arrays))
+        return cls(tuple(lengths), send(_count_up(np.array(lengths))[1][None], device))
+
+    @property
+    def bounds(self) -> Tensor:
+        """Where each row starts, and then where the last one ends."""
+        return self._once("bounds", lambda sizes: np.append(0, sizes.cumsum()))
+
+    def chunks(self, size: int) -> Tensor:
+        """(chunks, 2): for each piece of up to `size` tokens, its row and its number there."""
+        return self._once(size, lambda sizes: np.stack(_count_up(-(-sizes // size)), axis=1))
 
     def by_rows(self, function: Callable[..., Tensor], *packed: Tensor) -> Tensor:
         """Run a causal function of right-padded (rows, width, ...) tensors on (1, tokens, ...)."""
-        shape = (len(self.lengths), -1)
-        rows = (x[0].index_select(0, self._to_rows).unflatten(0, shape) for x in packed)
-        return function(*rows).flatten(0, 1).index_select(0, self._from_rows)[None]
+        shape, to_rows = (len(self.lengths), -1), self._once("to rows", _to_rows)
+        rows = (x[0].index_select(0, to_rows).unflatten(0, shape) for x in packed)
+        from_rows = self._once("from rows", _from_rows)
+        return function(*rows).flatten(0, 1).index_select(0, from_rows)[None]
+
+    def _once(self, key: object, make: Callable[[Any], Any]) -> Tensor:
+        if key not in self._derived:
+            self._derived[key] = send(make(np.array(self.lengths)), self.positions.device)
+        return self._derived[key]
+
+
+def _count_up(sizes: Any) -> tuple[Any, Any]:
+    """For each item of groups with these sizes: its group, and its place in that."""
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    return groups, np.arange(len(groups)) - (sizes.cumsum() - sizes)[groups]
+
+
+def _to_rows(sizes: Any) -> Any:
+    """Padding repeats the row's last token. Being causal, no real token sees it."""
+    starts, columns = sizes.cumsum() - sizes, np.arange(sizes.max())
+    return (starts[:, None] + np.minimum(columns, sizes[:, None] - 1)).flatten()
+
+
+def _from_rows(sizes: Any) -> Any:
+    rows, columns = _count_up(sizes)
+    return rows * sizes.max() + columns
 
 
 def send(values: Any, device: torch.device | str) -> Tensor:

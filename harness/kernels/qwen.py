@@ -43,7 +43,8 @@ def transformers_torch_path(name: str) -> Callable[..., Any]:
 @contextmanager
 def as_shipped(model: Any) -> Iterator[None]:
     """The model's own calls, to its own PyTorch functions, with none of our binding between."""
-    names = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
+    names = ["torch_chunk_gated_delta_rule", "causal_conv1d_fn"]
+    names += ("torch_recurrent_gated_delta_rule", "causal_conv1d_update")  # those of a cache
     functions: dict[str, Any] = {name: transformers_torch_path(name) for name in names}
     routed, model.config._attn_implementation = model.config._attn_implementation, "sdpa"
     try:

@@ -81,6 +81,25 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.stack(outputs, dim=2)
 
 
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    gate: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> Tensor:
+    """Qwen3.5's three norms, with the arguments of `harness.kernels.pointwise.norm`."""
+    unit = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+    y = unit * (1 + weight) if gate is None else unit * weight * silu(gate)
+    if cos is None or sin is None:
+        return y
+    turned = cos.shape[-1]
+    (a, b), rest = y[..., :turned].chunk(2, dim=-1), y[..., turned:]
+    (cos_a, cos_b), (sin_a, sin_b) = (table[..., None, :].chunk(2, dim=-1) for table in (cos, sin))
+    return torch.cat([a * cos_a - b * sin_a, b * cos_b + a * sin_b, rest], dim=-1)
+
+
 def mamba3(
     q: Tensor,
     k: Tensor,

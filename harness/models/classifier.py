@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from harness.kernels import lora
 from harness.kernels.packing import Packing
 
 HEADS_FILE = "heads.safetensors"
@@ -44,7 +45,7 @@ class NextToken(nn.Module):
         self.name, self.layer = name, layer
 
     def forward(self, hidden: Tensor) -> dict[str, Tensor]:
-        return {self.name: self.layer(hidden).float()}
+        return {self.name: lora.project_logits(self.layer, hidden)}
 
 
 class Classifier(nn.Module):

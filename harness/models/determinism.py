@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Any, cast
 
 import torch
 
@@ -33,8 +34,9 @@ def set_determinism(runtime: Runtime, seed: int) -> None:
     # torchrun sets this for its workers. It has no say here, so it must not pass for a new runtime.
     os.environ.pop("OMP_NUM_THREADS", None)
     torch.set_num_threads(runtime.threads)
-    # This also fills fresh memory with NaN, which shows a read of what nothing wrote.
     torch.set_deterministic_debug_mode("error")
+    # That mode would fill fresh memory with NaN, for a tenth of a step's time. The gates do that.
+    cast(Any, torch.utils.deterministic).fill_uninitialized_memory = False
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False

@@ -7,6 +7,7 @@ from harness.data.examples import read_examples
 from harness.evaluation.report import score_table, write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
 from harness.kernels.clearance import require_gated, require_gated_launches
+from harness.kernels.launches import planned
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.receipts.recording import Run, stage
@@ -29,7 +30,8 @@ class Config:
 
 def main() -> None:
     with stage(Config, accept=_require_gates, outside=inputs.named_inputs) as run:
-        scored = score_adapter(_job(run), run)
+        with planned(inputs.planned_configs(run, "bf16")):
+            scored = score_adapter(_job(run), run)
         require_gated_launches(run.upstream, scored.usage.launches)
         write_predictions(run.output(PREDICTIONS), scored.predictions)
         write_predictions(run.output(VALIDATION), scored.validation)

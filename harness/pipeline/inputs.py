@@ -8,6 +8,7 @@ from harness.data.formats import Format, choose_format
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.identity.base import identify_base_cached
 from harness.kernels.binding import model_backends
+from harness.kernels.plan import read_plan
 from harness.models.architecture import is_hybrid
 from harness.receipts import named
 from harness.receipts.recording import Run
@@ -39,6 +40,12 @@ def row_format(run: Run[Any]) -> Format:
     return choose_format(run.config.data, tokenizer, run.outside.get(named.CHAT_TEMPLATE))
 
 
-def backends_in_use(run: Run[Any], precision: str) -> dict[str, str]:
+def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
-    return model_backends(use, device, precision, hybrid=is_hybrid(base_folder(run)))
+    return model_backends(use, device, precision, hybrid=is_hybrid(base_folder(run)), delta=delta)
+
+
+def planned_configs(run: Run[Any], precision: str) -> dict[str, str]:
+    """A plan is timed and gated in BF16, so in FP32 the fixed rule chooses."""
+    configs = read_plan(run.outside.get(named.PLAN), run.config.runtime.device)
+    return configs if precision == "bf16" else {}

@@ -4,6 +4,7 @@ from attrs import frozen
 
 from harness.config import Gate, Kernels, Model, Runtime, TaskAlone
 from harness.gates.staging import gate_stage
+from harness.receipts.named import plan_file
 from harness.receipts.recording import stage
 
 
@@ -17,6 +18,6 @@ class Config:
 
 
 def main() -> None:
-    with stage(Config) as run:
+    with stage(Config, outside=lambda config: plan_file(config.kernels)) as run:
         seed, table = run.config.parity.seed, "artifacts/parity/figures.csv"
         gate_stage(run, "parity", seed, tiny="artifacts/build", table=table)

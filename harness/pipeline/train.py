@@ -1,18 +1,21 @@
 """Train the LoRA adapter and its heads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from attrs import frozen
 
 from harness.config import Data, Kernels, Model, Runtime, Train
+from harness.data.batches import Row, micro_batches, shuffled_steps
 from harness.data.examples import class_names, majority_labels, read_examples
 from harness.data.formats import ClassifyFormat, require_rows_fit
 from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter
-from harness.kernels.binding import bind_kernels
+from harness.kernels.binding import Usage, bind_kernels
 from harness.kernels.clearance import require_gated
+from harness.kernels.launches import planned
 from harness.models.architecture import longest_row
 from harness.models.classifier import Classifier
 from harness.models.determinism import set_determinism
@@ -21,6 +24,7 @@ from harness.models.ranks import Team, is_under_torchrun, joined, restart_under_
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
 from harness.receipts.recording import Run, stage
+from harness.training.ahead import compile_ahead
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.loop import train_lora
@@ -53,7 +57,7 @@ def main() -> None:
 def _accept(run: Run[Config]) -> None:
     train = run.config.train
     set_determinism(run.config.runtime, train.seed)
-    backends = inputs.backends_in_use(run, train.precision)
+    backends = inputs.backends_in_use(run, train.precision, train.delta)
     require_gated(run.upstream, run.runtime(), backends, train.precision)
     if train.ranks > 1 and not is_under_torchrun():
         restart_under_torchrun(train.ranks)
@@ -82,8 +86,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
     note |= {"base": inputs.stored_identity(run) | base.identify(), "root": base.root}
     model = _adapt(base, note.get("labels"), config)
 
-    backends = inputs.backends_in_use(run, config.train.precision)
-    with bind_kernels(backends, config.runtime.device) as usage:
+    with _bound(run, model, encoded.rows) as usage:
         trains_on = {key: note[key] for key in ("base", "format")}
         job = Resumable(run, team, usage, trains_on | {"rows": run.inputs.artifacts[ROWS]})
         steps = train_lora(
@@ -109,6 +112,18 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             chain=steps[-1].link,
         )
     return job.checkpoints
+
+
+@contextmanager
+def _bound(run: Run[Config], model: Classifier, rows: Sequence[Row]) -> Iterator[Usage]:
+    train = run.config.train
+    backends = inputs.backends_in_use(run, train.precision, train.delta)
+    with planned(inputs.planned_configs(run, train.precision)):
+        first = shuffled_steps(rows, train.batch, train.seed)(1)
+        part, *_ = micro_batches(first, train.micro_batch, packed=train.packing)
+        compile_ahead(model, part, backends, packed=train.packing)
+        with bind_kernels(backends, run.config.runtime.device) as usage:
+            yield usage
 
 
 def _adapt(base: Base, labels: Mapping[str, Sequence[str]] | None, config: Config) -> Classifier:

@@ -1,8 +1,18 @@
 """One file a kernel. To add one, write its `Gate`, list it here, and name it in `config.Kernel`."""
 
-from harness.gates.kernels import attention, conv, delta, gdn, kda, mamba3
+from harness.gates.kernels import attention, conv, delta, gdn, kda, lora, mamba3, pointwise
 
 KERNEL_GATES = {
     gate.name: gate
-    for gate in (gdn.GATE, conv.GATE, attention.GATE, kda.GATE, mamba3.GATE, delta.GATE)
+    for gate in (
+        gdn.GATE,
+        conv.GATE,
+        attention.GATE,
+        kda.GATE,
+        mamba3.GATE,
+        delta.GATE,
+        pointwise.NORM_GATE,
+        pointwise.GLU_GATE,
+        lora.GATE,
+    )
 }

@@ -1,19 +1,20 @@
 """Grouped-query flash attention: alone against float64, and in a decoder against composed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness.gates.execution import Layout, relayout
-from harness.gates.gate import Gate, ParityCases, Variant, Workload
+from harness.gates.execution import Function, Layout, relayout
+from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
 from harness.gates.kernels import decoder
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
 from harness.gates.report import Figure, Report
 from harness.kernels import backends, references
+from harness.kernels.packing import Packing
 
 _AXES = dict.fromkeys(("q", "k", "v", "output"), "bht.")
 
@@ -25,7 +26,7 @@ def _variants(device: str, _wanted: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _cases(variant: Variant) -> ParityCases:
-    alone = {
+    alone: dict[str, Callable[[Variant], Report]] = {
         "length-1": partial(_check_alone, length=1),
         "under-tile": partial(_check_alone, length=40),
         "on-boundary": partial(_check_alone, length=128),
@@ -34,6 +35,9 @@ def _cases(variant: Variant) -> ParityCases:
         "non-contiguous": partial(_check_alone, length=70, layout="sliced"),
         "time-major": partial(_check_alone, length=70, time_major=True),
     }
+    if (variant.device, variant.backend, variant.precision) != ("cuda", "flash", "fp32"):
+        alone["packed"] = partial(_check_packed, lengths=(3, 150, 1, 64, 20))
+        alone["packed-length-1"] = partial(_check_packed, lengths=(1, 1, 1))
     if variant.backend != "flash":
         return alone
     return {
@@ -77,6 +81,30 @@ def _check_alone(
         gradient_layouts=[layout],
         # The softmax of one score is 1, whatever the query and the key.
         zero=("dq", "dk") if length == 1 else (),
+    )
+
+
+def _packed(variant: Variant, lengths: tuple[int, ...]) -> tuple[Function, dict[str, Tensor]]:
+    drawn = _draw(variant, sum(lengths))
+    attend = backends.packed_attention(variant.backend)
+    inputs = {name: x[:1].transpose(1, 2).contiguous() for name, x in drawn.items()}
+    return partial(attend, Packing.of(lengths, variant.device)), inputs
+
+
+def _check_packed(variant: Variant, lengths: tuple[int, ...]) -> Report:
+    def row_by_row(attend: Function, **given: Tensor) -> Tensor:
+        rows = zip(*(x.transpose(1, 2).split(lengths, 2) for x in given.values()), strict=True)
+        return torch.cat([attend(*row) for row in rows], dim=2).transpose(1, 2)
+
+    kernel, inputs = _packed(variant, lengths)
+    is_flash = variant.backend == "flash"
+    return check_parity(
+        kernel,
+        partial(row_by_row, references.causal_attention),
+        inputs,
+        baseline=partial(row_by_row, backends.composed_attention) if is_flash else None,
+        axes=dict.fromkeys(_AXES, "bth."),
+        zero=("dq", "dk") if max(lengths) == 1 else (),
     )
 
 
@@ -143,4 +171,10 @@ def _workload(variant: Variant) -> Workload:
     return Workload(backends.attention(variant.backend), _draw(variant, length))
 
 
-GATE = Gate("attention", _variants, parity=_cases, repeat=lambda _: {"past-boundary": _workload})
+def _repeat(variant: Variant) -> RepeatCases:
+    if (variant.device, variant.precision) != ("cuda", "bf16"):
+        return {"past-boundary": _workload}
+    return {"past-boundary": _workload, "packed": lambda v: Workload(*_packed(v, (1000, 3, 700)))}
+
+
+GATE = Gate("attention", _variants, parity=_cases, repeat=_repeat)

@@ -1,4 +1,4 @@
-"""The short causal conv with SiLU: fla's Triton kernel, PyTorch, and the causal-conv1d package."""
+"""The short causal conv with SiLU: ours, fla's, PyTorch's, and the causal-conv1d package's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +10,16 @@ from attrs import frozen
 from torch import Tensor
 
 from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend, present
+from harness.gates.gate import (
+    Gate,
+    ParityCases,
+    Variant,
+    Workload,
+    each_backend,
+    present,
+    with_triton,
+)
+from harness.gates.kernels import split_conv
 from harness.gates.parity import check_parity
 from harness.gates.report import Report
 from harness.kernels import backends, references
@@ -55,10 +64,12 @@ _CASES = {
 
 def _variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     package = ["causal-conv1d"] if device == "cuda" and find_spec("causal_conv1d") else []
-    return each_backend(device, [*wanted, *package])
+    return each_backend(device, [*wanted, *package]) + with_triton(device, wanted)
 
 
 def _cases(variant: Variant) -> ParityCases:
+    if variant.backend == "fused":
+        return split_conv.cases()
     return {
         name: partial(_check, case)
         for name, case in _CASES.items()
@@ -104,6 +115,8 @@ def _with_state_detached(function: Function) -> Function:
 
 
 def _workload(variant: Variant) -> Workload:
+    if variant.backend == "fused":
+        return split_conv.workload(variant)
     case = _Case((1000 if variant.device == "cuda" else 70,), rows=2)
     return Workload(backends.conv(variant.backend, variant.device), _draw(case, variant), _OUTPUTS)
 
@@ -113,7 +126,7 @@ GATE = Gate(
     _variants,
     parity=_cases,
     repeat=lambda _: {"past-boundary": _workload},
-    triton={"fla": backends.LAUNCH_EVIDENCE["conv"]},
+    triton={"fla": backends.LAUNCH_EVIDENCE["conv"], "fused": backends.FUSED_EVIDENCE["conv"]},
     # Only training that backpropagates from one piece of a row into the piece before meets these.
     advisory=tuple(name for name, case in _CASES.items() if case.through_state),
 )

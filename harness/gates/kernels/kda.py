@@ -80,4 +80,5 @@ GATE = Gate(
     parity=_cases,
     repeat=lambda _: {"gate-in-kernel": _workload},
     triton={"fla": backends.LAUNCH_EVIDENCE["kda"]},
+    follows_plan=False,
 )

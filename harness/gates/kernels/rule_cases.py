@@ -103,7 +103,12 @@ def draw(case: Case, heads: Heads, variant: Variant, *, by_channel: bool) -> dic
 
 
 def check_rule(
-    kernel: Function, baseline: Function | None, case: Case, inputs: dict[str, Tensor]
+    kernel: Function,
+    baseline: Function | None,
+    case: Case,
+    inputs: dict[str, Tensor],
+    *,
+    with_state: bool = True,
 ) -> Report:
     axes = dict.fromkeys(("q", "k", "v", "output"), "bth.") | {
         "g": "bth."[: inputs["g"].ndim],
@@ -113,12 +118,13 @@ def check_rule(
         "A_log": "h",
         "dt_bias": "c",
     }
+    outputs, reference = OUTPUTS[: 1 + with_state], references.delta_rule
     return check_parity(
         kernel,
-        references.delta_rule,
+        reference if with_state else lambda **given: reference(**given)[0],
         inputs,
         baseline=baseline,
-        axes=present(axes, inputs, OUTPUTS),
-        outputs=OUTPUTS,
+        axes=present(axes, inputs, outputs),
+        outputs=outputs,
         gradient_layouts=[case.gradients],
     )

@@ -1,0 +1,128 @@
+"""The fused layer that trains: its gradients against float64, and its output against `delta`'s."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from harness.gates.execution import Layout, relayout
+from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.parity import check_parity
+from harness.gates.repeat import bit_difference
+from harness.gates.report import Report
+from harness.kernels import delta_fused, lora
+from harness.kernels.backends import FUSED_EVIDENCE
+from harness.kernels.delta import Factors
+
+_SCALE = 1.7
+_AXES = {"x": "btc", "output": "btc", "a": "hc", "b": "ch"}
+
+
+@frozen
+class _Case:
+    tokens: int
+    outputs: int
+    inputs: int
+    rank: int
+    bias: bool = False
+    dropout: bool = False
+    layout: Layout = "dense"
+
+
+def _cases(variant: Variant) -> dict[str, _Case]:
+    cases = {
+        "few-tokens": _Case(3, 80, 96, 8),
+        "past-tile": _Case(35, 144, 160, 40, bias=True),
+        "dropout": _Case(35, 144, 96, 8, dropout=True),
+        "non-contiguous": _Case(9, 48, 80, 5, layout="sliced"),
+        "transposed": _Case(9, 35, 77, 5, layout="transposed"),
+    }
+    if variant.device == "cuda":
+        cases["many"] = _Case(550, 4096, 1024, 8)
+        cases["large"] = _Case(2050, 4096, 1024, 8)
+        cases["large-dropout"] = _Case(2050, 4096, 1024, 8, dropout=True)
+        cases["large-narrow"] = _Case(2050, 32, 1024, 8)
+    return cases
+
+
+def _draw(case: _Case, variant: Variant) -> dict[str, Any]:
+    """The delta is as large as the base product, so that neither hides the other in `dx`."""
+
+    def stored(*shape: int, deviation: float = 1.0) -> Tensor:
+        return variant.put((torch.randn(shape) * deviation).bfloat16())
+
+    def trained(*shape: int) -> Tensor:
+        return variant.put(torch.randn(shape) * shape[1] ** -0.5, wide=True).requires_grad_()
+
+    inputs = {
+        "x": relayout(stored(2, case.tokens, case.inputs), case.layout).requires_grad_(),
+        "weight": stored(case.outputs, case.inputs, deviation=_SCALE * case.inputs**-0.5),
+        "a": trained(case.rank, case.inputs),
+        "b": trained(case.outputs, case.rank),
+    }
+    if case.bias:
+        inputs["bias"] = stored(case.outputs)
+    if case.dropout:
+        inputs["dropped"] = stored(2, case.tokens, case.inputs).requires_grad_()
+    return inputs | {"scale": _SCALE}
+
+
+def _reference(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float, **optional: Tensor
+) -> Tensor:
+    delta = optional.get("dropped", x) @ (scale * b @ a).T
+    return x @ weight.T + delta + optional.get("bias", 0)
+
+
+def _check(case: _Case, variant: Variant) -> Report:
+    inputs = _draw(case, variant)
+    report = check_parity(
+        lora.adapted_linear, _reference, inputs, axes=_AXES, gradient_layouts=[case.layout]
+    )
+    if case.dropout:
+        return report
+    with torch.no_grad():
+        trained, scored = lora.adapted_linear(**inputs), _as_scored(**inputs)
+    same = bit_difference("output", trained.cpu(), scored.cpu(), "the delta layer that scores")
+    return Report([*report.figures, same]).required()
+
+
+def _as_scored(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float, bias: Tensor | None = None
+) -> Tensor:
+    """The `delta` gate holds this one to a single rounding."""
+    a, b = delta_fused.pack(Factors(a, b, scale), x.dtype)
+    rows = x.flatten(0, 1)
+    out = rows.new_empty(len(rows), len(weight))
+    return delta_fused.fused(rows, weight, Factors(a, b, scale), bias, out)
+
+
+def _check_output_layer(variant: Variant) -> Report:
+    drawn = _draw(_Case(9, 144, 96, 1, bias=True), variant)
+    inputs = {name: drawn[name] for name in ("x", "weight", "bias")}
+    return check_parity(lora.wide_linear, lambda x, weight, bias: x @ weight.T + bias, inputs)
+
+
+def _parity(variant: Variant) -> ParityCases:
+    adapted = {name: partial(_check, case) for name, case in _cases(variant).items()}
+    return {**adapted, "output-layer": _check_output_layer}
+
+
+def _workload(case: _Case, variant: Variant) -> Workload:
+    return Workload(lora.adapted_linear, _draw(case, variant))
+
+
+def _repeat(variant: Variant) -> RepeatCases:
+    names = ("large", "large-narrow") if variant.device == "cuda" else ("few-tokens",)
+    return {name: partial(_workload, _cases(variant)[name]) for name in names}
+
+
+def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """As for the fused back end of `delta`."""
+    return [("fused", "bf16" if device == "cuda" else "fp32")] if "fla" in backends else []
+
+
+GATE = Gate("lora", _variants, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})
