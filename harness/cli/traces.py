@@ -47,7 +47,7 @@ def trace_rows(trace: Trace) -> list[Row]:
     if trace["data"]:
         rows.append(("data", _pairs(trace["data"], 8)))
     if trace["format"]:
-        rows.append(("format", _pairs(flatten(trace["format"]), 12)))
+        rows.append(("format", _format(trace["format"])))
     rows += [("rows", _doubtful(counted)) for counted in trace["doubtful_rows"]]
     rows += [("runtime", line) for line in runtime_lines(trace)]
     rows += [("back ends", f"{by}: {backends(ran)}") for by, ran in trace["backends"].items()]
@@ -122,6 +122,13 @@ def _adapter(trace: Trace) -> str:
 
 def _pairs(digests: Trace, most: int = 5) -> str:
     return some((f"{name} {shown(digest)}" for name, digest in digests.items()), most)
+
+
+def _format(described: Trace) -> str:
+    """A suffix or a mask is quoted, for its spaces count."""
+    parts = flatten(described)
+    quoted = {k: f'"{v}"' for k, v in parts.items() if isinstance(v, str) and not v.isalnum()}
+    return _pairs(parts | quoted, 12)
 
 
 def _gates(trace: Trace) -> Iterator[str]:

@@ -14,8 +14,9 @@ from harness.identity.base import identify_base, identify_base_cached
 from harness.identity.canonical import digest_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
-from harness.receipts.named import BASE, find_named, identity_of, named_roles, portable_for
-from harness.receipts.params import flatten, select_params
+from harness.receipts.named import BASE, find_named, identity_of, named_roles
+from harness.receipts.params import select_params
+from harness.receipts.places import changed_params
 from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 
@@ -47,7 +48,6 @@ def check_receipt(
         details = {"failures": receipt.results.get("failures", [])}
         yield Finding("failed", receipt.stage, "verdict", "pass", receipt.verdict, details)
     declared = declaration_of(project, receipt)
-    yield from _check_declaration(project, receipt)
     finished = is_finished(project, receipt)
     if finished:
         yield from check_kept_chain(project, receipt)
@@ -55,6 +55,7 @@ def check_receipt(
         yield from _check_chain(receipt, declared, others)
     yield from check_stretches(project, receipt)
     for finding in (
+        *_check_declaration(project, receipt),
         *_check_params(project, receipt, declared),
         *_check_files(project, receipt, declared, read.sha256),
         *check_named(project, receipt, declared, read),
@@ -105,16 +106,13 @@ def _check_params(project: Project, receipt: Receipt, declared: Declaration) -> 
     except UsageError as error:
         yield Finding("unreadable", receipt.stage, "params", found=str(error))
         return
-    # An older receipt has a path as it was written.
-    sides = (receipt.inputs.params, found)
-    recorded, now = (flatten(portable_for(side, receipt.inputs.artifacts)) for side in sides)
-    yield from differences("param", receipt.stage, recorded, now)
+    yield from changed_params("param", receipt.stage, receipt.inputs.params, found)
 
 
 def check_named(
     project: Project, receipt: Receipt, declared: Declaration, read: Reader
 ) -> Iterator[Finding]:
-    for role in named_roles(receipt):
+    for role in sorted({*named_roles(receipt)} - declared.outside_deps.keys()):
         recorded, value = receipt.inputs.artifacts[role], None
         expected = identity_of(recorded)
         try:

@@ -45,7 +45,7 @@ def judge_frozen(receipt: Receipt, declared: Declaration, finding: Finding) -> F
     """What made the weights has to be as it was; the code and the machine may move on."""
     if _may_move_on(receipt, declared, finding):
         return evolve(finding, kind="frozen", details=finding.details | {"of": finding.kind})
-    if finding.kind in ("param", "artifact", "absent"):
+    if finding.kind in ("param", "command", "artifact", "absent"):
         own = is_within(finding.name, declared.outs)
         return evolve(finding, details=finding.details | {"frozen": True, "output": own})
     return finding
@@ -61,7 +61,7 @@ def remedy(finding: Finding) -> str:
     if finding.kind == "kept-failed":
         return again
     if finding.details.get("output"):
-        return f"{finding.stage} is frozen: `dvc checkout` or `dvc pull` brings it back, or {again}"
+        return f"{finding.stage} is frozen: check it out again from DVC or git, or {again}"
     return f"{finding.stage} is frozen, and its weights came of that: put it back, or {again}"
 
 

@@ -12,7 +12,7 @@ from harness.identity.canonical import digest_value
 from harness.identity.files import list_files
 from harness.receipts.hub import cached_snapshot, fetch_snapshot, has_weights_and_config
 from harness.receipts.params import flatten, select_params
-from harness.receipts.places import locate, portable
+from harness.receipts.places import locate
 from harness.receipts.project import Declaration, Project
 from harness.receipts.receipt import Receipt
 
@@ -95,10 +95,11 @@ def find_named(project: Project, declared: Declaration, role: str) -> tuple[Any,
     return value, path if present else None
 
 
-def portable_for(values: Mapping[str, Any], artifacts: Mapping[str, Any]) -> dict[str, Any]:
-    """Params or a config as the receipt with these inputs holds them."""
-    roles = [role for role, digests in artifacts.items() if digests.get("outside") is True]
-    return portable(values, {*ROLES, *roles})
+def roles_on_record(config: object) -> list[str]:
+    """With our own sections for a config, some stage of the pipeline digests what they name."""
+    sections = {"data": Data, "model": Model, "kernels": Kernels}
+    ours = [name for name, kind in sections.items() if isinstance(getattr(config, name, 0), kind)]
+    return [role for role in ROLES if role.partition(".")[0] in ours]
 
 
 def identity_of(digests: Mapping[str, Any]) -> Any:

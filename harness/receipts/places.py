@@ -3,11 +3,13 @@
 import os
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.identity.canonical import digest_value
+from harness.identity.canonical import digest_value, same_value
+from harness.receipts.finding import Finding, differences
+from harness.receipts.params import flatten
 from harness.receipts.project import is_outside
 
 ORIGIN_NOTE = ".git/harness-origin"
@@ -62,14 +64,49 @@ def _portable(value: Any, roles: Collection[str], key: str) -> Any:
         return [_portable(item, roles, key) for item in value]
     if not isinstance(value, str) or key in _TEXT_PARAMS:
         return value
-    path = posixpath.normpath(value)
-    name = posixpath.basename(path)
-    if key in roles and (is_outside(path) or path.startswith("~")):
-        return f"<outside>/{name}"
+    if key in roles and _leaves_the_project(value):
+        return _by_name(value)
     if not _PATH_SHAPE.fullmatch(value):
         return value
-    # Nothing but the path tells two such inputs apart, so a digest of it has to stay.
-    return f"<outside>/{name}" + ("" if name in roles else f"@{digest_value(value)[:12]}")
+    return _by_name(value) if _name(value) in roles else _by_digest(value)
+
+
+def changed_params(
+    kind: str, stage: str, old: Mapping[str, Any], new: Mapping[str, Any]
+) -> Iterator[Finding]:
+    """Either side may hold a path as written: a params file does, and so does an older receipt."""
+    for change in differences(kind, stage, flatten(old), flatten(new)):
+        was, now = change.expected, change.found
+        if was is None or not (_stands_for(was, now) or _stands_for(now, was)):
+            yield change
+
+
+def _stands_for(recorded: Any, written: Any) -> bool:
+    if isinstance(recorded, list) and isinstance(written, list):
+        return len(recorded) == len(written) and all(map(_stands_for, recorded, written))
+    if isinstance(recorded, dict) and isinstance(written, dict):
+        same_keys = recorded.keys() == written.keys()
+        return same_keys and all(_stands_for(recorded[key], written[key]) for key in written)
+    if isinstance(written, str) and (_leaves_the_project(written) or _PATH_SHAPE.match(written)):
+        return recorded in (written, _by_name(written), _by_digest(written))
+    return same_value(recorded, written)
+
+
+def _leaves_the_project(path: str) -> bool:
+    return path.startswith("~") or is_outside(posixpath.normpath(path))
+
+
+def _name(path: str) -> str:
+    return posixpath.basename(posixpath.normpath(path))
+
+
+def _by_name(path: str) -> str:
+    return f"<outside>/{_name(path)}"
+
+
+def _by_digest(path: str) -> str:
+    """Where the content is not on record, nothing but the path tells two inputs apart."""
+    return f"{_by_name(path)}@{digest_value(path)[:12]}"
 
 
 def _entries(folder: Path) -> set[str]:

@@ -21,8 +21,9 @@ from harness.receipts.finding import differences
 from harness.receipts.frozen import require_kept
 from harness.receipts.imports import belongs_to, require_declared_imports, require_loaded_as_on_disk
 from harness.receipts.locking import locked
-from harness.receipts.named import portable_for
+from harness.receipts.named import roles_on_record
 from harness.receipts.params import flatten, nest, select_params
+from harness.receipts.places import portable
 from harness.receipts.project import Declaration, Project, is_within
 from harness.receipts.receipt import Digests, Inputs, Receipt
 from harness.receipts.snapshot import clear_outputs, digest_outputs, require_paths, take_snapshot
@@ -167,13 +168,14 @@ def record(
         before = take_snapshot(project, declared, roles)
         if child_runtime is None:
             require_loaded_as_on_disk(project, before.sources)
+        on_record = {*roles, *roles_on_record(run.config)}
         run.lock, written = lock, run.inputs.params
         run.inputs = evolve(
             run.inputs,
             command=describe_command(command, project),
             sources=before.sources,
-            params=portable_for(written, before.artifacts),
-            config=portable_for(run.inputs.config, before.artifacts),
+            params=portable(written, on_record),
+            config=portable(run.inputs.config, on_record),
             artifacts=before.artifacts,
         )
         if leads:

@@ -70,8 +70,8 @@ def require_frozen_to_hold(project: Project) -> None:
         for receipt in receipts
         if is_finished(project, receipt)
         for finding in check_receipt(project, receipt, {}, Reader.of_cache())
-        if finding.kind in ("param", "unkept", "kept-failed")
-        or (finding.kind == "artifact" and "path" in finding.details)
+        if finding.kind in ("param", "command", "unkept", "kept-failed")
+        or (finding.kind == "artifact" and ("path" in finding.details or finding.details["output"]))
     ]
     if findings:
         raise _refusal(project, findings, "")

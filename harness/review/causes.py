@@ -7,8 +7,9 @@ from attrs import evolve
 
 from harness.identity.canonical import canonical_bytes
 from harness.receipts.finding import Finding, differences
-from harness.receipts.named import identity_of, portable_for
+from harness.receipts.named import identity_of
 from harness.receipts.params import flatten
+from harness.receipts.places import changed_params
 from harness.receipts.receipt import Receipt
 from harness.review.reading import with_other_line_endings
 from harness.review.scores import section
@@ -45,13 +46,10 @@ def mark_line_endings(old: Side, new: Side, finding: Finding) -> Finding:
 
 def _causes(a: Receipt, b: Receipt, others: list[Pair]) -> Iterator[Finding]:
     stage, old, new = b.stage, a.inputs, b.inputs
-    # An older receipt has a path as it was written.
-    sides = [flatten(portable_for(side.params, side.artifacts)) for side in (old, new)]
-    params = list(differences("param", stage, *sides))
+    params = list(changed_params("param", stage, old.params, new.params))
     yield from params
     written = {param.name.rpartition(":")[2] for param in params}
-    sides = [flatten(portable_for(side.config, side.artifacts)) for side in (old, new)]
-    for change in differences("config", stage, *sides):
+    for change in changed_params("config", stage, old.config, new.config):
         if change.name not in written:
             yield change
     for change in differences("source", stage, old.sources, new.sources):

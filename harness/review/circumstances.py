@@ -1,6 +1,6 @@
 """What an audit says of a run besides its inputs: gates, stretches, and rows to be wary of."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from harness.receipts.finding import Finding
@@ -53,11 +53,16 @@ def describe_stretches(
     return described, findings
 
 
-def doubtful_rows(receipts: Iterable[Receipt]) -> Iterator[dict[str, Any]]:
+def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[dict[str, Any]]:
     """Rows that were cut short, are in two splits, or have a label that training never saw."""
+    # The stage that splits the data counts unseen labels first, and a score counts them again.
+    first = next((receipt for receipt in receipts if "unseen_labels" in receipt.results), None)
     for receipt in receipts:
-        for kind in _COUNTS:
-            for name, rows in flatten(receipt.results.get(kind), kind).items():
+        validation = section(receipt.results, "validation")
+        for kind in _COUNTS if receipt is first else _COUNTS[:-1]:
+            counts = flatten(receipt.results.get(kind), kind)
+            counts |= flatten(validation.get(kind), f"{kind}.validation") if validation else {}
+            for name, rows in counts.items():
                 if type(rows) is int and rows > 0:
                     where = name.removeprefix(kind).removesuffix(".rows").removeprefix(".")
                     yield {"stage": receipt.stage, "kind": kind, "where": where, "rows": rows}

@@ -10,6 +10,7 @@ from typing import Any
 from attrs import frozen
 
 from harness.identity.canonical import digest_value, same_value
+from harness.receipts.frozen import is_repeatable
 from harness.receipts.named import identity_of
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
@@ -54,7 +55,7 @@ def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[dict[str, Any]
 
 
 def _chain(run: Receipt, known: LookUp) -> list[Receipt]:
-    """Empty if a receipt is lost or failed: nobody can say what such a run is one of."""
+    """Empty if a receipt is lost, failed or resumed elsewhere: such a run is one of a kind."""
     found, waiting = {run.id: run}, list(run.inputs.upstream.values())
     while waiting:
         if (cited := waiting.pop()) not in found:
@@ -62,7 +63,8 @@ def _chain(run: Receipt, known: LookUp) -> list[Receipt]:
                 return []
             found[cited] = ancestor
             waiting += ancestor.inputs.upstream.values()
-    return list(found.values()) if all(one.verdict == "pass" for one in found.values()) else []
+    sound = all(one.verdict == "pass" and is_repeatable(one) for one in found.values())
+    return list(found.values()) if sound else []
 
 
 def _step(receipt: Receipt) -> _Step:

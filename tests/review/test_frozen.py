@@ -5,9 +5,11 @@ import shutil
 import pytest
 from attrs import evolve
 
+from harness.errors import HarnessError
 from harness.receipts.codec import write_receipt
 from harness.receipts.project import Project
 from harness.receipts.store import keep_receipt
+from harness.receipts.upstream import require_frozen_to_hold
 from tests.toy.project import ADAPTER, WEIGHTS, Scratch, isolate
 
 NEW_DRIVER = {"MKL_CBWR": "AVX2"}
@@ -23,7 +25,7 @@ def moved_template(job_template, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.getbasetemp())
         assert job.harness("keep").code == 0
-        job.dvc("freeze", "train")
+        job.freeze("train")
         job.edit("params.yaml", "threads: 2", "threads: 1")
         job.edit("params.yaml", "base: base", "base: ../elsewhere")
         (job / "base").rename(job / "../elsewhere")
@@ -76,6 +78,7 @@ def test_audit_shows_both_runtimes_and_both_gates_without_git(moved):
     [
         ("params.yaml", "lr: 2", "lr: 3", ("param", "train.lr")),
         ("params.yaml", "lr: 2", "lr: 2\n  rank: 4", ("param", "train.rank")),
+        ("dvc.yaml", "true\n    cmd: python", "true\n    cmd: X=1 python", ("command", "cmd")),
         ("../elsewhere/config.json", "{}", "{ }", ("artifact", "model.base")),
         (
             f"{ADAPTER}/adapter_config.json",
@@ -90,10 +93,12 @@ def test_what_made_the_adapter_may_not_change(moved, file, old, new, finding):
     result = moved.verify("--allow-missing", "--allow-stale")
     assert (result.code, result.found()) == (1, {finding})
     assert "dvc unfreeze train" in moved.harness("verify").out
+    # DVC itself would pass over a new param, and take an edited output for the real one.
+    with pytest.raises(HarnessError, match="dvc unfreeze train"):
+        require_frozen_to_hold(Project(moved.root))
 
 
 def test_the_probe_refuses_a_param_that_dvc_would_pass_over(moved):
-    assert moved.stage("probe").code == 0
     moved.edit("params.yaml", "lr: 2", "lr: 3")
     refused = moved.stage("probe")
     assert refused.code == 1

@@ -86,6 +86,16 @@ def test_a_path_whose_content_is_not_on_record_stays_distinct_without_being_told
     assert portable({"data": {"suffix": "/a/b"}}, ()) == {"data": {"suffix": "/a/b"}}
 
 
+def test_a_path_in_a_stage_of_ones_own_is_not_told_and_may_not_change(toy):
+    toy.edit("dvc.yaml", "params: [gate]", "params: [gate, data]")
+    toy.edit("params.yaml", "gate:", "data: {train: /mnt/v1/rows.csv}\ngate:")
+    toy.call("python", "code/gate.py", env=os.environ | {"DVC_STAGE": "gate"})
+    assert "/mnt" not in (toy / "receipts/gate.json").read_text()
+    assert ("param", "data.train") not in toy.verify().found()
+    toy.edit("params.yaml", "v1", "v2")
+    assert ("param", "data.train") in toy.verify().found()
+
+
 def test_a_hub_base_is_checked_in_the_local_cache_and_never_fetched(job, tmp_path, monkeypatch):
     constants = pytest.importorskip("huggingface_hub.constants")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
