@@ -170,6 +170,11 @@ class Train:
         if self.ranks > (parts := math.ceil(self.batch / self.micro_batch)):
             raise _Invalid("ranks", f"a step has only {parts} micro-batches to share out")
 
+    def require_possible(self, runtime: Runtime) -> None:
+        """Only the stage asks, for a frozen one keeps the settings of the GPU that it ran on."""
+        if self.delta == "fused" and runtime.device == "cpu":
+            raise _Invalid("train.delta", "this setting needs runtime.device: cuda")
+
 
 @frozen
 class Evaluate:
@@ -208,8 +213,6 @@ class Params:
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise _Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
-        if self.train.delta == "fused" and self.runtime.device == "cpu":
-            raise _Invalid("train.delta", "this setting needs runtime.device: cuda")
         self.evaluate.require_possible(self.runtime, self.data)
 
 

@@ -20,7 +20,11 @@ from harness.identity.files import read_limited
 _TEXTS_AT_ONCE = 4096
 _MAX_TEMPLATE_BYTES = 1 << 20
 # Some templates print today's date, and the same rows would give other tokens tomorrow.
-_TODAY = date(2025, 1, 1)
+_FIXED_DATE = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "YymdbBaAHMS")
+    + " }}{% endmacro %}"
+)
 
 
 @frozen
@@ -140,10 +144,9 @@ class GenerateFormat:
     def _apply(self, messages: list[Message], *, asks: bool) -> str:
         return self.tokenizer.apply_chat_template(
             messages,
-            chat_template=self.chat_template,
+            chat_template=f"{_FIXED_DATE}{self.chat_template}",
             tokenize=False,
             add_generation_prompt=asks,
-            strftime_now=_TODAY.strftime,
         )
 
     def _stop_tokens(self) -> set[int]:

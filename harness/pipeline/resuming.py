@@ -6,17 +6,16 @@ from attrs import asdict, evolve
 
 from harness.errors import HarnessError
 from harness.identity.canonical import digest_value
-from harness.identity.files import write_atomically
 from harness.kernels.binding import Usage
 from harness.kernels.clearance import GATE_STAGES, require_gated_launches
 from harness.models.ranks import Team
-from harness.receipts.codec import encode
+from harness.receipts.codec import decode, encode
 from harness.receipts.finding import differences
 from harness.receipts.named import PLAN
 from harness.receipts.params import flatten
 from harness.receipts.project import Project
 from harness.receipts.recording import Run
-from harness.receipts.store import KEPT
+from harness.receipts.store import keep_receipt
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
 from harness.training.stretches import Stretch, combine, extend, manner
@@ -40,8 +39,9 @@ class Resumable:
         self.start = found.state if found else None
         self._earlier: list[Stretch] = found.history["stretches"] if found else []
         self._stretches = self._earlier
-        self._gates: dict[str, str] = found.history["gates"] if found else {}
-        self._gates |= {run.upstream[s].id: encode(run.upstream[s]).decode() for s in GATE_STAGES}
+        # Another runtime will have written over these by the time that it resumes.
+        self._receipts: dict[str, str] = found.history["receipts"] if found else {}
+        self._receipts |= {each.id: encode(each).decode() for each in run.upstream.values()}
 
     def save(self, state: State) -> None:
         """Only steps whose kernels were proved to be the gated ones reach a checkpoint."""
@@ -52,7 +52,7 @@ class Resumable:
             raise HarnessError(f"by step {len(state.steps)} the ranks hold different weights")
         self._stretches = extend(self._earlier, combine([stretch for stretch, _ in shares]))
         if self._team.leads:
-            history = {"stretches": self._stretches, "gates": self._gates}
+            history = {"stretches": self._stretches, "receipts": self._receipts}
             self.checkpoints.save(Checkpoint(state, history))
 
     def report(self) -> None:
@@ -64,10 +64,8 @@ class Resumable:
         # An input, so that this `input_id` is not that of an unbroken run with other bits.
         resumed = {"sha256": digest_value(stretches), "outside": True}
         run.inputs = evolve(run.inputs, artifacts=run.inputs.artifacts | {"checkpoint": resumed})
-        for cited in {cited for stretch in stretches for cited in stretch["gates"].values()}:
-            write_atomically(
-                self._project.root / KEPT / f"{cited}.json", self._gates[cited].encode()
-            )
+        for text in self._receipts.values():
+            keep_receipt(self._project, decode(text.encode(), "a receipt in the checkpoint"))
 
     @property
     def _plan(self) -> str | None:

@@ -11,8 +11,10 @@ from peft import PeftModel
 from harness.errors import AdapterRefused, HarnessError, UsageError
 from harness.evaluation import scoring
 from harness.evaluation.loading import load_for_scoring
+from harness.identity.base import identify_base
+from harness.identity.files import digest_file
 from harness.identity.weights import digest_tensors, digest_weights
-from harness.models.loading import base_identity
+from harness.models.loading import Base
 from harness.training.lora import add_lora, save_adapter
 from tests.adapters.zoo import base, edit_config, edit_tensors
 from tests.evaluation.bench import (
@@ -85,12 +87,13 @@ def test_the_receipt_records_the_key_mapping():
 def own_adapter():
     arguments = lay_out(HERE, "qwen-bare")
     shutil.rmtree("adapter")
-    model = add_lora(base("qwen-bare"), {"label": 3, "other": 2}, rank=2, alpha=4)
+    model = add_lora(Base(base("qwen-bare"), "", {}), {"label": 3, "other": 2}, rank=2, alpha=4)
     for tensor in model.parameters():
         if tensor.requires_grad:
             tensor.data.normal_(std=0.1)
     note = {
-        "base": base_identity(Path("base"), Path("base/tokenizer.json")),
+        "base": identify_base(Path("base"))
+        | {"tokenizer": digest_file(Path("base/tokenizer.json"))},
         "labels": {"label": list("210"), "other": list("ab")},
         "majority": {"label": "1", "other": "a"},
     }
@@ -106,7 +109,9 @@ def test_harness_own_heads_and_their_origin():
 
     evaluate(*arguments)
 
-    assert_predicts_as(lambda t: model(t, torch.tensor([t.shape[1]]))["label"][0], classes="210")
+    assert_predicts_as(
+        lambda t: model(t, torch.tensor([t.shape[1] - 1]))["label"][0], classes="210"
+    )
     assert set(results()["identities"]) == {"backbone", "label", "other"}
     assert results()["install"]["whole_tensors"] == 4
     assert results()["scores"]["label"]["majority_label"] == "1"

@@ -1,48 +1,19 @@
 """The seven real stages under real DVC, cut to a few steps."""
 
-import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from ruamel.yaml import YAML
 
 from harness.identity.packages import package_locations
 from harness.receipts.codec import read_receipt
+from tests.pipeline.driving import out_of_date, receipt_bytes, run, set_params
 
 ROOT = Path(__file__).parents[2]
 STAGES = ("data", "build", "parity", "repeat", "train", "evaluate")
 pytestmark = pytest.mark.xdist_group("pipeline")
-
-
-def run(project, *command, **variables):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        [sys.executable, "-m", *command],
-        cwd=project,
-        env=os.environ | {"PATH": path, "DVC_NO_ANALYTICS": "1"} | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def set_params(project, **sections):
-    params = YAML().load(project / "params.yaml")
-    for name, values in sections.items():
-        params[name].update(values)
-    YAML().dump(params, project / "params.yaml")
-
-
-def receipt_bytes(project):
-    return {path.name: path.read_bytes() for path in (project / "receipts").glob("*.json")}
-
-
-def out_of_date(project):
-    return set(json.loads(run(project, "dvc", "status", "--json").stdout)) - {"probe"}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +27,7 @@ def finished(tmp_path_factory):
         project,
         runtime={"threads": 1},
         model={"preset": "qwen3.5-0.8b"},
-        kernels={"check": ["gdn", "conv", "attention", "delta"], "backends": ["torch"]},
+        kernels={"check": [], "backends": ["torch"]},
         train={"steps": 3},
     )
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)

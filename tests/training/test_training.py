@@ -5,7 +5,7 @@ import torch
 from attrs import asdict, evolve
 
 from harness.config import Train
-from harness.data.batches import MISSING, Row
+from harness.data.batches import MISSING, Row, shuffled_steps
 from harness.errors import HarnessError, UsageError
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.kernels.binding import bind_kernels, model_backends
@@ -28,11 +28,14 @@ def base(tmp_path_factory):
     return folder
 
 
-def train(base, config, rows=ROWS):
+def train(base, config, spoil=None):
+    loaded = load_base(base).place("cpu", "fp32")
     torch.manual_seed(config.seed)
-    model = add_lora(load_base(base, "cpu", "fp32"), {"odd": 2, "never": 3}, rank=2, alpha=4)
+    model = add_lora(loaded, {"odd": 2, "never": 3}, rank=2, alpha=4, dropout=config.dropout)
+    if spoil:
+        model.heads["odd"].bias.register_hook(spoil)
     with bind_kernels(model_backends("torch", "cpu", "fp32"), "cpu"):
-        return model, train_lora(model, rows, config)
+        return model, train_lora(model, ROWS, config)
 
 
 def test_training_learns_though_one_head_has_no_label(base):
@@ -50,11 +53,29 @@ def test_the_chain_repeats_and_parts_at_the_first_step_that_differs(base):
     assert [one == other for one, other in zip(first, longer, strict=False)] == [True, False, False]
 
 
-def test_a_gradient_that_is_not_finite_stops_the_run_even_at_its_last_step(base):
-    model, _ = train(base, evolve(CONFIG, steps=1))
-    model.heads["odd"].bias.register_hook(lambda gradient: gradient * torch.nan)
-    with pytest.raises(HarnessError, match="at step 1 the loss or a gradient is not finite"):
-        train_lora(model, ROWS, evolve(CONFIG, steps=1))
+@pytest.mark.parametrize("steps", [2, 5])
+def test_a_gradient_that_is_not_finite_stops_the_run_even_at_its_last_step(base, steps):
+    factors = iter([1, 1, 1, torch.nan, *[1] * 6])  # two micro-batches a step
+    with pytest.raises(HarnessError, match="at step 2 the loss or a gradient is not finite"):
+        train(base, evolve(CONFIG, steps=steps), lambda gradient: gradient * next(factors))
+
+
+def test_dropout_is_on_and_packing_changes_only_the_rounding(base):
+    config = evolve(CONFIG, steps=3)
+    packed, padded, dropped = (
+        train(base, evolve(config, **changes))[1][-1].loss
+        for changes in ({}, {"packing": False}, {"dropout": 0.5})
+    )
+    assert packed == pytest.approx(padded, rel=1e-4)
+    assert packed != pytest.approx(dropped, rel=1e-3)
+
+
+def test_each_epoch_has_every_row_once_and_a_step_needs_no_history():
+    rows_of = shuffled_steps(range(10), 4, seed=0)
+    drawn = [row for step in range(1, 6) for row in rows_of(step)]
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10))
+    assert drawn[:10] != drawn[10:]
+    assert shuffled_steps(range(10), 4, seed=0)(3) == drawn[8:12]
 
 
 def test_the_rate_rises_to_its_peak_and_never_reaches_zero():
@@ -74,15 +95,15 @@ def test_a_saved_adapter_has_sorted_targets_and_no_path(base, tmp_path):
 def test_the_tiny_model_is_its_seed_and_loads_as_stored(base):
     assert digest_tensors(build_tiny(SMALL, 0).state_dict()) == digest_weights(base)
     assert digest_tensors(build_tiny(SMALL, 1).state_dict()) != digest_weights(base)
-    assert digest_tensors(load_base(base, "cpu").state_dict()) == digest_weights(base)
+    assert load_base(base, head=True).identify()["loaded"] == digest_weights(base)
 
 
 def test_a_base_that_lacks_a_weight_is_refused(tmp_path):
     model = build_tiny(SMALL, 0)
-    del model.layers[1].linear_attn.dt_bias
+    del model.model.layers[1].linear_attn.dt_bias
     save_tiny(model, SMALL, tmp_path)
     with pytest.raises(UsageError, match="dt_bias"):
-        load_base(tmp_path, "cpu")
+        load_base(tmp_path)
 
 
 def test_a_cpu_keeps_the_head_ratios_and_sizes():

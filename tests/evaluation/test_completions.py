@@ -1,0 +1,84 @@
+"""Perplexity and greedy exact match, against transformers' own loss and `generate`."""
+
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from harness import install_adapter
+from harness.config import Evaluate, Train
+from harness.data.batches import Row
+from harness.data.examples import Exchange
+from harness.data.formats import GenerateFormat
+from harness.evaluation.completing import CUT, Completer
+from harness.evaluation.predicting import Adapted
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.metrics import score_head
+from harness.models.loading import load_base
+from harness.training.loop import train_lora
+from harness.training.lora import add_lora, save_adapter
+from tests.models.checkpoints import byte_tokenizer, write_checkpoint
+
+TOKENIZER = byte_tokenizer()
+FORMAT = GenerateFormat(TOKENIZER, 16)
+BOUND = model_backends("torch", "cpu", "fp32", hybrid=False)
+TAUGHT = {"1": "one", "2": "twé", "3": "three"}
+ASKED = [
+    ("1", "one", True),
+    ("2", "twé", True),
+    ("3", "thr", False),  # it goes on
+    ("1", "ones", False),  # it stops too soon
+    ("2", "one", False),
+    ("4", "ab", True),  # it spells this with other tokens
+    ("3", "three" + "!" * 20, False),  # too long to score whole
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generate")
+    write_checkpoint(folder / "base", "llama")
+    base = load_base(folder / "base", head=True)
+    note = {"base": base.identify(), "root": base.root}
+    rows = FORMAT.encode([Exchange("", *pair) for pair in TAUGHT.items()]).rows
+    rows.append(Row(TOKENIZER.convert_tokens_to_ids(["4", "a", "b", "<end>"]), {}, start=1))
+    model = add_lora(base.place("cpu", "fp32"), None, rank=8, alpha=16)
+    with bind_kernels(BOUND, "cpu"):
+        train_lora(model, rows, Train(steps=80, batch=4, micro_batch=4, lr=0.01))
+    save_adapter(model, folder / "adapter", note)
+    return folder
+
+
+def predict(folder, **settings):
+    model = load_base(folder / "base", head=True).model
+    installed = install_adapter(model, folder / "adapter", fp32_outputs=["lm_head"])
+    completer = Completer(Adapted(model, installed, Evaluate(batch=3, **settings), "cpu"), FORMAT)
+    with bind_kernels(BOUND, "cpu"):
+        return completer.predict([Exchange("", *row[:2]) for row in ASKED], baseline=True)
+
+
+def test_exact_match_and_perplexity_are_those_of_plain_peft(folder):
+    from peft import PeftModel
+
+    predicted = predict(folder)
+    plain = AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32)
+    plain = PeftModel.from_pretrained(plain, folder / "adapter")
+    rows = FORMAT.encode([Exchange("", *row[:2]) for row in ASKED]).rows
+    total = 0.0
+    for (_, _, matches), row, result in zip(ASKED, rows, predicted.rows, strict=True):
+        tokens = torch.tensor([row.tokens])
+        written = plain.generate(tokens[:, :1], do_sample=False, max_new_tokens=9)[0, 1:-1]
+        assert result["predicted"]["completion"] == TOKENIZER.decode(written)
+        assert (result["predicted"] == result["label"]) == matches
+        total += plain(tokens, labels=tokens).loss.item() * result["tokens"]
+    score = score_head(predicted.rows, "completion")
+    assert score["perplexity"] == pytest.approx(math.exp(total / score["tokens"]), rel=0.03)
+    assert (score["correct"], score["base_accuracy"], predicted.truncated) == (3, 0, 1)
+    assert "macro_f1" not in score
+
+
+def test_with_no_extra_tokens_a_miss_ends_early_and_the_score_is_the_same(folder):
+    rows = predict(folder, extra_tokens=0).rows
+    assert [row["predicted"] == row["label"] for row in rows] == [row[2] for row in ASKED]
+    assert rows[4]["predicted"]["completion"] == "t" + CUT

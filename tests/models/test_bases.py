@@ -1,0 +1,173 @@
+"""A user's checkpoint: what identifies it, what loads, and what its adapter and twin are like."""
+
+import pytest
+import torch
+import transformers as hf
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from harness import install_adapter
+from harness.config import Runtime
+from harness.errors import AdapterRefused, UsageError
+from harness.gates.gate import Bench
+from harness.gates.jobs import run_job
+from harness.gates.suite import MODEL, plan
+from harness.identity.base import identify_base
+from harness.identity.weights import digest_tensors
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.kernels.qwen import as_shipped
+from harness.models.architecture import is_hybrid
+from harness.models.loading import load_base
+from harness.models.tiny import read_shapes
+from harness.models.twin import write_twin
+from harness.training.lora import add_lora, save_adapter, trainable
+from tests.adapters.zoo import distance
+from tests.evaluation.bench import torch_settings_kept
+from tests.models.checkpoints import edit_config, store, write_checkpoint
+
+TOKENS = torch.arange(3, 12)[None]
+TEXT_MODEL = "model.language_model."
+REMOTE_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path({witness!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_wrapper_loads_as_its_text_model_with_fp32_tensors_kept(tmp_path):
+    stored = write_checkpoint(tmp_path, "wrapper")
+    text = {k.removeprefix(TEXT_MODEL): v for k, v in stored.items() if k.startswith(TEXT_MODEL)}
+    base = load_base(tmp_path)
+    assert {tensor.dtype for tensor in text.values()} == {torch.float32, torch.bfloat16}
+    assert base.identify()["loaded"] == digest_tensors(text)
+    assert identify_base(tmp_path)["weights"] == digest_tensors(stored)
+    assert base.left_out == {"lm_head": 1, "mtp": 1, "visual": len(stored) - len(text) - 2}
+
+
+def test_a_base_is_the_same_in_any_shards_and_another_with_another_tokenizer(tmp_path):
+    stored = write_checkpoint(tmp_path, "llama")
+    first = identify_base(tmp_path)
+    store(tmp_path, stored, shards=3)
+    (tmp_path / "README.md").write_text("no part of it")
+    assert identify_base(tmp_path) == first
+    (tmp_path / "chat_template.jinja").write_text("another")
+    assert [part for part, found in identify_base(tmp_path).items() if found != first[part]] == [
+        "tokenizer"
+    ]
+    next(tmp_path.glob("*00002-of*")).unlink()
+    with pytest.raises(UsageError, match=r"lacks model\.safetensors-00002-of-00003"):
+        identify_base(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 1}, r"layers\.1.*leaves no place"),
+        ({"num_hidden_layers": 3}, "lacks 9 of the base's tensors"),
+        ({"intermediate_size": 64}, "lacks 6 of the base's tensors"),
+        ({"model_type": "bert"}, "is no causal decoder"),
+        ({"model_type": "qwen3_next"}, "linear_attention layers, whose kernels have no gate"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"model_type": "unheard-of"}, "cannot read the base's config.json"),
+    ],
+)
+def test_a_base_that_does_not_fit_its_config_or_the_pipeline_is_refused(tmp_path, changes, message):
+    write_checkpoint(tmp_path, "llama")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(UsageError, match=message):
+        load_base(tmp_path)
+
+
+def test_an_fp32_base_is_rounded_only_when_asked(tmp_path):
+    stored = write_checkpoint(tmp_path, "llama")
+    store(tmp_path, {key: tensor.float() for key, tensor in stored.items()}, shards=1)
+    with pytest.raises(UsageError, match=r"model\.round_to_bf16"):
+        load_base(tmp_path)
+    assert load_base(tmp_path, round_to_bf16=True).model.dtype == torch.bfloat16
+
+
+def test_remote_code_runs_only_when_allowed_and_is_part_of_the_base(tmp_path, monkeypatch):
+    base, witness = tmp_path / "base", tmp_path / "it ran"
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    write_checkpoint(base, "llama")
+    (base / "own.py").write_text(REMOTE_CODE.format(witness=str(witness)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_config(base, model_type="own", auto_map=classes)
+    with pytest.raises(UsageError, match=r"model\.remote_code"):
+        load_base(base)
+    assert "code" in identify_base(base)
+    assert not witness.exists()
+
+    write_twin(base, tmp_path / "twin", "cpu", 0, remote_code=True)
+    for folder in (base, tmp_path / "twin"):
+        assert type(load_base(folder, head=True, remote_code=True).model).__name__[:3] == "Own"
+    assert witness.exists()
+
+
+def trained_adapter(folder, name):
+    write_checkpoint(folder / "base", name)
+    base = load_base(folder / "base")
+    note = {"base": base.identify(), "root": base.root, "labels": {"a.b": ["x", "y"]}}
+    model = add_lora(base.place("cpu", "fp32"), {"a.b": 2}, rank=2, alpha=4)
+    for tensor in trainable(model).values():
+        tensor.data.normal_(std=0.2)
+    save_adapter(model, folder / "adapter", note)
+    chosen = model_backends("torch", "cpu", "fp32", hybrid=is_hybrid(folder / "base"))
+    with bind_kernels(chosen, "cpu"), torch.no_grad():
+        return model.hidden_at(TOKENS, torch.arange(9))
+
+
+def load_as_declared(folder, dtype):
+    declared = hf.AutoConfig.from_pretrained(folder).architectures[0]
+    return getattr(hf, declared).from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def hidden_states(model):
+    with as_shipped(model):
+        return model.base_model(input_ids=TOKENS, use_cache=False).last_hidden_state[0]
+
+
+@pytest.mark.parametrize("name", ["wrapper", "qwen", "llama", "llama-bare", "gpt2"])
+def test_the_adapter_loads_on_the_declared_class_in_plain_peft_and_in_harness(tmp_path, name):
+    expected = trained_adapter(tmp_path, name)
+    model = load_as_declared(tmp_path / "base", torch.float32)
+    assert distance(hidden_states(model), expected) > 0.2
+
+    peft = PeftModel.from_pretrained(model, tmp_path / "adapter")
+    held = {key.replace(".default", "") for key in peft.state_dict() if "lora_" in key}
+    assert held == set(load_file(tmp_path / "adapter/adapter_model.safetensors"))
+    assert distance(hidden_states(model), expected) < 1e-5
+
+    # Loaded so, its FP32 tensors are cast, and it is the same base all the same.
+    model = load_as_declared(tmp_path / "base", torch.bfloat16)
+    assert install_adapter(model, tmp_path / "adapter").details["base_recognised_by"] == "digest"
+    assert distance(hidden_states(model), expected) < 0.05
+
+
+def test_the_adapter_refuses_another_base_of_the_same_shape(tmp_path):
+    trained_adapter(tmp_path, "wrapper")
+    write_checkpoint(tmp_path / "other", "wrapper", seed=1)
+    with pytest.raises(AdapterRefused, match="another base"):
+        install_adapter(load_base(tmp_path / "other").model, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("name", "failing"), [("llama", set()), ("gpt2", set()), ("granite", {"completion"})]
+)
+def test_a_decoders_twin_is_gated_and_scaled_logits_bar_it_from_generating(tmp_path, name, failing):
+    write_checkpoint(tmp_path / "base", name)
+    twin = tmp_path / "twin"
+    write_twin(tmp_path / "base", twin, "cpu", 0, remote_code=False)
+    bench = Bench(Runtime(threads=1), read_shapes(twin), tiny=twin, hybrid=is_hybrid(twin))
+    jobs = plan("parity", bench, [MODEL], ["torch"])
+    with torch_settings_kept():
+        outcomes = {job: run_job(job) for job in jobs if job.variant.precision == "fp32"}
+    assert {"gradient-parity", "packing", "completion"} <= {job.gate for job in outcomes}
+    assert {job.gate: out.status for job, out in outcomes.items() if out.status != "pass"} == (
+        dict.fromkeys(failing, "fail")
+    )

@@ -1,0 +1,9 @@
+"""What takes a stage seconds to import, for the process that `Forked` forks from."""
+
+from importlib import import_module
+
+from harness.kernels.qwen import qwen_module
+
+for name in ("harness.pipeline.train", "harness.pipeline.evaluate", "peft"):
+    import_module(name)
+qwen_module()
