@@ -35,7 +35,7 @@ _SENTENCES = {
     "param": "{name} {change}",
     "put-back": "its rerun did not finish, so the run {expected} and its files were put back",
     "resumed": "it was resumed on another runtime, so no rerun is said to give the same bits",
-    "retimed": "the receipts differ, but not in their inputs, outputs or reported numbers",
+    "retimed": "the receipts differ only in clock times, or in how an adapter's config was saved",
     "same-tensors": "the bytes differ, and the tensors are identical",
     "score": "{name} is {found} in the receipt, and works out as {expected}",
     "shallow": "this clone is shallow, so older receipts were not seen: `git fetch --unshallow`",

@@ -71,7 +71,9 @@ def compare(old: Side, new: Side) -> Diff:
 def _is_same_run(a: Receipt, b: Receipt) -> bool:
     if not (is_repeatable(a) and is_repeatable(b)):
         return a.id == b.id
-    return a.input_id == b.input_id and not is_nondeterministic(a, b)
+    # The same tensors in other bytes are no nondeterminism, and a difference all the same.
+    was, now = ([d["sha256"] for d in run.outputs.values() if "weights" in d] for run in (a, b))
+    return a.input_id == b.input_id and was == now and not is_nondeterministic(a, b)
 
 
 def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
@@ -94,7 +96,7 @@ def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
 def _judge(a: Receipt, b: Receipt) -> Iterator[Finding]:
     if is_nondeterministic(a, b):
         yield Finding("nondeterministic", b.stage, "input_id", a.input_id, b.input_id)
-    elif is_repeatable(b) and same_value(outcome(a), outcome(b)):
+    elif a.input_id != b.input_id and is_repeatable(b) and same_value(outcome(a), outcome(b)):
         yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id)
 
 

@@ -1,6 +1,7 @@
 """What changed in a stage's outputs: from file to tensor, and from score to row."""
 
 import csv
+import posixpath
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from attrs import asdict, evolve
 
 from harness.errors import UsageError
+from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.canonical import same_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import is_repeatable
@@ -21,9 +23,23 @@ from harness.review.sides import Side
 from harness.review.tensors import compare_tensors
 
 
-def comparable_outputs(receipt: Receipt) -> dict[str, str]:
+def comparable_files(receipt: Receipt) -> dict[str, str]:
     """A metrics file of `harness run` may hold the time, so its numbers stand for it."""
     return {name: d["sha256"] for name, d in receipt.outputs.items() if "metrics" not in d}
+
+
+def comparable_outputs(receipt: Receipt) -> dict[str, Any]:
+    """Weights by their tensors, and an adapter's config by its maths.
+
+    PEFT and safetensors write some keys in an order that varies from one process to the next.
+    """
+    outputs: dict[str, Any] = dict(comparable_files(receipt))
+    for name, digests in receipt.outputs.items():
+        if "weights" in digests:
+            outputs[name] = [digests["weights"], digests.get("adapter")]
+        if "adapter" in digests:
+            outputs.pop(posixpath.join(posixpath.dirname(name), ADAPTER_CONFIG), None)
+    return outputs
 
 
 def comparable_results(receipt: Receipt, *, identities: bool = False) -> dict[str, Any]:
@@ -62,7 +78,7 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         report.findings.append(
             Finding("verdict", b.stage, "verdict", a.verdict, b.verdict, details)
         )
-    for change in differences("output", b.stage, comparable_outputs(a), comparable_outputs(b)):
+    for change in differences("output", b.stage, comparable_files(a), comparable_files(b)):
         was, now = a.outputs.get(change.name, {}), b.outputs.get(change.name, {})
         if "weights" in was and was["weights"] == now.get("weights"):
             change.details["same_tensors"] = True

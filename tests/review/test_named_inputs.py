@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from harness.receipts.places import portable
+from harness.receipts.project import Project
+from harness.receipts.upstream import require_upstream
 from tests.toy.project import write_base
 
 COMMIT = "c" * 40
@@ -52,6 +54,14 @@ def test_an_absent_input_cannot_tell_and_a_stage_refuses_a_changed_one(job):
     (job / "rows/test.csv").unlink()
     assert job.verify().found() == {("absent", "model.base"), ("absent", "data.test")}
     assert (job.verify().code, job.verify("--allow-missing").code) == (3, 0)
+
+
+def test_a_stage_does_not_read_an_unchanged_base_again_and_verify_does(job, monkeypatch):
+    monkeypatch.setattr("harness.identity.cache._SETTLE_NS", 0)
+    require_upstream(Project(job.root), ["train"])
+    monkeypatch.setattr("harness.identity.base.digest_weights", lambda _: "read again")
+    require_upstream(Project(job.root), ["train"])
+    assert job.verify().found() == {("artifact", "model.base")}
 
 
 def test_an_input_may_move_but_another_of_the_same_name_does_not_pass(job, tmp_path, monkeypatch):

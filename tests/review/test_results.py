@@ -4,12 +4,13 @@ import json
 
 import pytest
 from attrs import evolve
+from safetensors.numpy import load_file, save_file
 
 from harness.identity.artifacts import identify
 from harness.metrics import score_head
 from harness.receipts.project import Project
 from harness.receipts.store import keep_receipt
-from tests.toy.project import ADAPTER, PREDICTIONS
+from tests.toy.project import ADAPTER, PREDICTIONS, WEIGHTS
 
 SCORE = "receipts/evaluate.json"
 
@@ -128,3 +129,23 @@ def test_under_harness_run_an_adapter_is_only_declared(job, empty_python):
     assert "declared as an input, not observed" in job.harness("audit", "receipts/run.json").out
     marked = [line for line in job.harness("audit").out.splitlines() if "(declared)" in line]
     assert [" run " in line for line in marked] == [True]
+
+
+@pytest.mark.parametrize(
+    ("config", "metadata", "code", "warned"),
+    [
+        ('{"r": 1, "peft_version": "9"}', None, 0, False),
+        ('{"r": 1}', {"format": "pt"}, 1, False),
+        ('{"r": 2}', None, 1, True),
+    ],
+)
+def test_a_rerun_is_judged_on_its_tensors_and_its_configs_maths(
+    job, config, metadata, code, warned
+):
+    if metadata:
+        save_file(load_file(job / WEIGHTS), job / WEIGHTS, metadata)
+    job.write(f"{ADAPTER}/adapter_config.json", config)
+    outputs = {name: identify(job / name) for name in job.receipt("train").outputs}
+    job.reissue("train", outputs=outputs)
+    result = job.harness("diff")
+    assert (result.code, "SAME INPUTS" in result.out) == (code, warned)
