@@ -41,6 +41,9 @@ class Config:
     model: Model
     train: Train
 
+    def __attrs_post_init__(self) -> None:
+        self.train.require_possible(self.runtime)
+
 
 def main() -> None:
     with (

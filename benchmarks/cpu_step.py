@@ -1,0 +1,110 @@
+"""Training on a CPU against a plain PEFT loop, on the same batches of CLINC150.
+
+Usage: python -m benchmarks.cpu_step TRAIN.csv, with the file that examples/clinc150 writes.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import peft
+import torch
+from transformers import AutoModel
+
+from harness.config import Params, structure
+from harness.data.batches import Row, shuffled_steps
+from harness.data.examples import class_names
+from harness.data.formats import ClassifyFormat
+from harness.data.rows import read_rows
+from harness.data.tokens import load_tokenizer
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.determinism import set_determinism
+from harness.models.loading import load_base
+from harness.receipts.named import BASE, base_folder
+from harness.receipts.params import read_mapping
+from harness.training.chain import Chain
+from harness.training.lora import add_lora
+from harness.training.step import make_optimizer, train_step, weights_of
+
+PARAMS = structure(
+    read_mapping(Path(__file__).parents[1] / "examples/clinc150/params.yaml"), Params
+)
+TRAIN, THREADS, ROUNDS, STEPS_A_ROUND = PARAMS.train, 2, 5, 4
+
+Step = Callable[[Sequence[Row]], None]
+
+
+def plain_peft(folder: Path, classes: dict[str, int]) -> Step:
+    """Right-padded with no mask, which is its fastest, and with nothing made deterministic."""
+    config = peft.LoraConfig(r=TRAIN.rank, lora_alpha=TRAIN.alpha, target_modules="all-linear")
+    model = peft.get_peft_model(AutoModel.from_pretrained(folder, dtype=torch.float32), config)
+    width = model.config.hidden_size
+    heads = torch.nn.ModuleDict({name: torch.nn.Linear(width, n) for name, n in classes.items()})
+    trained = [x for x in (*model.parameters(), *heads.parameters()) if x.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=TRAIN.lr, weight_decay=0.0)
+
+    def step(rows: Sequence[Row]) -> None:
+        torch.set_deterministic_debug_mode("default")
+        tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.tokens) for row in rows], True)
+        hidden = model(input_ids=tokens, use_cache=False).last_hidden_state
+        pooled = hidden[range(len(rows)), [len(row.tokens) - 1 for row in rows]]
+        labels = {name: torch.tensor([row.labels[name] for row in rows]) for name in heads}
+        cross_entropy = torch.nn.functional.cross_entropy
+        sum(cross_entropy(head(pooled), labels[name]) for name, head in heads.items()).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def ours(folder: Path, classes: dict[str, int]) -> Step:
+    base = load_base(folder).place("cpu", "fp32")
+    model = add_lora(base, classes, rank=TRAIN.rank, alpha=TRAIN.alpha)
+    optimizer = make_optimizer(model, TRAIN.lr)
+    chain = Chain(weights_of(optimizer))
+
+    def step(rows: Sequence[Row]) -> None:
+        torch.set_deterministic_debug_mode("error")
+        with bind_kernels(model_backends("torch", "cpu", "fp32", hybrid=False), "cpu"):
+            chain.add(train_step(model, optimizer, [rows], packed=True), TRAIN.lr)
+        chain.settle()
+
+    return step
+
+
+def main(file: Path) -> None:
+    set_determinism(PARAMS.runtime, TRAIN.seed)
+    torch.set_num_threads(THREADS)
+    folder, data = base_folder(PARAMS.model)[BASE], PARAMS.data
+    examples = read_rows(file, data.text, data.labels)
+    names = class_names(examples)
+    form = ClassifyFormat(load_tokenizer(folder), data.max_tokens, data.suffix)
+    rows_of = shuffled_steps(form.encode(examples, names).rows, TRAIN.batch, TRAIN.seed)
+    batches = [rows_of(1 + index) for index in range(ROUNDS * STEPS_A_ROUND)]
+    classes = {head: len(own) for head, own in names.items()}
+    steps = [contender(folder, classes) for contender in (plain_peft, ours)]
+
+    def seconds(step: Step, chosen: Sequence[Sequence[Row]]) -> float:
+        start = time.perf_counter()
+        for rows in chosen:
+            step(rows)
+        return time.perf_counter() - start
+
+    for step in steps:
+        step(batches[0])
+    times = [[seconds(step, batches[turn::ROUNDS]) for step in steps] for turn in range(ROUNDS)]
+    ratios = [peer / own for peer, own in times]
+    lengths = [[len(row.tokens) for row in rows] for rows in batches]
+    padded = sum(max(each) * len(each) for each in lengths) / sum(map(sum, lengths))
+    peer, own = (sum(column) / len(batches) for column in zip(*times, strict=True))
+    print(f"seconds a step: plain PEFT {peer:.2f}, harness {own:.2f}; padding makes {padded:.2f}×")
+    print(f"{statistics.median(ratios):.2f}× as fast ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))
