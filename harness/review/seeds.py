@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
-from harness.identity.canonical import digest_value, same_value
+from harness.identity.canonical import digest_parsed, same_value
 from harness.receipts.frozen import is_repeatable
 from harness.receipts.named import identity_of
 from harness.receipts.params import flatten
@@ -48,10 +48,11 @@ def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[dict[str, Any]
     recipes: dict[str, dict[str, _Trial]] = {}
     for run in runs:
         if (chain := _chain(run, known)) and (trial := _trial(run, chain, step)):
-            recipes.setdefault(trial.recipe, {}).setdefault(digest_value(trial.seeds), trial)
-    everyone = [trial for trials in recipes.values() for trial in trials.values()]
-    swept = _varying([trial.settings for trial in everyone])
-    return [_group(list(trials.values()), swept) for trials in recipes.values() if len(trials) > 1]
+            recipes.setdefault(trial.recipe, {}).setdefault(digest_parsed(trial.seeds), trial)
+    groups = [list(trials.values()) for trials in recipes.values() if len(trials) > 1]
+    samples = [next(iter(trials.values())) for trials in recipes.values()] if groups else []
+    swept = _varying([trial.settings for trial in samples])
+    return [_group(trials, swept) for trials in groups]
 
 
 def _chain(run: Receipt, known: LookUp) -> list[Receipt]:
@@ -75,7 +76,7 @@ def _step(receipt: Receipt) -> _Step:
     command = " ".join(inputs.command)
     seeds |= {f"{receipt.stage} {flag}": int(n) for flag, n in _SEED_ARGUMENT.findall(command)}
     recipe = [receipt.stage, inputs.sources, inputs.runtime, _SEED_ARGUMENT.sub(r"\1", command)]
-    return _Step(digest_value([*recipe, settings]), seeds, settings)
+    return _Step(digest_parsed([*recipe, settings]), seeds, settings)
 
 
 def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _Trial | None:
@@ -93,7 +94,7 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
         if digests.get("sha256") not in made
     }
     parts = [sorted(one.recipe for one in steps), sorted(map(list, given)), sorted(seeds)]
-    recipe = digest_value([run.stage, run.results.get("rows"), *parts])
+    recipe = digest_parsed([run.stage, run.results.get("rows"), *parts])
     settings = {key: value for one in steps for key, value in one.settings.items()}
     return _Trial(run.id, run.stage, recipe, seeds, settings, dict(_figures(run)))
 
