@@ -1,4 +1,7 @@
-"""Plant each fault, and print which gate caught it: `python -m benchmarks.catch_rate`."""
+"""Plant each fault, and print which gate caught it: `python -m benchmarks.catch_rate`.
+
+Arguments choose the faults whose names hold one of them.
+"""
 
 import sys
 
@@ -23,10 +26,15 @@ def judge(trial: Trial, fault: str) -> tuple[str | None, bool]:
 
 
 def main() -> None:
+    chosen = {
+        name: fault
+        for name, fault in FAULTS.items()
+        if any(x in name for x in sys.argv[1:] or [""])
+    }
     caught = by_ceilings = 0
     print("| kind | fault | first caught by | fixed ceilings alone |\n| --- | --- | --- | --- |")
     with open_trial() as trial:
-        for name, fault in FAULTS.items():
+        for name, fault in chosen.items():
             caught_by, over_ceiling = judge(trial, name)
             caught += caught_by is not None
             by_ceilings += over_ceiling
@@ -37,8 +45,8 @@ def main() -> None:
                 "caught" if over_ceiling else "missed",
             )
             print(f"| {' | '.join(cells)} |", flush=True)
-    print(f"\n{caught} of {len(FAULTS)} caught; {by_ceilings} by the fixed ceilings alone")
-    sys.exit(0 if caught == len(FAULTS) else 1)
+    print(f"\n{caught} of {len(chosen)} caught; {by_ceilings} by the fixed ceilings alone")
+    sys.exit(0 if caught == len(chosen) else 1)
 
 
 if __name__ == "__main__":

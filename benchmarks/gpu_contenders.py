@@ -155,14 +155,19 @@ def first_step(model: str, lengths: str) -> float:
     _state["step"]()
     seconds = time.perf_counter() - start
     torch.cuda.reset_peak_memory_stats()
+    torch.cuda.empty_cache()
     return seconds
 
 
 def seconds_a_step(steps: int) -> float:
+    """The card's memory is shared: an untimed step takes it, and it is given back at the end."""
+    _state["step"]()
     start = time.perf_counter()
     for _ in range(steps):
         _state["loss"] = _state["step"]()
-    return (time.perf_counter() - start) / steps
+    seconds = (time.perf_counter() - start) / steps
+    torch.cuda.empty_cache()
+    return seconds
 
 
 def outcome() -> dict[str, Any]:

@@ -11,7 +11,7 @@ from benchmarks import gpu_contenders as contenders
 from benchmarks.delta_timing import print_header, print_row, ratio
 from benchmarks.gpu_contenders import Ours, Peer
 
-ROUNDS, STEPS = 7, 2
+ROUNDS, STEPS = 5, 2
 
 
 def main(plan: Path | None) -> None:
@@ -42,7 +42,7 @@ def _race(pools: Mapping[str, Any], model: str, lengths: str) -> None:
 
     in_turn(contenders.release)
     in_turn(contenders.first_step, model, lengths)
-    rounds = [in_turn(contenders.seconds_a_step, STEPS) for _ in range(ROUNDS + 1)][1:]
+    rounds = [in_turn(contenders.seconds_a_step, STEPS) for _ in range(ROUNDS)]
     times = {name: [taken[name] for taken in rounds] for name in pools}
     ends, shown = in_turn(contenders.outcome), ("peer", "autocast", "ours")
     print_row(

@@ -26,6 +26,7 @@ from benchmarks.faults.planting import (
 )
 from harness.kernels import references
 from harness.kernels.chunked_rule import chunked_delta_rule
+from harness.kernels.packing import Packing
 
 QKV = ("q", "k", "v")
 GDN = Site("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", "gdn", "fla", QKV)
@@ -38,6 +39,18 @@ TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
 POOLING = Site("harness.models.classifier", "pick", "model", "torch")
 LOSS = Site("harness.training.step", "summed_loss", "model", "torch")
 OPTIMIZER = Site("harness.gates.step", "make_optimizer", "model", "torch")
+NORM = Site("harness.kernels.pointwise", "norm", "norm", "fused")
+GLU = Site("harness.kernels.pointwise", "glu", "glu", "fused")
+SPLIT_CONV = Site(
+    "harness.kernels.conv_fused",
+    "split_conv",
+    "conv",
+    "fused",
+    ("x", "weight", "widths", "positions"),
+)
+LORA = Site("harness.kernels.lora", "adapted_linear", "lora", "fused")
+PACKED_FACTORS = Site("harness.kernels.delta_fused", "pack_in_one_launch", "lora", "fused")
+PACKED_ATTENTION = Site("harness.kernels.backends", "packed_attention", "attention", "flash")
 PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
 BATCHES = Site("harness.training.step", "collate", "model", "torch")
 RECOMPUTE = Site("harness.training.lora", "checkpoint", "model", "torch")
@@ -139,6 +152,18 @@ def _rows_run_together(healthy: Function, given: Any, *arguments: Any) -> Tensor
     return healthy({}, *arguments)
 
 
+def _one_long_row(healthy: Function, backend: str) -> Function:
+    attend = healthy(backend)
+    return lambda packing, **qkv: attend(Packing.of([sum(packing.lengths)], "cpu"), **qkv)
+
+
+def _one_factor_a_little_off(healthy: Function, factors: Any, dtype: torch.dtype) -> Any:
+    """Far inside any tolerance: only a comparison of bits can see it."""
+    packed = healthy(factors, dtype)
+    packed.b[:, 32:64] *= 1.001
+    return packed
+
+
 def _prompt_trained_too(healthy: Function, rows: Any, *arguments: Any, **options: Any) -> Any:
     return healthy([evolve(row, start=min(row.start, 1)) for row in rows], *arguments, **options)
 
@@ -183,6 +208,9 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
             MAMBA,
             wrong_gradient("trap", scaled(1.01, 2, 16)),
         ),
+        ("norm: dgate of one head 0.1% off", NORM, wrong_gradient("gate", scaled(1.001, 2, 1))),
+        ("glu: dgate 0.1% too large", GLU, wrong_gradient("gate", scaled(1.001))),
+        ("LoRA: dA of one rank 0.1% off", LORA, wrong_gradient("a", scaled(1.001, 0, 1))),
     ],
     "strides assumed": [
         (
@@ -203,7 +231,9 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("Mamba-3: group by remainder", MAMBA, _groups_by_remainder(3, "v", 2, "q", "k")),
     ],
     "state leaks between packed rows": [
-        ("the model's packed rows run together", PACKING, _rows_run_together),
+        ("fused conv: positions ignored", SPLIT_CONV, wrong_input("positions", lambda _: None)),
+        ("attention: packed rows run together", PACKED_ATTENTION, _one_long_row),
+        ("the model's conv runs packed rows together", PACKING, _rows_run_together),
         ("conv: boundaries ignored", CONV, wrong_input("cu_seqlens", lambda x: x[[0, -1]])),
         ("GDN: a boundary one token late", GDN, wrong_input("cu_seqlens", _first_boundary_late)),
         ("KDA: a boundary one token late", KDA, wrong_input("cu_seqlens", _first_boundary_late)),
@@ -216,8 +246,14 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("Mamba-3: dt rounded to FP16", MAMBA, wrong_input("dt", rounded(torch.float16))),
         ("GDN: decay rounded to BF16", GDN, wrong_input("g", rounded(torch.bfloat16))),
         ("KDA: q at TF32's precision", KDA, wrong_input("q", rounded(torch.float16))),
+        (
+            "LoRA: training packs other low halves than scoring",
+            PACKED_FACTORS,
+            _one_factor_a_little_off,
+        ),
     ],
     "silent fallback": [
+        ("norm: PyTorch computes it", NORM, lambda _, **given: references.rms_norm(**given)),
         ("GDN: PyTorch computes it", GDN, _in_pytorch(chunked_delta_rule)),
         ("conv: PyTorch computes the backward", CONV, _backward_in_pytorch),
         ("attention: SDPA takes its math back end", SDPA, _math_attention),

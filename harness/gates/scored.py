@@ -2,11 +2,11 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.adapters import install_adapter
 from harness.data.batches import COMPLETION, Row
 from harness.gates.gate import Variant
 from harness.gates.repeat import bit_difference
@@ -66,8 +66,10 @@ def _logits(model: Classifier, batches: list[list[Row]]) -> dict[str, Tensor]:
 
 def _installed(variant: Variant, trained: Classifier, generates: bool) -> Classifier:
     """Through the saved folder and onto a fresh base, as `evaluate` does it."""
+    from harness.adapters import install_adapter  # with PEFT, which a kernel's gate never needs
+
     base = tiny_base(variant, head=generates)
-    output = base.model.get_output_embeddings() if generates else None
+    output: Any = base.model.get_output_embeddings() if generates else None
     wide = [name for name, module in base.model.named_modules() if module is output]
     labels = {} if generates else {head: [*map(str, range(n))] for head, n in CLASSES.items()}
     with tempfile.TemporaryDirectory() as folder:

@@ -22,7 +22,7 @@ from harness.training.lora import trainable
 from harness.training.step import make_optimizer, train_step, weights_of
 
 _LR, _BETAS, _EPSILON = 1e-3, (0.9, 0.999), 1e-8
-_UPDATE_BOUND = 1e-3
+_UPDATE_BOUND = 1e-4
 
 
 def against_formulas(variant: Variant) -> Report:

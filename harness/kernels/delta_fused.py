@@ -83,6 +83,16 @@ def pack_in_one_launch(factors: Factors, dtype: torch.dtype) -> Factors:
     return Factors(packed_a, packed_b, factors.scale)
 
 
+def high_halves(packed: Factors, rank: int) -> tuple[Tensor, Tensor]:
+    """`A` and `B` rounded to BF16: up to one block of rank, with no copy."""
+    if rank <= _RANK_BLOCK:
+        return packed.a[:rank], packed.b[:, :rank]
+    a, b = (
+        x.unflatten(1, (-1, 2, _RANK_BLOCK))[:, :, 0].flatten(1) for x in (packed.a.T, packed.b)
+    )
+    return a[:, :rank].T, b[:, :rank]
+
+
 def fused(
     x: Tensor,
     weight: Tensor,

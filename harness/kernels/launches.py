@@ -35,6 +35,7 @@ class Launches:
 
 _open: list[Launches] = []
 _plans: list[Mapping[str, str]] = [{}]
+_described: dict[int, tuple[Any, str]] = {}
 
 
 @contextmanager
@@ -76,10 +77,14 @@ def launch_with(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str
 
 
 def describe_config(config: Any) -> str:
-    settings = config.kwargs | {"warps": config.num_warps, "stages": config.num_stages}
-    if config.maxnreg:
-        settings["registers"] = config.maxnreg
-    return " ".join(f"{name}={value}" for name, value in settings.items())
+    """Remembered, since every launch asks it of every candidate."""
+    if id(config) not in _described:
+        settings = config.kwargs | {"warps": config.num_warps, "stages": config.num_stages}
+        if config.maxnreg:
+            settings["registers"] = config.maxnreg
+        text = " ".join(f"{name}={value}" for name, value in settings.items())
+        _described[id(config)] = (config, text)  # held, so that its id stays its own
+    return _described[id(config)][1]
 
 
 @contextmanager

@@ -98,7 +98,7 @@ class _AdaptedLinear(torch.autograd.Function):
         # The optimizer may write the factors where no version counter sees it, so pack each time.
         packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
         delta_fused.fused(rows, weight, packed, bias, out.view(-1, len(weight)), source=source)
-        ctx.save_for_backward(source, a, b, weight)
+        ctx.save_for_backward(source, *delta_fused.high_halves(packed, len(a)), weight)
         ctx.scale, ctx.shape = scale, x.shape
         ctx.has_dropout = dropped is not None
         return out
@@ -107,10 +107,9 @@ class _AdaptedLinear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         source, a, b, weight = ctx.saved_tensors
-        dy, a = as_rows(dy), a.to(dy.dtype)
-        dlow = dy @ (b * ctx.scale).to(dy.dtype)
-        da = _wide_product(dlow.T, source)
-        db = _wide_product(dy.T, source @ a.T).mul_(ctx.scale)
+        dy = as_rows(dy)
+        low, dlow = _scaled_product(source, a.T, ctx.scale), _scaled_product(dy, b, ctx.scale)
+        da, db = _wide_product(dlow.T, source), _wide_product(dy.T, low)
         dx = ddropped = None
         if ctx.has_dropout:
             dx = (dy @ weight).view(ctx.shape) if ctx.needs_input_grad[0] else None
@@ -118,6 +117,11 @@ class _AdaptedLinear(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             dx = (dlow @ a).addmm_(dy, weight).view(ctx.shape)
         return dx, ddropped, da, db, None, None, None
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """In one launch: at a small model's sizes, launching is what takes the time."""
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:

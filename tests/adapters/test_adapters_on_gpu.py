@@ -91,7 +91,6 @@ def test_an_install_after_graph_capture(tmp_path):
 def test_the_command_gives_the_same_logits_with_graphs(name, task, tmp_path, monkeypatch, isolated):
     monkeypatch.chdir(tmp_path)
     for variable, value in {
-        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "TRITON_F32_DEFAULT": "ieee",
         "FLA_TRIL_PRECISION": "ieee",
         "FLA_DISABLE_BACKEND_DISPATCH": "1",

@@ -36,13 +36,28 @@ CONTROLS = [
         "LoRA gradients",
     ),
     ("AdamW's default weight decay is left on", "parity/training/torch/fp32/two-steps", "update"),
-    ("the model's packed rows run together", "parity/packing/torch/fp32/packing", "packed rows"),
+    (
+        "the model's conv runs packed rows together",
+        "parity/packing/torch/fp32/packing",
+        "packed rows",
+    ),
     ("recomputing draws another dropout", "parity/recompute/torch/fp32/recompute", "gradients"),
     ("the prompt is trained on too", "parity/completion/torch/fp32/against-transformers", "loss"),
     (
         "every GDN back end is bound with q and k swapped",
         "parity/gradient-parity/torch/fp32/against-transformers",
         "logits",
+    ),
+    ("norm: dgate of one head 0.1% off", "parity/norm/fused/fp32/gated-length-1", "dgate"),
+    ("norm: PyTorch computes it", "parity/norm/fused/fp32/rotated-length-1", "back end"),
+    ("glu: dgate 0.1% too large", "parity/glu/fused/fp32/silu-length-1", "dgate"),
+    ("fused conv: positions ignored", "parity/conv/fused/fp32/packed", "dx"),
+    ("attention: packed rows run together", "parity/attention/flash/fp32/packed", "output"),
+    ("LoRA: dA of one rank 0.1% off", "parity/lora/fused/fp32/few-tokens", "da"),
+    (
+        "LoRA: training packs other low halves than scoring",
+        "parity/lora/fused/fp32/few-tokens",
+        "output",
     ),
     ("a head is left out", "parity/save-load/torch/fp32/save-load", "adapter"),
     ("micro-batches summed in any order", "repeat/training/torch/fp32/three-steps", "lora_A"),
@@ -62,7 +77,7 @@ def test_the_case_passes_healthy_and_names_the_tensor_when_faulty(trial, fault, 
     assert (healthy.status, healthy.obstacle) == ("pass", "")
     assert (faulty.status, faulty.obstacle) == ("fail", "")
     assert any(tensor in figure.tensor for figure in faulty.report.failures)
-    assert bool(healthy.launches.counts) == (job.variant.backend == "fla")
+    assert bool(healthy.launches.counts) == (job.variant.backend in ("fla", "fused"))
 
 
 def test_every_kind_of_fault_has_a_control():

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from harness.errors import HarnessError, KernelDidNotRun, NotRun
-from harness.kernels import packages
+from harness.kernels import conv_fused, lora, packages, pointwise
 from harness.kernels.binding import Usage, bind_kernels, model_backends
 from harness.kernels.clearance import require_gated, require_gated_launches
 from harness.kernels.launches import Launches, pinned_launches
+from harness.kernels.packing import Packing
 from harness.kernels.qwen import qwen_module, transformers_torch_path
 from harness.models.tiny import Shapes, build_tiny
 from harness.receipts.receipt import Inputs, Receipt
@@ -112,3 +113,21 @@ def test_a_launch_config_that_parity_never_saw_is_refused():
     require_gated_launches(gates(), Launches(configs={"scan": {"warps=4"}}))
     with pytest.raises(HarnessError, match="scan ran with warps=8"):
         require_gated_launches(gates(), Launches(configs={"scan": {"warps=8"}}))
+
+
+def test_the_fused_kernels_refuse_a_weight_that_would_get_no_gradient():
+    x, weight = torch.ones(1, 2, 4), torch.ones(4, 4, requires_grad=True)
+    for call in (
+        lambda: pointwise.norm(x, weight[0], 1e-6),
+        lambda: conv_fused.split_conv(x, weight, [4]),
+        lambda: lora.adapted_linear(x, weight, weight, weight, 1.0),
+    ):
+        with pytest.raises(HarnessError, match="gives no gradient to the base's weights"):
+            call()
+
+
+def test_packed_rows_list_their_chunks_as_fla_does():
+    index = pytest.importorskip("fla.ops.utils.index")
+    packing = Packing.of([64, 1, 130], "cpu")
+    assert packing.bounds.tolist() == [0, 64, 65, 195]
+    assert packing.chunks(64).tolist() == index.prepare_chunk_indices(packing.bounds, 64).tolist()
