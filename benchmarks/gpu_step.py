@@ -1,5 +1,6 @@
 """Our bit-exact training step against the peer: `python -m benchmarks.gpu_step [PLAN]`."""
 
+import argparse
 import statistics
 import sys
 from collections.abc import Mapping
@@ -11,10 +12,17 @@ from benchmarks import gpu_contenders as contenders
 from benchmarks.delta_timing import print_header, print_row, ratio
 from benchmarks.gpu_contenders import Ours, Peer
 
-ROUNDS, STEPS = 5, 2
+STEPS = 2
 
 
-def main(plan: Path | None) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("plan", type=Path, nargs="?")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--model", choices=contenders.MODELS, action="append")
+    parser.add_argument("--rows", choices=contenders.LENGTHS, action="append")
+    given = parser.parse_args()
+    plan, rounds = given.plan, given.rounds
     entrants = {
         "peer": Peer(),
         "autocast": Peer(autocast=True),
@@ -23,26 +31,26 @@ def main(plan: Path | None) -> None:
         "autotuned": Ours(autotuned=True),
         "rule": Ours(),
     }
-    print(f"{'with ' + plan.name if plan else 'with no plan'}, {ROUNDS} rounds of {STEPS} steps")
+    print(f"{'with ' + plan.name if plan else 'with no plan'}, {rounds} rounds of {STEPS} steps")
     print_header(
         *("model", "rows", "ms: peer / with autocast / ours", "peer ÷ ours", "autocast ÷ ours"),
         *("peak GiB: peer / with autocast / ours", "ours ÷ autotuned", "fixed rule ÷ autotuned"),
         "last loss: peer / ours",
     )
     with contenders.processes(entrants, lambda _: {}) as pools:
-        for model, lengths in product(contenders.MODELS, contenders.LENGTHS):
-            _race(pools, model, lengths)
+        for case in product(given.model or contenders.MODELS, given.rows or contenders.LENGTHS):
+            _race(pools, *case, rounds)
     print("\nIn each case, our weights had the same bits in two processes.")
 
 
-def _race(pools: Mapping[str, Any], model: str, lengths: str) -> None:
+def _race(pools: Mapping[str, Any], model: str, lengths: str, count: int) -> None:
     def in_turn(function: Any, *arguments: Any) -> dict[str, Any]:
         """One at a time: they share the GPU, and an autotuner times it too."""
         return {name: pool.submit(function, *arguments).result() for name, pool in pools.items()}
 
     in_turn(contenders.release)
     in_turn(contenders.first_step, model, lengths)
-    rounds = [in_turn(contenders.seconds_a_step, STEPS) for _ in range(ROUNDS)]
+    rounds = [in_turn(contenders.seconds_a_step, STEPS) for _ in range(count)]
     times = {name: [taken[name] for taken in rounds] for name in pools}
     ends, shown = in_turn(contenders.outcome), ("peer", "autocast", "ours")
     print_row(
@@ -58,4 +66,4 @@ def _race(pools: Mapping[str, Any], model: str, lengths: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else None)
+    main()

@@ -1,5 +1,6 @@
 """One case of one gate, as a worker process runs it."""
 
+import gc
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -118,7 +119,8 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
         )
     finally:
         if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()  # the other workers share this GPU
+            gc.collect()  # the other workers share this GPU
+            torch.cuda.empty_cache()
     unseen = [
         fault("back end", f"silent fallback: no Triton kernel named *{name}* was launched")
         for name in expected

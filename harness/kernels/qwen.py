@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,20 @@ from harness.identity.packages import package_version
 def qwen_module() -> Any:
     silence_cpu_warning()
     return import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+
+
+def hide_fla() -> None:
+    """Load the model's code without fla, for a process that runs it only on bound kernels.
+
+    transformers would spend seconds on importing fla. A back end that needs it still finds it.
+    """
+    if "fla" in sys.modules:
+        return
+    sys.modules["fla"] = None  # type: ignore[assignment]
+    try:
+        qwen_module()
+    finally:
+        del sys.modules["fla"]
 
 
 def silence_cpu_warning() -> None:
