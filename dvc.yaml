@@ -22,6 +22,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/data
@@ -42,6 +43,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/kernels/__init__.py
@@ -68,6 +70,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -96,6 +99,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -127,6 +131,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -161,6 +166,7 @@ stages:
       - harness/__init__.py
       - harness/config.py
       - harness/errors.py
+      - harness/startup.py
       - harness/identity
       - harness/receipts
       - harness/metrics.py

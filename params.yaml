@@ -4,7 +4,7 @@ runtime:
   threads: 2  # they change the bits
 
 kernels:
-  check: [kda, mamba3]  # gated as well as those that the base uses
+  check: [kda, mamba3, norm, glu, lora]  # gated as well as those in use; [] is the quickest
   backends: [torch, fla]  # [torch] where there is no Triton, as on a Mac
   use: torch  # torch, or on a GPU fla
   plan: null  # a file from `harness tune`

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from jinja2 import TemplateError
 
 from harness.config import Data
 from harness.data.batches import MISSING, Row
-from harness.data.examples import Example, Exchange, Message
+from harness.data.examples import Example, Exchange
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.files import read_limited
 
 _TEXTS_AT_ONCE = 4096
+_END_OF_THOUGHT = "</think>"
 _MAX_TEMPLATE_BYTES = 1 << 20
 # Some templates print today's date, and the same rows would give other tokens tomorrow.
 _FIXED_DATE = (
@@ -81,19 +83,19 @@ class GenerateFormat:
     chat_template: str | None = None
 
     def encode(self, exchanges: Sequence[Exchange]) -> Encoded:
-        """Prompt and completion are tokenized apart, as they are when a model is prompted."""
-        texts = [self._render(exchange) for exchange in exchanges]
-        is_plain = self.chat_template is None
-        prompts = _tokenize(self.tokenizer, [text for text, _ in texts], special=is_plain)
-        completions = _tokenize(self.tokenizer, [text for _, text in texts], special=False)
         rows, truncated, unfinished = [], 0, set()
-        stops = self._stop_tokens()
-        for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        marks = self._special_tokens()
+        for index, (prompt, completion) in enumerate(self._tokenize_pairs(exchanges)):
+            name = exchanges[index].id
             if not prompt:
-                raise UsageError(f"the prompt of row {exchanges[index].id} has no tokens")
-            completion = self._ending_in_a_stop(completion, stops)
+                raise UsageError(f"the prompt of row {name} has no tokens")
+            if self._unknown_token in completion:  # it would match any other such text
+                raise UsageError(f"the tokenizer cannot spell the completion of row {name}")
+            completion = self._ending_in_a_stop(completion, marks)
             if len(prompt) + len(completion) > self.max_tokens:
-                prompt = prompt[-max(self.max_tokens - len(completion), self.max_tokens // 2) :]
+                room = max(self.max_tokens - len(completion), self.max_tokens // 2)
+                opening = prompt[:1] if prompt[0] in marks else []
+                prompt = opening + prompt[len(opening) :][len(opening) - room :]
                 if len(completion) > (room := self.max_tokens - len(prompt)):
                     completion = completion[:room]
                     unfinished.add(index)
@@ -118,6 +120,19 @@ class GenerateFormat:
             "sample_tokens": digest_value([list(sample.tokens), sample.start]),
         }
 
+    def _tokenize_pairs(self, exchanges: Sequence[Exchange]) -> Iterator[tuple[list[int], ...]]:
+        """A prompt has the tokens that it has alone, as when a model is prompted."""
+        texts = [self._render(exchange) for exchange in exchanges]
+        is_plain = self.chat_template is None
+        prompts = _tokenize(self.tokenizer, [prompt for prompt, _ in texts], special=is_plain)
+        wholes = _tokenize(self.tokenizer, ["".join(pair) for pair in texts], special=is_plain)
+        for prompt, whole, (_, completion) in zip(prompts, wholes, texts, strict=True):
+            # Out of the whole where it can be: alone, SentencePiece would begin it with a space.
+            if whole[: len(prompt)] == prompt:
+                yield prompt, whole[len(prompt) :]
+            else:
+                yield prompt, *_tokenize(self.tokenizer, [completion], special=False)
+
     def _render(self, exchange: Exchange) -> tuple[str, str]:
         prompt = exchange.prompt
         if self.chat_template is None:
@@ -125,40 +140,44 @@ class GenerateFormat:
                 raise UsageError(f"row {exchange.id} has messages, and the format has no template")
             return prompt, exchange.completion
         before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-        answer = {"role": "assistant", "content": exchange.completion}
+        after = [*before, {"role": "assistant", "content": exchange.completion}]
+        _, thinks, answer = exchange.completion.rpartition(_END_OF_THOUGHT)
+        render = partial(
+            self.tokenizer.apply_chat_template,
+            chat_template=_FIXED_DATE + self.chat_template,
+            tokenize=False,
+            enable_thinking=bool(thinks),  # or an empty thought would be part of every completion
+        )
         try:
-            asked, whole = (
-                self._apply(before, asks=True),
-                self._apply([*before, answer], asks=False),
-            )
+            asked, whole = render(before, add_generation_prompt=True), render(after)
         except (TemplateError, TypeError) as error:
             raise UsageError(f"the chat template refuses row {exchange.id}: {error}") from error
-        if not whole.startswith(asked) or whole == asked:
+        if not whole.startswith(asked) or answer.strip() not in whole.removeprefix(asked):
             raise UsageError(
-                f"for row {exchange.id}, the chat template's prompt is not how its whole "
-                "conversation begins, so the completion cannot be told apart: "
-                "give another in data.chat_template"
+                f"for row {exchange.id}, the chat template does not give its prompt and then the "
+                "completion, so the two cannot be told apart: give another in data.chat_template"
             )
         return asked, whole.removeprefix(asked)
 
-    def _apply(self, messages: list[Message], *, asks: bool) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages,
-            chat_template=f"{_FIXED_DATE}{self.chat_template}",
-            tokenize=False,
-            add_generation_prompt=asks,
-        )
+    @cached_property
+    def _unknown_token(self) -> int | None:
+        """A byte-level tokenizer needs none, and may give its end token that name."""
+        unknown = self.tokenizer.unk_token_id
+        return None if unknown == self.tokenizer.eos_token_id else unknown
 
-    def _stop_tokens(self) -> set[int]:
-        added = self.tokenizer.added_tokens_decoder.items()
-        return {index for index, token in added if token.special} - {self.tokenizer.unk_token_id}
+    def _special_tokens(self) -> set[int]:
+        return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
-    def _ending_in_a_stop(self, tokens: list[int], stops: set[int]) -> list[int]:
-        """A template closes the turn with a token of its own, often before a line break."""
-        if self.chat_template is not None:
-            last = max((index for index, token in enumerate(tokens) if token in stops), default=-1)
-            if last >= 0 and not self.decode(tokens[last + 1 :]).strip():
-                return tokens[: last + 1]
+    def _ending_in_a_stop(self, tokens: list[int], marks: set[int]) -> list[int]:
+        """A template closes the turn with a token of its own, and may add white space or more."""
+        stop = None
+        for index in reversed(range(len(tokens)) if self.chat_template else ()):
+            if tokens[index] in marks:
+                stop = index
+            elif self.decode(tokens[index : index + 1]).strip():
+                break
+        if stop is not None:
+            return tokens[: stop + 1]
         if self.tokenizer.eos_token_id is None:
             raise UsageError("the tokenizer has no end token, so a completion could never stop")
         return [*tokens, self.tokenizer.eos_token_id]

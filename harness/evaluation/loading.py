@@ -5,13 +5,14 @@ from typing import Any
 
 from harness.adapters.selection import HEAD_NAMES
 from harness.errors import AdapterRefused, UsageError
-from harness.identity.weights import locate_tensors, weight_files
+from harness.identity.base import base_weight_files
+from harness.identity.weights import locate_tensors
 from harness.models.loading import load_with
 from harness.models.precision import restore_stored_types, widen_where_needed
 
 
 def require_bf16(folder: Path) -> None:
-    kinds = {tensor.dtype for tensor in locate_tensors(weight_files(folder)).values()}
+    kinds = {tensor.dtype for tensor in locate_tensors(base_weight_files(folder)).values()}
     if "BF16" not in kinds:
         raise AdapterRefused(
             f"adapter refused: the base's matrices are stored as {', '.join(sorted(kinds))}, "
@@ -28,7 +29,7 @@ def load_for_scoring(folder: Path, auto_class: str, *, round_base: bool, **optio
     if lacking := sorted(name for name in unloaded if _is_in_backbone(model, name)):
         raise UsageError(f"{folder} lacks {len(lacking)} of the base's tensors, as {lacking[0]}")
     if not round_base:
-        restore_stored_types(model, locate_tensors(weight_files(folder)))
+        restore_stored_types(model, locate_tensors(base_weight_files(folder)))
         widen_where_needed(model, keep=HEAD_NAMES)
     return model
 

@@ -17,9 +17,11 @@ from harness.evaluation.tasks import ClassTask, TokenRow
 from harness.evaluation.texts import Encoder
 from harness.identity.weights import digest_tensors
 from harness.metrics import Prediction
+from harness.models.architecture import longest_row
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]
 _GPU_WIDTHS = 16
+_NO_LIMIT = 1 << 30
 
 
 @frozen
@@ -57,6 +59,8 @@ class ClassPredictor:
         adapted, task = self._adapted, self._task
         unseen = _count_unseen_labels(task.classes, examples)
         rows, truncated = task.encode(self._encoder, examples)
+        # Where attention is bound, it has no window.
+        window = _NO_LIMIT if task.auto_class else longest_row(adapted.model.config)
         run = partial(
             compute_logits,
             self._forward,
@@ -64,7 +68,7 @@ class ClassPredictor:
             batch=adapted.settings.batch,
             padding=self._encoder.padding,
             device=adapted.device,
-            limit=_require_rows_fit(rows, examples, adapted.model),
+            limit=_require_rows_fit(rows, examples, adapted.model, window),
         )
         logits = {"predicted": run()}
         if baseline:
@@ -136,11 +140,14 @@ def _count_unseen_labels(
     return unseen
 
 
-def _require_rows_fit(rows: Sequence[TokenRow], examples: Sequence[Example], model: Any) -> int:
+def _require_rows_fit(
+    rows: Sequence[TokenRow], examples: Sequence[Example], model: Any, window: int
+) -> int:
     """Gives the most tokens that the model takes. No row is cut short here."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 1 << 30)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", _NO_LIMIT)
     positions = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     limit -= 0 if positions is None else positions + 1  # RoBERTa's start after the padding's id
+    limit = min(limit, window)
     vocabulary = len(model.get_input_embeddings().weight)
     for index, row in enumerate(rows):
         name = examples[index * len(examples) // len(rows)].id

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.errors import UsageError
+from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, read_limited
 from harness.identity.strict_json import load_object
-from harness.identity.weights import digest_weights, weight_files
+from harness.identity.weights import stored_tensors, weight_files
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -22,6 +23,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 DOWNLOADED = (CONFIG, SHARD_INDEX, "model*.safetensors", *TOKENIZER_FILES)
+_UNSHARDED = "model.safetensors"
 _MAX_JSON_BYTES = 16 << 20
 
 
@@ -29,7 +31,7 @@ def identify_base(folder: Path) -> dict[str, str]:
     """Read the bytes: `weights`, `config`, `tokenizer`, and `code` if its config names any."""
     require_base_files(folder)
     identity = {
-        "weights": digest_weights(folder),
+        "weights": digest_value(stored_tensors(base_weight_files(folder))),
         "config": digest_file(folder / CONFIG),
         "tokenizer": digest_tokenizer(folder),
     }
@@ -48,15 +50,35 @@ def digest_tokenizer(folder: Path) -> str:
 def base_files(folder: Path) -> list[Path]:
     require_base_files(folder)
     small = _present(folder, (CONFIG, SHARD_INDEX, *TOKENIZER_FILES))
-    return [*small, *code_files(folder), *weight_files(folder)]
+    return [*small, *code_files(folder), *base_weight_files(folder)]
 
 
 def code_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.py")) if read_config(folder).get("auto_map") else []
+    return sorted(folder.glob("*.py")) if named_code(folder) else []
+
+
+def named_code(folder: Path) -> list[object]:
+    """Where the model's config, and the tokenizer's, say that their classes are."""
+    files = _present(folder, (CONFIG, "tokenizer_config.json"))
+    return list(filter(None, (_read_object(file).get("auto_map") for file in files)))
+
+
+def base_weight_files(folder: Path) -> list[Path]:
+    """Those that transformers loads. Some models come with a second copy in another layout."""
+    index = folder / SHARD_INDEX
+    if (folder / _UNSHARDED).exists() or not index.exists():
+        return _present(folder, [_UNSHARDED]) or weight_files(folder)
+    shards = _read_object(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise UsageError(f"{index} has no weight_map")
+    listed = set(map(str, shards.values()))
+    if absent := sorted(listed - {path.name for path in weight_files(folder)}):
+        raise UsageError(f"{folder} lacks {absent[0]}, which {SHARD_INDEX} lists")
+    return [folder / name for name in sorted(listed)]
 
 
 def read_config(folder: Path) -> dict[str, object]:
-    return load_object(read_limited(folder / CONFIG, _MAX_JSON_BYTES), folder / CONFIG)
+    return _read_object(folder / CONFIG)
 
 
 def require_base_files(folder: Path) -> None:
@@ -67,13 +89,16 @@ def require_base_files(folder: Path) -> None:
             f"{folder} has no .safetensors file, and no pickle is read: load the model yourself, "
             "and save it with save_pretrained"
         )
-    if (index := folder / SHARD_INDEX).exists():
-        shards = load_object(read_limited(index, _MAX_JSON_BYTES), index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise UsageError(f"{index} has no weight_map")
-        listed = set(map(str, shards.values()))
-        if absent := sorted(listed - {path.name for path in weight_files(folder)}):
-            raise UsageError(f"{folder} lacks {absent[0]}, which {SHARD_INDEX} lists")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise UsageError(
+            f"{folder} has an {ADAPTER_CONFIG}, and transformers would load that adapter into "
+            "the base: move the adapter to a folder of its own"
+        )
+    base_weight_files(folder)
+
+
+def _read_object(path: Path) -> dict[str, object]:
+    return load_object(read_limited(path, _MAX_JSON_BYTES), path)
 
 
 def _present(folder: Path, names: Iterable[str]) -> list[Path]:

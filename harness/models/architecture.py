@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.identity.base import read_config
+from harness.identity.base import named_code, read_config
 
 _HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -28,7 +28,7 @@ def read_text_config(folder: Path, *, remote_code: bool) -> Any:
             f"the base is a {kind}, which needs the Python code that comes with it: "
             "read that code, then set model.remote_code: true"
         )
-    if remote_code and "--" in str(own_code):
+    if remote_code and "--" in str(named_code(folder)):
         raise UsageError("the base takes its code from another repository, so no digest covers it")
     if stored.get("quantization_config"):
         raise UsageError("the base is quantized: give its BF16 checkpoint")
@@ -39,7 +39,12 @@ def read_text_config(folder: Path, *, remote_code: bool) -> Any:
         raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
     if kind not in _HYBRID_TYPES:
         _require_plain_decoder(config)
-    return config.get_text_config()
+    text = config.get_text_config()
+    # A wrapper ties by its own setting, whatever its text config has.
+    text.tie_word_embeddings = stored.get(
+        "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)
+    )
+    return text
 
 
 def _require_plain_decoder(config: Any) -> None:

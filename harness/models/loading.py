@@ -8,8 +8,9 @@ import torch
 from attrs import frozen
 
 from harness.errors import UsageError
+from harness.identity.base import base_weight_files
 from harness.identity.canonical import digest_value
-from harness.identity.weights import describe_tensors, locate_tensors, weight_files
+from harness.identity.weights import describe_tensors, locate_tensors
 from harness.kernels.binding import route_attention
 from harness.kernels.qwen import silence_cpu_warning
 from harness.models.architecture import declared_root, read_text_config
@@ -71,7 +72,7 @@ def load_base(
     folder: Path, *, head: bool = False, round_to_bf16: bool = False, remote_code: bool = False
 ) -> Base:
     """On the CPU. Of a multimodal wrapper, the text model alone; with `head`, its output layer."""
-    stored = locate_tensors(weight_files(folder))
+    stored = locate_tensors(base_weight_files(folder))
     if not round_to_bf16 and not any(tensor.dtype == "BF16" for tensor in stored.values()):
         kinds = ", ".join(sorted({tensor.dtype for tensor in stored.values()}))
         raise UsageError(

@@ -94,10 +94,9 @@ def joined(device: str) -> Iterator[Team]:
         distributed.init_process_group("nccl" if device == "cuda" else "gloo")
     except ValueError as error:
         raise UsageError(f"WORLD_SIZE is set, but not by torchrun: {error}") from error
-    try:
-        yield Team(distributed.get_rank(), distributed.get_world_size())
-    finally:
-        distributed.destroy_process_group()
+    yield Team(distributed.get_rank(), distributed.get_world_size())
+    # Not after an error: NCCL's teardown may wait for the ranks that are waiting for this one.
+    distributed.destroy_process_group()
 
 
 def _together(collective: Callable[..., object], *arguments: Any) -> None:

@@ -2,6 +2,9 @@
 
 from harness.errors import require_train_extra
 from harness.receipts.recording import exiting_on_error
+from harness.startup import spare_the_collector
+
+spare_the_collector()
 
 # Here, because a stage's own imports of torch would end in a traceback.
 with exiting_on_error("harness"):

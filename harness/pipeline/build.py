@@ -7,6 +7,7 @@ from attrs import asdict, frozen
 from harness.config import Model, Runtime
 from harness.identity.packages import MODEL_PACKAGES
 from harness.identity.weights import locate_tensors, weight_files
+from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS, build_tiny, save_tiny
 from harness.models.twin import write_twin
@@ -26,6 +27,7 @@ def main() -> None:
     ) as run:
         device, model = run.config.runtime.device, run.config.model
         set_determinism(run.config.runtime, model.seed)
+        hide_fla()
         folder = run.output("artifacts/build")
         if base := run.outside.get(BASE):
             shapes = write_twin(base, folder, device, model.seed, remote_code=model.remote_code)

@@ -8,6 +8,7 @@ from harness.evaluation.report import score_table, write_metrics, write_predicti
 from harness.evaluation.scoring import Job, score_adapter
 from harness.kernels.clearance import require_gated, require_gated_launches
 from harness.kernels.launches import planned
+from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.receipts.recording import Run, stage
@@ -45,6 +46,7 @@ def main() -> None:
 def _require_gates(run: Run[Config]) -> None:
     settings = run.config.evaluate
     set_determinism(run.config.runtime, seed=0)
+    hide_fla()
     delta = {"delta": settings.delta} if settings.arithmetic == "native" else {}
     require_gated(run.upstream, run.runtime(), inputs.backends_in_use(run, "bf16") | delta, "bf16")
 

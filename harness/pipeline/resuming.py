@@ -16,6 +16,7 @@ from harness.receipts.params import flatten
 from harness.receipts.project import Project
 from harness.receipts.recording import Run
 from harness.receipts.store import keep_receipt
+from harness.receipts.volume import checkpoint_root
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
 from harness.training.stretches import Stretch, combine, extend, manner
@@ -34,7 +35,7 @@ class Resumable:
             "harness": self._runtime["packages"].get("harness"),
         }
         self._require_agreement(inputs | {"runtime": self._runtime, "plan": self._plan})
-        self.checkpoints = Checkpoints(self._project.scratch() / "checkpoints", inputs)
+        self.checkpoints = Checkpoints(checkpoint_root(self._project), inputs)
         found = team.from_leader(self.checkpoints.open)
         self.start = found.state if found else None
         self._earlier: list[Stretch] = found.history["stretches"] if found else []

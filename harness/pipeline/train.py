@@ -16,6 +16,7 @@ from harness.identity.adapter import digest_adapter
 from harness.kernels.binding import Usage, bind_kernels
 from harness.kernels.clearance import require_gated
 from harness.kernels.launches import planned
+from harness.kernels.qwen import hide_fla
 from harness.models.architecture import longest_row
 from harness.models.classifier import Classifier
 from harness.models.determinism import set_determinism
@@ -23,7 +24,9 @@ from harness.models.loading import Base, load_base
 from harness.models.ranks import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
-from harness.receipts.recording import Run, stage
+from harness.receipts.project import Project
+from harness.receipts.recording import Run, exiting_on_error, stage
+from harness.receipts.volume import receipt_md5, settle_finished
 from harness.training.ahead import compile_ahead
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
@@ -53,15 +56,18 @@ def main() -> None:
         if team.size != (ranks := run.config.train.ranks):
             raise UsageError(f"train.ranks is {ranks}, and torchrun started {team.size}")
         checkpoints = _train(run, team)
-    if team.leads:  # only now, with the receipt written
-        checkpoints.remove()
+    if team.leads:
+        with exiting_on_error("train"):
+            checkpoints.finish(receipt_md5(Project.find(), "train"))
 
 
 def _accept(run: Run[Config]) -> None:
     train = run.config.train
     set_determinism(run.config.runtime, train.seed)
+    hide_fla()
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     require_gated(run.upstream, run.runtime(), backends, train.precision)
+    settle_finished(Project.find())
     if train.ranks > 1 and not is_under_torchrun():
         restart_under_torchrun(train.ranks)
 

@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
-import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +18,12 @@ from harness.identity.canonical import digest_value, same_value
 from harness.identity.files import write_atomically
 from harness.identity.weights import tensor_bytes
 from harness.receipts.params import flatten
+from harness.receipts.volume import FINISHED, FOLDER_VARIABLE, hold
 from harness.training.chain import Step
 from harness.training.loop import State
 
-FOLDER_VARIABLE = "HARNESS_CHECKPOINTS"
 VERSION = 1
-_INPUTS = "inputs.json"
+_INPUTS, _PATTERN = "inputs.json", "step-*.safetensors"
 _RECORD, _SEAL = "record", "blake3"
 _KEPT = 2
 
@@ -38,16 +36,22 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, default_root: Path, inputs: Mapping[str, Any]) -> None:
-        self._root = Path(os.environ.get(FOLDER_VARIABLE) or default_root).expanduser()
-        self._inputs, self._key = inputs, digest_value(inputs)
-        self._folder = self._root / self._key
+    def __init__(self, root: Path, inputs: Mapping[str, Any]) -> None:
+        self._root, self._inputs, self._key = root, inputs, digest_value(inputs)
+        self._folder = root / self._key
 
     def open(self) -> Checkpoint | None:
         """The newest whole checkpoint of these inputs. Says why, if it passes over any other."""
-        found = sorted(self._folder.glob("step-*.safetensors"), reverse=True)
         # Now, so that a volume that takes no writes costs no training.
-        self._write(_INPUTS, json.dumps(self._inputs, indent=2).encode())
+        with self._writing():
+            self._held = hold(self._folder)
+            write_atomically(self._folder / _INPUTS, json.dumps(self._inputs, indent=2).encode())
+        if (self._folder / FINISHED).exists():
+            _say("starting at step 1: the last run of these inputs finished")
+            self._drop_all_but(0)
+            (self._folder / FINISHED).unlink()
+            return None
+        found = sorted(self._folder.glob(_PATTERN), reverse=True)
         for path in found:
             try:
                 checkpoint = self._read(path)
@@ -67,19 +71,25 @@ class Checkpoints:
         text = json.dumps(record | {"steps": [astuple(step) for step in steps]})
         tensors = {name: tensor.cpu() for name, tensor in checkpoint.state.tensors.items()}
         tensors[_RECORD] = _as_tensor(text.encode())
-        name = f"step-{len(steps):09}.safetensors"
-        self._write(name, save(tensors | {_SEAL: _as_tensor(_seal(tensors))}))
-        stale = sorted(self._folder.glob("step-*.safetensors"))[:-_KEPT]
-        drafts = (path for path in self._folder.glob(".step-*.tmp") if path.name < f".{name}")
-        for path in (*stale, *drafts):
-            path.unlink(missing_ok=True)
+        content = save(tensors | {_SEAL: _as_tensor(_seal(tensors))})
+        with self._writing():
+            write_atomically(self._folder / f"step-{len(steps):09}.safetensors", content)
+        self._drop_all_but(_KEPT)
 
-    def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def finish(self, receipt_md5: str) -> None:
+        with self._held, self._writing():
+            write_atomically(self._folder / FINISHED, receipt_md5.encode())
+            self._drop_all_but(1)
 
-    def _write(self, name: str, content: bytes) -> None:
+    def _drop_all_but(self, newest: int) -> None:
+        older = sorted(self._folder.glob(_PATTERN), reverse=True)[newest:]
+        for path in (*older, *self._folder.glob(".step-*.tmp")):
+            path.unlink()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            write_atomically(self._folder / name, content)
+            yield
         except OSError as error:
             raise UsageError(
                 f"cannot write checkpoints in {self._root}: {error.strerror}; see {FOLDER_VARIABLE}"
@@ -101,7 +111,8 @@ class Checkpoints:
 
     def _nearest_other(self) -> str:
         mine, nearest = flatten(self._inputs), []
-        for folder in {path.parent for path in self._root.glob("*/step-*.safetensors")}:
+        folders = {path.parent for path in self._root.glob(f"*/{_PATTERN}")}
+        for folder in folders - {path.parent for path in self._root.glob(f"*/{FINISHED}")}:
             with contextlib.suppress(OSError, ValueError):  # another run may be removing it
                 theirs = flatten(json.loads((folder / _INPUTS).read_bytes()))
                 names = sorted(mine.keys() | theirs.keys())

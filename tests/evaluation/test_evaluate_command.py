@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 
 from harness.errors import AdapterRefused, HarnessError, UsageError
-from harness.evaluation import scoring
+from harness.evaluation import predicting
 from harness.evaluation.loading import load_for_scoring
 from harness.identity.base import identify_base
 from harness.identity.files import digest_file
@@ -79,7 +79,8 @@ def test_a_language_model_picks_the_likeliest_label(name, task):
 
 def test_the_receipt_records_the_key_mapping():
     arguments = lay_out(HERE, "qwen-wrapper", task_type="CAUSAL_LM", target_modules=["q_proj"])
-    evaluate(*arguments)
+    # From the folder, transformers would rebuild this tokenizer as Qwen's own kind.
+    evaluate(*arguments, "--tokenizer=base/tokenizer.json")
     mapping = {"in_file": "model.language_model.", "in_model": "model."}
     assert results()["install"]["key_mapping"] == mapping
 
@@ -191,13 +192,13 @@ def test_fp32_norms_and_an_fp32_head_in_a_bf16_base():
 
 
 def test_no_receipt_if_a_tensor_changes_during_scoring(monkeypatch):
-    compute = scoring.compute_logits
+    compute = predicting.compute_logits
 
     def meddling(forward, *args, **kwargs):
         next(iter(forward.args[1].layers.values())).b.data.add_(1e-3)
         return compute(forward, *args, **kwargs)
 
-    monkeypatch.setattr(scoring, "compute_logits", meddling)
+    monkeypatch.setattr(predicting, "compute_logits", meddling)
     with pytest.raises(HarnessError, match="no score is issued"):
         evaluate(*lay_out(HERE, "bert", task_type="SEQ_CLS"))
     assert not list(HERE.glob("receipts/*")) + list(HERE.glob("artifacts/*/*"))

@@ -4,11 +4,16 @@ import pytest
 import torch
 import transformers as hf
 from peft import PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from harness import install_adapter
-from harness.config import Runtime
+from harness.config import Evaluate, Runtime
+from harness.data.examples import Example
+from harness.data.formats import ClassifyFormat
 from harness.errors import AdapterRefused, UsageError
+from harness.evaluation.predicting import Adapted, ClassPredictor
+from harness.evaluation.tasks import OwnHeads
+from harness.evaluation.texts import Encoder
 from harness.gates.gate import Bench
 from harness.gates.jobs import run_job
 from harness.gates.suite import MODEL, plan
@@ -23,7 +28,7 @@ from harness.models.twin import write_twin
 from harness.training.lora import add_lora, save_adapter, trainable
 from tests.adapters.zoo import distance
 from tests.evaluation.bench import torch_settings_kept
-from tests.models.checkpoints import edit_config, store, write_checkpoint
+from tests.models.checkpoints import byte_tokenizer, edit_config, store, write_checkpoint
 
 TOKENS = torch.arange(3, 12)[None]
 TEXT_MODEL = "model.language_model."
@@ -53,6 +58,7 @@ def test_a_base_is_the_same_in_any_shards_and_another_with_another_tokenizer(tmp
     first = identify_base(tmp_path)
     store(tmp_path, stored, shards=3)
     (tmp_path / "README.md").write_text("no part of it")
+    save_file({"other.layout": torch.ones(1)}, tmp_path / "consolidated.safetensors")
     assert identify_base(tmp_path) == first
     (tmp_path / "chat_template.jinja").write_text("another")
     assert [part for part, found in identify_base(tmp_path).items() if found != first[part]] == [
@@ -80,6 +86,42 @@ def test_a_base_that_does_not_fit_its_config_or_the_pipeline_is_refused(tmp_path
     edit_config(tmp_path, **changes)
     with pytest.raises(UsageError, match=message):
         load_base(tmp_path)
+
+
+def test_an_adapter_in_the_bases_folder_is_refused(tmp_path):
+    write_checkpoint(tmp_path, "llama")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(UsageError, match="move the adapter"):
+        identify_base(tmp_path)
+
+
+def test_a_tokenizers_own_code_is_part_of_the_base(tmp_path):
+    write_checkpoint(tmp_path, "llama")
+    (tmp_path / "own.py").touch()
+    assert "code" not in identify_base(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": ["own.T"]}}')
+    assert "code" in identify_base(tmp_path)
+
+
+def test_a_wrapper_ties_its_output_layer_by_its_own_setting(tmp_path):
+    stored = write_checkpoint(tmp_path, "wrapper")
+    store(tmp_path, {key: t for key, t in stored.items() if key != "lm_head.weight"}, shards=1)
+    with pytest.raises(UsageError, match=r"lm_head\.weight"):
+        load_base(tmp_path, head=True)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    base = load_base(tmp_path, head=True)
+    assert torch.equal(base.model.lm_head.weight, stored[f"{TEXT_MODEL}embed_tokens.weight"])
+
+
+def test_a_row_wider_than_the_bases_window_is_not_scored(tmp_path):
+    trained_adapter(tmp_path, "llama")
+    model = load_base(tmp_path / "base").model
+    model.config.sliding_window = 8
+    adapted = Adapted(model, install_adapter(model, tmp_path / "adapter"), Evaluate(), "cpu")
+    encoder = Encoder(ClassifyFormat(byte_tokenizer(), 99), "", 0)
+    predictor = ClassPredictor(adapted, OwnHeads({"a.b": ["x", "y"]}), encoder)
+    with pytest.raises(UsageError, match="row 7 has 9 tokens; the base takes 1 to 8"):
+        predictor.predict([Example("7", "123456789", {"a.b": "x"})], baseline=False)
 
 
 def test_an_fp32_base_is_rounded_only_when_asked(tmp_path):

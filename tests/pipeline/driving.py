@@ -11,6 +11,8 @@ from ruamel.yaml import YAML
 
 def run(project, *command, **variables):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # One gate worker: the tests share the cores already, and each worker costs its imports.
+    variables |= {"LOKY_MAX_CPU_COUNT": "1"}
     return subprocess.run(
         [sys.executable, "-m", *command],
         cwd=project,

@@ -61,25 +61,3 @@ def test_gradient_checkpointing_gives_the_same_adapter(own, forked):
     after = receipt(own, "train")
     assert after.outputs == before.outputs
     assert after.results["backends"]["gdn"]["calls"] > before.results["backends"]["gdn"]["calls"]
-
-
-def test_a_file_of_chats_trains_and_is_scored_on_its_last_answers(own, forked):
-    chats = [
-        [{"role": "user", "content": f"{number}"}, {"role": "assistant", "content": "yes"}]
-        for number in range(40)
-    ]
-    (own / "chats.jsonl").write_text("".join(json.dumps({"turns": c}) + "\n" for c in chats))
-    data = {"task": "generate", "train": "chats.jsonl", "messages": "turns", "suffix": ""}
-    set_params(own, data=data | {"max_tokens": 64}, train={"steps": 30, "lr": 0.01, "batch": 2})
-    done = run(own, "dvc", "repro", "data", "repeat")
-    assert done.returncode == 0, done.stdout
-    assert receipt(own, "parity").results["gates"]["completion/torch/fp32"]["status"] == "pass"
-    for stage in ("train", "evaluate"):
-        codes, printed = forked.run(stage)
-        assert codes == [0], printed
-    results = receipt(own, "evaluate").results
-    score = results["scores"]["completion"]
-    assert (score["accuracy"], score["base_accuracy"]) == (1, 0)
-    assert score["perplexity"] < score["base_perplexity"] / 10
-    assert results["format"]["loss_mask"]["trained"] == "COMPLETION</turn>"
-    assert "<turn>" in receipt(own, "train").results["chat_template"]

@@ -1,5 +1,6 @@
-"""The seven real stages under real DVC, cut to a few steps."""
+"""The seven real stages in a checkout, under real DVC: the tiny base learns a short chat."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,10 @@ from tests.pipeline.driving import out_of_date, receipt_bytes, run, set_params
 
 ROOT = Path(__file__).parents[2]
 STAGES = ("data", "build", "parity", "repeat", "train", "evaluate")
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:<pad>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:<pad>{% endif %}"
+)
 pytestmark = pytest.mark.xdist_group("pipeline")
 
 
@@ -28,8 +33,16 @@ def finished(tmp_path_factory):
         runtime={"threads": 1},
         model={"preset": "qwen3.5-0.8b"},
         kernels={"check": [], "backends": ["torch"]},
-        train={"steps": 3},
+        data={"task": "generate", "train": "chats.jsonl", "test": 0.2, "validation": None}
+        | {"messages": "turns", "chat_template": "chat.jinja"},
+        train={"steps": 12, "batch": 2, "lr": 0.01},
     )
+    chats = [
+        [{"role": "user", "content": f"{number}"}, {"role": "assistant", "content": "yes"}]
+        for number in range(40)
+    ]
+    (project / "chats.jsonl").write_text("".join(json.dumps({"turns": c}) + "\n" for c in chats))
+    (project / "chat.jinja").write_text(TEMPLATE)
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)
     for command in ("init", "repro"):
         done = run(project, "dvc", command)
@@ -50,7 +63,21 @@ def test_every_stage_leaves_a_receipt_that_holds_and_names_no_place(finished):
         assert sys.prefix.encode() not in content
     trained, scored = (read_receipt(finished / f"receipts/{name}.json") for name in STAGES[-2:])
     assert scored.results["adapter"] == trained.results["adapter"]
-    assert trained.results["backends"]["gdn"] == {"backend": "torch", "calls": 12}
+    assert trained.results["backends"]["gdn"] == {"backend": "torch", "calls": 24}
+
+
+def test_a_chat_is_trained_and_scored_on_its_last_answer(finished):
+    parity, trained, scored = (
+        read_receipt(finished / f"receipts/{name}.json").results
+        for name in ("parity", "train", "evaluate")
+    )
+    assert parity["gates"]["completion/torch/fp32"]["status"] == "pass"
+    assert trained["chat_template"] == TEMPLATE
+    assert scored["format"] == trained["format"]
+    assert scored["format"]["loss_mask"]["trained"].strip() == "COMPLETION<end>"
+    score = scored["scores"]["completion"]
+    assert (score["accuracy"], score["base_accuracy"]) == (1, 0)
+    assert score["perplexity"] < score["base_perplexity"] / 10
 
 
 def test_a_second_repro_runs_only_the_probe(project):

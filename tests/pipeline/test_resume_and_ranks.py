@@ -33,7 +33,21 @@ def test_a_killed_run_goes_on_under_dvc_to_the_same_bytes(own, own_finished, for
 
     assert "resuming after step 6," in done.stdout
     assert receipt_bytes(own) == receipt_bytes(own_finished)
-    assert not checkpoints(tmp_path)
+    assert run(own, "dvc", "repro", **volume).stdout.count("Running stage") == 1
+    assert not checkpoints(tmp_path / "volume")
+
+
+def test_a_run_that_dvc_did_not_live_to_record_is_not_trained_again(own, forked):
+    set_params(own, train={"seed": 1})
+    forked.run()
+    first = receipt_bytes(own)
+    assert "resuming after step 12," in forked.run()[1]
+    assert receipt_bytes(own) == first
+
+    # Another project on the same volume has no such receipt, and does its own training.
+    (own / "receipts/train.json").unlink()
+    assert "starting at step 1: the last run of these inputs finished" in forked.run()[1]
+    assert receipt_bytes(own) == first
 
 
 @pytest.mark.parametrize(
@@ -65,7 +79,7 @@ def test_a_checkpoint_of_other_inputs_is_not_used_and_the_run_says_so(own, own_f
     assert "it was made from other inputs" in printed
     assert "starting at step 1: no checkpoint is whole" in printed
     assert trained(own).id == trained(own_finished).id
-    assert checkpoints(own) == [other]
+    assert other.exists()
 
 
 def test_a_volume_that_takes_no_writes_stops_the_run_at_once(own, forked):

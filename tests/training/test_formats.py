@@ -1,10 +1,12 @@
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from harness.config import Data
 from harness.data.examples import Example, Exchange
 from harness.data.formats import ClassifyFormat, GenerateFormat, choose_format
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.texts import require_same_format
+from tests.evaluation.bench import word_tokenizer
 from tests.models.checkpoints import TEMPLATE, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -46,6 +48,36 @@ def test_a_prompt_loses_its_start_before_a_completion_loses_its_end():
     assert (encoded.truncated, encoded.unfinished) == (2, {1})
 
 
+def test_a_cut_prompt_keeps_its_opening_token():
+    texts, _ = masked_and_trained(GenerateFormat(TOKENIZER, 8), ("<turn>0123456789", "x"))
+    assert texts == [("<turn>56789", "x<end>")]
+
+
+def test_the_stop_is_the_token_that_closes_the_turn_and_not_a_later_one():
+    form = GenerateFormat(TOKENIZER, 99, TEMPLATE.replace("{% endif", "{% else %}<end>{% endif"))
+    assert form.describe()["loss_mask"]["trained"] == "COMPLETION</turn>"
+
+
+def test_an_empty_thought_is_part_of_the_prompt_and_a_real_one_is_trained():
+    template = (
+        "{{ messages[0].content }}<think>{% if add_generation_prompt %}"
+        "{{ '' if enable_thinking is not false else '</think>' }}{% else %}"
+        "{{ '' if '</think>' in messages[1].content else '</think>' }}{{ messages[1].content }}"
+        "{% endif %}"
+    )
+    rows = [("q", "x"), ("q", "hm</think>x")]
+    texts, _ = masked_and_trained(GenerateFormat(TOKENIZER, 99, template), *rows)
+    assert texts == [("q<think></think>", "x<end>"), ("q<think>", "hm</think>x<end>")]
+
+
+def test_a_completion_that_the_tokenizer_cannot_spell_is_an_error():
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=word_tokenizer(), unk_token="<unknown>", eos_token="<pad>"
+    )
+    with pytest.raises(UsageError, match="cannot spell the completion of row 1"):
+        masked_and_trained(GenerateFormat(tokenizer, 99), ("w1", " Paris"))
+
+
 def test_a_template_that_prints_the_date_gives_the_same_rows_every_day():
     form = GenerateFormat(TOKENIZER, 99, "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
     assert form.describe()["loss_mask"]["masked"].startswith("2025-01-01")
@@ -56,6 +88,7 @@ def test_a_template_that_prints_the_date_gives_the_same_rows_every_day():
     [
         (None, "has no chat template"),
         (TEMPLATE.replace("<turn>assistant", "<turn>model"), "cannot be told apart"),
+        (TEMPLATE.replace("m.content", "m.value"), "cannot be told apart"),
         ("{{ raise_exception('no users') }}", "refuses row sample: no users"),
     ],
 )

@@ -1,11 +1,10 @@
-from itertools import islice
-
 import pytest
 
 from harness.config import TINY_VOCABULARY, Data
-from harness.data.batches import MISSING, Row, encode_rows, shuffled_steps
+from harness.data.batches import MISSING
 from harness.data.examples import Example, read_examples, write_examples
-from harness.data.tokens import END, encode, train_tokenizer
+from harness.data.formats import ClassifyFormat
+from harness.data.tokens import END, load_tokenizer, train_tokenizer
 from harness.data.unicode import unicode_splits
 from harness.errors import UsageError
 
@@ -32,14 +31,19 @@ def test_the_tokenizer_repeats_fits_the_model_and_loses_no_text(splits):
     first, second = (train_tokenizer(row.text for row in splits["train"]) for _ in range(2))
     assert first.to_str() == second.to_str()
     assert first.get_vocab_size() <= TINY_VOCABULARY
-    [tokens] = encode(first, ["never seen: ñ"])
+    tokens = first.encode("never seen: ñ").ids
     assert tokens[-1] == first.token_to_id(END)
     assert first.decode(tokens).strip() == "never seen: ñ"
 
 
-def test_missing_and_unseen_labels_get_no_class():
-    examples = [Example(str(i), "A", {"h": label}) for i, label in enumerate(["y", None, "new"])]
-    rows = encode_rows(examples, train_tokenizer(["A"]), {"h": ["x", "y"]})
+def test_missing_and_unseen_labels_get_no_class_and_a_cut_row_keeps_its_end_token(tmp_path):
+    examples = [
+        Example(str(i), "A B C D E", {"h": label}) for i, label in enumerate(["y", None, "new"])
+    ]
+    train_tokenizer(["A"]).save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path / "tokenizer.json")
+    rows = ClassifyFormat(tokenizer, 4).encode(examples, {"h": ["x", "y"]}).rows
+    assert list(rows[0].tokens[3:]) == [tokenizer.convert_tokens_to_ids(END)]
     assert [row.labels["h"] for row in rows] == [1, MISSING, MISSING]
 
 
@@ -50,10 +54,3 @@ def test_examples_survive_their_file_and_a_bad_line_is_named(tmp_path):
     path.write_bytes(path.read_bytes() + b"{")
     with pytest.raises(UsageError, match="line 2"):
         read_examples(path)
-
-
-def test_every_epoch_sees_every_row_once():
-    rows = [Row([index], {}) for index in range(10)]
-    seen = [row.tokens[0] for step in islice(shuffled_steps(rows, 4, 0), 5) for row in step]
-    assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10))
-    assert seen[:10] != seen[10:]
