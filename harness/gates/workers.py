@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
+from harness.startup import spare_the_collector
+
 _IDLE_SECONDS = 300
 GATE_ENVIRONMENT = {
     # Workers share the cores, so an idle thread must sleep and not spin.
@@ -31,7 +33,7 @@ def fresh_processes(
     """loky, unlike multiprocessing, sets a child's environment and leaves `__main__` alone."""
     variables = {"PYTHONHASHSEED": hash_seed, **(environment or {})}
     # The time-out ends the workers of a parent that was killed.
-    pool = ProcessPoolExecutor(count, env=variables, timeout=_IDLE_SECONDS, initializer=_stay_alive)
+    pool = ProcessPoolExecutor(count, env=variables, timeout=_IDLE_SECONDS, initializer=_settle_in)
     try:
         yield pool
     except BaseException:
@@ -40,6 +42,7 @@ def fresh_processes(
     pool.shutdown()
 
 
-def _stay_alive() -> None:
-    """loky replaces a worker that has grown by 300 MB, as importing transformers makes it."""
+def _settle_in() -> None:
+    spare_the_collector()
+    # loky replaces a worker that has grown by 300 MB, as importing transformers makes it.
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf

@@ -22,11 +22,12 @@ from harness.kernels.packing import Packing
 
 
 def _cases(variant: Variant) -> ParityCases:
-    return {"packed-as-in-training": _check_packed} | {
+    shared: ParityCases = {
         name: partial(_check, case)
         for name, case in CASES.items()
         if variant.backend == "fla" or len(case.lengths) == 1  # the PyTorch path cannot pack
     }
+    return {**shared, "packed-as-in-training": _check_packed}
 
 
 def _check(case: Case, variant: Variant) -> Report:
