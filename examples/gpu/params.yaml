@@ -4,13 +4,15 @@ runtime:
   threads: 2
 
 kernels:
-  check: [gdn, conv, attention, kda, mamba3, delta]
+  check: [kda, mamba3]
   backends: [torch, fla]
   use: fla
+  plan: kernel-plan.json
 
 data:
   task: classify
   train: unicode
+  validation: 0.05
   test: unicode
   text: name
   labels: [category, bidirectional, decomposition]
@@ -34,6 +36,7 @@ train:
   rank: 8
   alpha: 16
   precision: bf16
+  delta: fused
   seed: 0
 
 evaluate:

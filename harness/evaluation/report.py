@@ -21,7 +21,8 @@ _COLUMNS = (
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
     lines = (json.dumps(row, ensure_ascii=False, separators=(",", ":")) for row in predictions)
-    write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
+    # With no rows this is one blank line, for DVC warns of an empty output.
+    write_atomically(path, ("\n".join(lines) + "\n").encode())
 
 
 def write_metrics(path: Path, results: Mapping[str, Any]) -> None:

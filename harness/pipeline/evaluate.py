@@ -32,7 +32,8 @@ class Config:
 def main() -> None:
     with stage(Config, accept=_require_gates, outside=inputs.named_inputs) as run:
         with planned(inputs.planned_configs(run, "bf16")):
-            scored = score_adapter(_job(run), run)
+            hide_fla()
+        scored = score_adapter(_job(run), run)
         require_gated_launches(run.upstream, scored.usage.launches)
         write_predictions(run.output(PREDICTIONS), scored.predictions)
         write_predictions(run.output(VALIDATION), scored.validation)
@@ -46,7 +47,6 @@ def main() -> None:
 def _require_gates(run: Run[Config]) -> None:
     settings = run.config.evaluate
     set_determinism(run.config.runtime, seed=0)
-    hide_fla()
     delta = {"delta": settings.delta} if settings.arithmetic == "native" else {}
     require_gated(run.upstream, run.runtime(), inputs.backends_in_use(run, "bf16") | delta, "bf16")
 

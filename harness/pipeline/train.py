@@ -64,7 +64,6 @@ def main() -> None:
 def _accept(run: Run[Config]) -> None:
     train = run.config.train
     set_determinism(run.config.runtime, train.seed)
-    hide_fla()
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     require_gated(run.upstream, run.runtime(), backends, train.precision)
     settle_finished(Project.find())
@@ -73,6 +72,7 @@ def _accept(run: Run[Config]) -> None:
 
 
 def _train(run: Run[Config], team: Team) -> Checkpoints:
+    hide_fla()
     config, examples, form = run.config, read_examples(run.input(ROWS)), inputs.row_format(run)
     note: dict[str, Any] = {"format": form.describe()}
     if isinstance(form, ClassifyFormat):

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from harness.kernels.qwen import qwen_module
+from harness.kernels.qwen import hide_fla
 
 for name in ("harness.pipeline.train", "harness.pipeline.evaluate", "peft"):
     import_module(name)
-qwen_module()
+hide_fla()
