@@ -1,6 +1,7 @@
 """Our bit-exact training step against the peer: `python -m benchmarks.gpu_step [PLAN]`."""
 
 import argparse
+import math
 import statistics
 import sys
 from collections.abc import Mapping
@@ -61,6 +62,8 @@ def _race(pools: Mapping[str, Any], model: str, lengths: str, count: int) -> Non
         *(ratio(times, "ours", "autotuned"), ratio(times, "rule", "autotuned")),
         " / ".join(f"{ends[name]['loss']:.3f}" for name in ("peer", "ours")),
     )
+    if not math.isfinite(ends["ours"]["loss"]):
+        sys.exit(f"{model}, {lengths}: our loss is not finite")
     if ends["ours"]["bits"] != ends["again"]["bits"]:
         sys.exit(f"{model}, {lengths}: our weights differ between two processes")
 

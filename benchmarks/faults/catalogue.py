@@ -3,6 +3,7 @@
 import random
 import secrets
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from attrs import evolve
@@ -54,6 +55,8 @@ PACKED_ATTENTION = Site("harness.kernels.backends", "packed_attention", "attenti
 PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
 BATCHES = Site("harness.training.step", "collate", "model", "torch")
 RECOMPUTE = Site("harness.training.lora", "checkpoint", "model", "torch")
+DROPOUT = Site("torch.nn.functional", "dropout", "model", "torch")
+WIRING = Site("harness.kernels.qwen_layers", "_attention", "model", "fla")
 SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
 STEP = Site("harness.gates.step", "train_step", "model", "torch")
 
@@ -141,6 +144,11 @@ def _with_weight_decay(healthy: Function, *arguments: Any) -> Any:
 
 def _another_dropout(healthy: Function, *arguments: Any, **options: Any) -> Any:
     return healthy(*arguments, preserve_rng_state=False, **options)
+
+
+def _one_norm_for_both(healthy: Function, layer: Any, *arguments: Any, **options: Any) -> Any:
+    with patch.dict(layer._modules, k_norm=layer.q_norm):
+        return healthy(layer, *arguments, **options)
 
 
 def _last_position(healthy: Function, hidden: Tensor, places: Tensor) -> Tensor:
@@ -272,6 +280,8 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
     "the step or the binding wrong": [
         ("a missing label trains as the first class", LOSS, _missing_as_first_class),
         ("AdamW's default weight decay is left on", OPTIMIZER, _with_weight_decay),
+        ("dropout never happens", DROPOUT, lambda _, x, *options: x),
+        ("the fused layer gives the keys the queries' norm", WIRING, _one_norm_for_both),
         ("the prompt is trained on too", BATCHES, _prompt_trained_too),
         ("recomputing draws another dropout", RECOMPUTE, _another_dropout),
         ("every GDN back end is bound with q and k swapped", TORCH_GDN, _q_and_k_swapped),

@@ -43,7 +43,7 @@ class DeltaLayer(nn.Module):
         self.fp32_output = fp32_output
         self.enabled = True
         self.adds_bias = True
-        self.calls = 0
+        self.calls = self.fused_products = 0
         self._derived: tuple[object, list[Tensor]] | None = None
         # Tensors made in inference mode have no version counter to watch.
         with torch.inference_mode(False):
@@ -170,6 +170,7 @@ class DeltaLinear(DeltaLayer):
                 factors = Factors(factors.a[group], factors.b[group], factors.scale)
             composed(x, weight, factors, bias, out)
             return
+        vars(self)["fused_products"] += 1
         packed = None
         if factors is not None:
             halves = self._derive(factors, lambda: delta_fused.pack(factors, x.dtype))

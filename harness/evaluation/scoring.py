@@ -13,7 +13,7 @@ from harness.adapters.folder import AdapterFolder, Note, read_adapter
 from harness.config import Evaluate
 from harness.data.examples import digest_rows, majority_labels
 from harness.data.formats import Format, GenerateFormat
-from harness.errors import AdapterRefused, HarnessError, UsageError
+from harness.errors import AdapterRefused, HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.completing import Completer
 from harness.evaluation.loading import load_for_scoring, require_bf16
 from harness.evaluation.predicting import Adapted, ClassPredictor, Predicted
@@ -69,8 +69,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         test = predictor.predict(job.examples, baseline=True)
         validation = predictor.predict(job.validation, baseline=False) if job.validation else None
     usage.require_ran(backward=False)
-    if installed.layers and not any(layer.calls for layer in installed.layers.values()):
-        raise HarnessError("no adapted layer ran, so this would be the base's score")
+    delta = _delta_usage(installed, job.settings)
     form = {"format": installed.note.format} if installed.note.format else {}
     identities = installed.identities(
         {BACKBONE: [], **{_role(head): own for head, own in task.roles(model, installed).items()}},
@@ -80,8 +79,6 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         runtime=run.runtime(),
         sources=run.inputs.sources,
     )
-    calls = sum(layer.calls for layer in installed.layers.values())
-    delta = {"delta": {"backend": job.settings.delta, "calls": calls}}
     results = _score_split(job.examples, test, task, installed.note, identities) | {
         "adapter": installed.digest,
         "base": base | {"loaded": installed.base_weights},
@@ -89,7 +86,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         "arithmetic": installed.arithmetic,
         "install": installed.details,
         "identities": identities,
-        "backends": usage.summary() | (delta if job.settings.arithmetic == "native" else {}),
+        "backends": usage.summary() | delta,
         "graph_replays": predictor.graph_replays,
         **form,
     }
@@ -122,6 +119,20 @@ def _score_split(
         "truncated": predicted.truncated,
         "scores": scores,
     }
+
+
+def _delta_usage(installed: InstalledAdapter, settings: Evaluate) -> dict[str, Any]:
+    layers = installed.layers.values()
+    used = {"backend": settings.delta, "calls": sum(layer.calls for layer in layers)}
+    if layers and not used["calls"]:
+        raise HarnessError("no adapted layer ran, so this would be the base's score")
+    if settings.delta == "fused":  # a layer with an FP32 weight or input is composed all the same
+        used["fused_products"] = sum(layer.fused_products for layer in layers)
+        if not used["fused_products"]:
+            raise KernelDidNotRun(
+                "no layer of this model multiplies BF16 by BF16, so none is fused"
+            )
+    return {"delta": used} if settings.arithmetic == "native" else {}
 
 
 def _role(head: str) -> str:

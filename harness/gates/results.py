@@ -28,7 +28,8 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict
         job = next(iter(group))
         if gates[title]["status"] == "pass" and job.gate in KERNEL_GATES:
             passed[job.gate][job.variant.backend].append(job.variant.precision)
-        for outcome in group.values():
+        # KDA shares kernels with GDN and keeps to the fixed rule, so it clears none for training.
+        for outcome in group.values() if GATES[job.gate].follows_plan else ():
             launches.add(outcome.launches)
     return {
         "gates": gates,

@@ -45,14 +45,17 @@ def packing(variant: Variant) -> Report:
 
 
 def recomputing(variant: Variant) -> Report:
-    """Gradient checkpointing changes no bit, dropout included."""
+    """Gradient checkpointing changes no bit, dropout included; and that dropout is there."""
     model, parts = adapted_model(variant, dropout=0.1), [draw_rows(20, 9)]
     with bound_kernels(variant):
         _, kept = loss_and_gradient(model, parts, packed=True, stream="gate")
+        _, other = loss_and_gradient(model, parts, packed=True, stream="another")
         recompute_layers(model)
         _, again = loss_and_gradient(model, parts, packed=True, stream="gate")
     if not kept.isfinite().all() or not kept.any():
         return Report([fault("gradients", "they are not finite, or all zero")])
+    if torch.equal(kept, other):
+        return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
     return Report([bit_difference("gradients", kept.cpu(), again.cpu(), "the recomputed layers")])
 
 

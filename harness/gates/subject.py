@@ -21,6 +21,7 @@ from harness.training.lora import add_lora, trainable
 CLASSES = {"three": 3, "five": 5, "eleven": 11}
 # Unevenly missing, so that a loss averaged by micro-batch weighs the rows differently.
 _MISSING = {(0, "five"), (2, "eleven"), (3, "three")}
+_NOISE, _B_DEVIATION = 0.15, 0.02
 
 
 @frozen
@@ -46,18 +47,26 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
         if not bench.tiny:
             save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
         base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
-        return base.place(variant.device, variant.precision)
+    # Norms and biases start at 0 or 1, where a kernel that was given the wrong one would pass.
+    generator = torch.Generator().manual_seed(bench.seed)
+    for parameter in base.backbone.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter + _NOISE * torch.randn(
+                len(parameter), generator=generator
+            ).to(parameter)
+    return base.place(variant.device, variant.precision)
 
 
 def adapted_model(variant: Variant, dropout: float = 0.0, base: Base | None = None) -> Classifier:
     """With three heads; or, given a `base` with its output layer, with that."""
     classes, base = None if base else CLASSES, base or tiny_base(variant)
     torch.manual_seed(variant.bench.seed)
-    model = add_lora(base, classes, rank=8, alpha=8, dropout=dropout)
+    # A scale of 1 would hide its being left out.
+    model = add_lora(base, classes, rank=8, alpha=12, dropout=dropout)
     with torch.no_grad():
         for name, parameter in trainable(model).items():
             if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
-                parameter.copy_(0.02 * torch.randn(parameter.shape))
+                parameter.copy_(_B_DEVIATION * torch.randn(parameter.shape))
     return model
 
 

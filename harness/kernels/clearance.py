@@ -47,5 +47,16 @@ def require_gated_launches(upstream: Mapping[str, Receipt], launches: Launches) 
             raise HarnessError(f"{kernel} ran with {unchecked[0]}, which parity never checked")
 
 
+def require_planned_launches(plan: Mapping[str, str], launches: Launches) -> None:
+    """Afterwards: a receipt that cites a plan ran nothing by the fixed rule."""
+    for kernel, configs in launches.sorted_configs().items() if plan else ():
+        for config in configs:
+            if config.rpartition(" ")[0] != plan.get(kernel):
+                raise HarnessError(
+                    f"{kernel} ran with {config}, which is not the kernel plan's config for it: "
+                    "run `harness tune` again"
+                )
+
+
 def _settings(runtime: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flatten(runtime).items() if value != {}}

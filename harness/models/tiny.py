@@ -143,6 +143,8 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
     if name.endswith("dt_bias"):
         # Steps from 0.001 to 0.1, as in Gated DeltaNet, so that state survives a chunk boundary.
         return (0.001 * 100**uniform).expm1().log()
+    if name.endswith(".bias"):
+        return torch.zeros(shape)
     if name.endswith("conv1d.weight"):
         return uniform - 0.5
     if name.endswith("norm.weight"):

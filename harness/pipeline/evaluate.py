@@ -6,7 +6,7 @@ from harness.config import Data, Evaluate, Kernels, Model, Runtime
 from harness.data.examples import read_examples
 from harness.evaluation.report import score_table, write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
-from harness.kernels.clearance import require_gated, require_gated_launches
+from harness.kernels.clearance import require_gated
 from harness.kernels.launches import planned
 from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
@@ -31,16 +31,17 @@ class Config:
 
 def main() -> None:
     with stage(Config, accept=_require_gates, outside=inputs.named_inputs) as run:
+        hide_fla()
         with planned(inputs.planned_configs(run, "bf16")):
-            hide_fla()
-        scored = score_adapter(_job(run), run)
-        require_gated_launches(run.upstream, scored.usage.launches)
+            scored = score_adapter(_job(run), run)
+        inputs.require_cleared_launches(run, scored.usage.launches, "bf16")
         write_predictions(run.output(PREDICTIONS), scored.predictions)
         write_predictions(run.output(VALIDATION), scored.validation)
         write_metrics(run.output("artifacts/evaluate/metrics.json"), scored.results)
         if scored.validation:
             scored.results["validation"]["predictions"] = VALIDATION
-        run.report(**scored.results, predictions=PREDICTIONS)
+        launches = scored.usage.launches.sorted_configs()
+        run.report(**scored.results, launch_configs=launches, predictions=PREDICTIONS)
     print(*score_table(scored.results), sep="\n")
 
 

@@ -8,6 +8,8 @@ from harness.data.formats import Format, choose_format
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.identity.base import identify_base_cached
 from harness.kernels.binding import model_backends
+from harness.kernels.clearance import require_gated_launches, require_planned_launches
+from harness.kernels.launches import Launches
 from harness.kernels.plan import read_plan
 from harness.models.architecture import is_hybrid
 from harness.receipts import named
@@ -43,6 +45,11 @@ def row_format(run: Run[Any]) -> Format:
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
     return model_backends(use, device, precision, hybrid=is_hybrid(base_folder(run)), delta=delta)
+
+
+def require_cleared_launches(run: Run[Any], launches: Launches, precision: str) -> None:
+    require_gated_launches(run.upstream, launches)
+    require_planned_launches(planned_configs(run, precision), launches)
 
 
 def planned_configs(run: Run[Any], precision: str) -> dict[str, str]:

@@ -7,8 +7,9 @@ from attrs import asdict, evolve
 from harness.errors import HarnessError
 from harness.identity.canonical import digest_value
 from harness.kernels.binding import Usage
-from harness.kernels.clearance import GATE_STAGES, require_gated_launches
+from harness.kernels.clearance import GATE_STAGES
 from harness.models.ranks import Team
+from harness.pipeline.inputs import require_cleared_launches
 from harness.receipts.codec import decode, encode
 from harness.receipts.finding import differences
 from harness.receipts.named import PLAN
@@ -47,7 +48,7 @@ class Resumable:
     def save(self, state: State) -> None:
         """Only steps whose kernels were proved to be the gated ones reach a checkpoint."""
         self._usage.require_ran(backward=True)
-        require_gated_launches(self._run.upstream, self._usage.launches)
+        require_cleared_launches(self._run, self._usage.launches, self._run.config.train.precision)
         shares = self._team.gather((self._stretch(len(state.steps)), state.steps[-1].link))
         if len({link for _, link in shares}) > 1:
             raise HarnessError(f"by step {len(state.steps)} the ranks hold different weights")

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -52,8 +53,14 @@ def settle_finished(project: Project, stage: str = "train") -> None:
     recorded = lock_file.read_text(errors="replace") if lock_file.is_file() else ""
     for marker in checkpoint_root(project).glob(f"*/{FINISHED}"):
         # Another run may hold the folder, or have removed it.
-        with contextlib.suppress(OSError), (marker.parent / _LOCK).open("ab") as lock:
+        with (
+            contextlib.suppress(OSError, UnicodeError),
+            (marker.parent / _LOCK).open("r+b") as lock,
+        ):
             md5 = marker.read_text()
+            # The volume may hold other people's folders.
+            if not re.fullmatch("[0-9a-f]{64} [0-9a-f]{32}", f"{marker.parent.name} {md5}"):
+                continue
             if f"md5: {md5}" in recorded:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(marker.parent)

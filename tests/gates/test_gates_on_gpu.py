@@ -8,6 +8,7 @@ import torch
 from harness.config import Runtime
 from harness.gates import scored
 from harness.gates.gate import Bench, Variant
+from harness.gates.model import gradient_parity
 from harness.gates.subject import adapted_model, bound_kernels, draw_rows
 from harness.gates.workers import fresh_processes
 from harness.kernels import lora
@@ -51,6 +52,16 @@ def test_logits_that_training_rounds_are_not_those_scored(afresh):
             return len(scored.same_as_scored(FUSED, generates=True).failures)
 
     assert afresh(failures) == 6
+
+
+def test_a_fused_layer_that_leaves_out_the_scale_fails_gradient_parity(afresh):
+    def failures():
+        healthy = lora.adapted_linear
+        with patch.object(lora, "adapted_linear", lambda *a: healthy(*a[:4], 1.0, *a[5:])):
+            faulty = gradient_parity(FUSED)
+        return [bool(report.failures) for report in (gradient_parity(FUSED), faulty)]
+
+    assert afresh(failures) == [False, True]
 
 
 def test_compiling_ahead_changes_no_bit(afresh):

@@ -42,6 +42,7 @@ CONTROLS = [
         "packed rows",
     ),
     ("recomputing draws another dropout", "parity/recompute/torch/fp32/recompute", "gradients"),
+    ("dropout never happens", "parity/recompute/torch/fp32/recompute", "gradients"),
     ("the prompt is trained on too", "parity/completion/torch/fp32/against-transformers", "loss"),
     (
         "every GDN back end is bound with q and k swapped",

@@ -13,7 +13,8 @@ from harness.gates import jobs
 from harness.gates.gate import Bench, Gate, Variant
 from harness.gates.report import Figure, Report
 from harness.kernels import plan, tuning
-from harness.kernels.launches import pinned_launches, planned
+from harness.kernels.clearance import require_planned_launches
+from harness.kernels.launches import Launches, pinned_launches, planned
 from harness.models.tiny import PRESETS
 from harness.training.tune import tune
 
@@ -80,6 +81,14 @@ def test_an_unreadable_plan_is_refused(written):
         plan.read_plan(written, "cuda")
     with pytest.raises(UsageError, match="cannot read"):
         plan.read_plan(written.parent / "absent.json", "cuda")
+
+
+@pytest.mark.parametrize("ran", [{"kernel": {"TILE=64 bf16"}}, {"unnamed": {"TILE=32 bf16"}}])
+def test_a_run_that_cites_a_plan_and_left_it_is_refused(ran):
+    require_planned_launches({"kernel": "TILE=32"}, Launches(configs={"kernel": {"TILE=32 bf16"}}))
+    require_planned_launches({}, Launches(configs=ran))
+    with pytest.raises(HarnessError, match="not the kernel plan's config"):
+        require_planned_launches({"kernel": "TILE=32"}, Launches(configs=ran))
 
 
 def test_a_planned_config_is_taken_and_never_gives_way(tuner):

@@ -7,6 +7,8 @@ from signal import SIGKILL
 import pytest
 
 from harness.receipts.codec import read_receipt
+from harness.receipts.project import Project
+from harness.receipts.volume import receipt_md5, settle_finished
 from tests.pipeline.driving import receipt_bytes, run, set_params
 from tests.pipeline.forked import free_port
 
@@ -80,6 +82,17 @@ def test_a_checkpoint_of_other_inputs_is_not_used_and_the_run_says_so(own, own_f
     assert "starting at step 1: no checkpoint is whole" in printed
     assert trained(own).id == trained(own_finished).id
     assert other.exists()
+
+
+def test_other_peoples_folders_on_the_volume_are_left_alone(own, tmp_path, monkeypatch):
+    monkeypatch.setenv("HARNESS_CHECKPOINTS", str(tmp_path / "volume"))
+    project = Project(own)
+    for name, marker in (("job", ""), ("0" * 64, ""), ("1" * 64, receipt_md5(project, "train"))):
+        (tmp_path / "volume" / name).mkdir(parents=True)
+        (tmp_path / "volume" / name / "lock").touch()
+        (tmp_path / "volume" / name / "finished").write_text(marker)
+    settle_finished(project)
+    assert sorted(path.name for path in (tmp_path / "volume").iterdir()) == ["0" * 64, "job"]
 
 
 def test_a_volume_that_takes_no_writes_stops_the_run_at_once(own, forked):

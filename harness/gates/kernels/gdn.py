@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend
+from harness.gates.execution import Function
+from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload, each_backend
 from harness.gates.kernels.rule_cases import (
     CASES,
     OUTPUTS,
@@ -36,16 +37,20 @@ def _check(case: Case, variant: Variant) -> Report:
     return check_rule(kernel, chunked_delta_rule, case, inputs)
 
 
-def _check_packed(variant: Variant) -> Report:
+def _packed_kernel(variant: Variant) -> Function:
     rule = backends.packed_gdn(variant.backend, variant.device)
 
     def kernel(cu_seqlens: Tensor, **given: Tensor) -> Tensor:
         lengths = [end - start for start, end in pairwise(cu_seqlens.tolist())]
         return rule(Packing.of(lengths, variant.device), *given.values())
 
+    return kernel
+
+
+def _check_packed(variant: Variant) -> Report:
     case = Case((1, 70) if variant.device == "cpu" else (3, 130, 1, 64, 20))
     inputs = draw(case, Heads.of_model(variant), variant, by_channel=False)
-    return check_rule(kernel, chunked_delta_rule, case, inputs, with_state=False)
+    return check_rule(_packed_kernel(variant), chunked_delta_rule, case, inputs, with_state=False)
 
 
 def _workload(variant: Variant) -> Workload:
@@ -53,10 +58,21 @@ def _workload(variant: Variant) -> Workload:
     return Workload(backends.gdn(variant.backend, variant.device), inputs, OUTPUTS)
 
 
+def _packed_workload(variant: Variant) -> Workload:
+    inputs = draw(Case((2000, 3, 1400)), Heads.of_model(variant), variant, by_channel=False)
+    return Workload(_packed_kernel(variant), inputs)
+
+
+def _repeats(variant: Variant) -> RepeatCases:
+    """Packed rows are compiled apart, and a race needs a full GPU to show."""
+    is_compiled = (variant.device, variant.backend) == ("cuda", "fla")
+    return {"past-boundary": _workload} | ({"packed": _packed_workload} if is_compiled else {})
+
+
 GATE = Gate(
     "gdn",
     each_backend,
     parity=_cases,
-    repeat=lambda _: {"past-boundary": _workload},
+    repeat=_repeats,
     triton={"fla": backends.LAUNCH_EVIDENCE["gdn"]},
 )

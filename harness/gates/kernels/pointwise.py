@@ -31,11 +31,16 @@ def _activations(variant: Variant, layout: Layout, *shape: int, size: float = 1.
 
 
 def _plain(
-    variant: Variant, length: int, layout: Layout, width: int = 0, size: float = 1.0
+    variant: Variant,
+    length: int,
+    layout: Layout,
+    width: int = 0,
+    size: float = 1.0,
+    wide: bool = False,
 ) -> dict[str, Any]:
     width = width or variant.bench.shapes.hidden_size
     x = _activations(variant, layout, 2, length, width, size=size)
-    return {"x": x, "weight": variant.put(0.3 * torch.randn(width)), "epsilon": _EPSILON}
+    return {"x": x, "weight": variant.put(0.3 * torch.randn(width), wide=wide), "epsilon": _EPSILON}
 
 
 def _gated(variant: Variant, length: int, layout: Layout, wide: bool = False) -> dict[str, Any]:
@@ -49,13 +54,13 @@ def _gated(variant: Variant, length: int, layout: Layout, wide: bool = False) ->
     }
 
 
-def _rotated(variant: Variant, length: int, layout: Layout) -> dict[str, Any]:
+def _rotated(variant: Variant, length: int, layout: Layout, wide: bool = False) -> dict[str, Any]:
     """Every channel has an angle of its own, so that one read from its partner's place shows."""
     heads, size = variant.bench.shapes.num_attention_heads, variant.bench.shapes.head_dim
     angles = 7 * torch.rand(2, length, size // 8 * 2)
     return {
         "x": _activations(variant, layout, 2, length, heads, size),
-        "weight": variant.put(0.3 * torch.randn(size)),
+        "weight": variant.put(0.3 * torch.randn(size), wide=wide),
         "epsilon": _EPSILON,
         "cos": variant.put(angles.cos()),
         "sin": variant.put(angles.sin()),
@@ -107,6 +112,9 @@ NORM_GATE = _gate(
     {
         "near-epsilon": partial(_plain, size=_EPSILON**0.5),
         "past-tile": partial(_plain, width=2560),
+        "as-wide-as-the-9b": partial(_plain, width=4096),
+        "plain-fp32-weight": partial(_plain, wide=True),
+        "rotated-fp32-weight": partial(_rotated, wide=True),
         "gated-fp32-weight": partial(_gated, wide=True),
     },
 )

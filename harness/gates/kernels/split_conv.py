@@ -26,6 +26,7 @@ def cases() -> ParityCases:
         "past-boundary": partial(_check, (37,), rows=2),
         "non-contiguous": partial(_check, (9,), rows=2, layout="sliced"),
         "non-contiguous-transposed": partial(_check, (9,), layout="transposed"),
+        "fp32-weight": partial(_check, (9,), wide=True),
         "narrow-parts": partial(_check, (9,), widths=(48, 48, 144)),
     }
 
@@ -36,13 +37,18 @@ def workload(variant: Variant) -> Workload:
 
 
 def _draw(
-    variant: Variant, lengths: tuple[int, ...], rows: int, layout: Layout, widths: tuple[int, ...]
+    variant: Variant,
+    lengths: tuple[int, ...],
+    rows: int,
+    layout: Layout,
+    widths: tuple[int, ...],
+    wide: bool = False,
 ) -> dict[str, Any]:
     shapes = variant.bench.shapes
     keys = shapes.linear_num_key_heads * shapes.linear_key_head_dim
     widths = widths or (keys, keys, shapes.conv_channels - 2 * keys)
     x = relayout(variant.put(torch.randn(rows, sum(lengths), sum(widths))), layout)
-    weight = variant.put(0.5 * torch.randn(sum(widths), shapes.linear_conv_kernel_dim))
+    weight = variant.put(0.5 * torch.randn(sum(widths), shapes.linear_conv_kernel_dim), wide=wide)
     return {"x": x.requires_grad_(), "weight": weight, "widths": widths, "lengths": lengths}
 
 
@@ -62,11 +68,12 @@ def _check(
     rows: int = 1,
     layout: Layout = "dense",
     widths: tuple[int, ...] = (),
+    wide: bool = False,
 ) -> Report:
     return check_parity(
         _kernel,
         _reference,
-        _draw(variant, lengths, rows, layout, widths),
+        _draw(variant, lengths, rows, layout, widths, wide),
         axes=dict.fromkeys(("x", *_OUTPUTS), "btc"),
         chunk=1,
         outputs=_OUTPUTS,
