@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from harness.data.tables import NoSuchColumn, Record, by_name, fold, read_table
+from harness.data.tables import TWICE, NoSuchColumn, Record, by_name, fold, read_table
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -23,13 +23,15 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_STAGE_FIELDS = {"id", "text", "labels"}
+_BYTES_BEYOND_CHANCE = 20
 
 # Labels are text, so a number stays as it is written.
 parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=by_name).decode
 
 
 def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> Iterator[Record]:
-    """`columns` are those that the caller needs; `id` comes with them where there is one."""
+    """`columns` are those needed, the text's first; `id` comes with them where there is one."""
     with path.open("rb") as stream:
         start = stream.read(32)
     if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
@@ -41,8 +43,10 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> It
     begins = "".join(text.read(4096).split())
     text.seek(0)
     if path.suffix.lower() not in _JSON_SUFFIXES and not begins.startswith(("{", "[{")):
-        return read_table(text, columns)
-    return _json_array(text.read()) if begins.startswith(("[{", "[]")) else _json_lines(text)
+        return read_table(text, columns, str(path))
+    rows = _json_array(text.read()) if begins.startswith(("[{", "[]")) else _json_lines(text)
+    heads = {fold(name) for name in columns[1:]}
+    return ((where, _with_labels_lifted(row, heads)) for where, row in rows)
 
 
 def _open_text(raw: bytes, encoding: str | None) -> TextIO:
@@ -52,12 +56,33 @@ def _open_text(raw: bytes, encoding: str | None) -> TextIO:
     fault = _first_fault(raw, name)
     if fault and encoding and not marked:
         name, fault = encoding, _first_fault(raw, encoding)
+        _require_one_encoding(raw, encoding)
     if fault:
         raise ValueError(
             f"{fault}: save the file as UTF-8, "
             "or in a pipeline set data.encoding (cp1252 for most files from Windows)"
         )
     return io.TextIOWrapper(io.BytesIO(raw), encoding=name)
+
+
+def _require_one_encoding(raw: bytes, encoding: str) -> None:
+    """A Latin code page next to never spells UTF-8. In others a short line may, by chance."""
+    utf8: list[tuple[int, int]] = []
+    others: list[int] = []
+    for number, line in enumerate(raw.splitlines(), start=1):
+        if not line.isascii():
+            try:
+                utf8.append((number, len(line) - len(line.decode().encode("ascii", "ignore"))))
+            except UnicodeDecodeError:
+                others.append(number)
+    latin = b"\xe9".decode(encoding, "ignore") == "é"
+    least = 1 if latin or len(utf8) > len(others) else _BYTES_BEYOND_CHANCE
+    sure = [number for number, beyond_ascii in utf8 if beyond_ascii >= least]
+    if sure and others:
+        raise ValueError(
+            f"line {sure[0]} is UTF-8 and line {others[0]} is not, so data.encoding ({encoding}) "
+            "would garble some rows: save all of the file as UTF-8"
+        )
 
 
 def _first_fault(raw: bytes, encoding: str) -> str | None:
@@ -88,7 +113,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
                 f"line {number} is not one JSON object ({getattr(error, 'msg', error)}): "
                 "give one object a line, or one array of objects"
             ) from error
-        yield f"line {number}", _with_labels_lifted(row)
+        yield f"line {number}", row
 
 
 def _json_array(content: str) -> Iterator[Record]:
@@ -102,12 +127,18 @@ def _json_array(content: str) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
         if not isinstance(row, dict):
             raise ValueError(f"row {number} of the array is not an object")
-        yield f"row {number}", _with_labels_lifted(row)
+        yield f"row {number}", row
 
 
-def _with_labels_lifted(row: dict[str, Any]) -> dict[str, Any]:
-    nested = row.get("labels")  # as the data stage writes them
-    return row | nested if isinstance(nested, dict) else row
+def _with_labels_lifted(row: dict[str, Any], heads: set[str]) -> dict[str, Any]:
+    """The data stage nests its labels. A row's own field comes before one that is nested."""
+    nested = row.get("labels")
+    if not isinstance(nested, dict):
+        return row
+    lifted = nested | row | {"labels": nested.get("labels", nested)}
+    if row.keys() == _STAGE_FIELDS:  # where the row's own `id` or `text` is no label
+        lifted |= dict.fromkeys(heads & nested.keys() & {"id", "text"}, TWICE)
+    return lifted
 
 
 def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:

@@ -110,7 +110,8 @@ def find_alike(names: Sequence[str]) -> list[list[str]]:
     """Classes that differ only as typing does. They stay apart, for `Ll` may not be `LL`."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        quoted = len(name) > 2 and name[0] == name[-1] == '"'
+        plain = unicodedata.normalize("NFKC", name[1:-1] if quoted else name).casefold().rstrip(".")
         groups.setdefault(" ".join(plain.split()), []).append(name)
     return [group for group in groups.values() if len(group) > 1][:_LABELS_NAMED]
 

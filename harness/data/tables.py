@@ -1,6 +1,7 @@
 """Column names, and delimited text as spreadsheets and people save it."""
 
 import csv
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ TWICE = object()
 _HEADER_WITHIN = 20
 _DELIMITERS = ",;\t|"
 _LONGEST_CELL = 2**31 - 1
+_MEND_QUOTES = "double the quotes and put their cells in quotes, or give JSON Lines"
 
 
 class NoSuchColumn(ValueError):
@@ -35,17 +37,18 @@ def by_name(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def read_table(lines: Iterator[str], columns: Sequence[str]) -> Iterator[Record]:
+def read_table(lines: Iterator[str], columns: Sequence[str], file: str) -> Iterator[Record]:
     csv.field_size_limit(_LONGEST_CELL)
     top = list(islice(lines, _HEADER_WITHIN))
-    above, delimiter = _find_header(top, columns)
+    above, end, delimiter = _find_header(top, columns)
     # In `a, b` the spaces belong to the delimiter, and a quote may follow them.
-    spaced = all(cell.startswith(" ") for cell in top[above].split(delimiter)[1:])
+    spaced = all(cell.startswith(" ") for cell in "".join(top[above:end]).split(delimiter)[1:])
     reader = csv.reader(
         chain(top[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
     number = above + 1
     header: list[str] = []
+    joins: list[str] = []
     try:
         for cells in reader:
             last = above + reader.line_num
@@ -54,8 +57,11 @@ def read_table(lines: Iterator[str], columns: Sequence[str]) -> Iterator[Record]
                 doubled = {name: TWICE for name in header if header.count(name) > 1}
             elif any(map(str.strip, cells)):
                 _require_row(cells, header)
-                if last > number and delimiter == "\t":
-                    _require_one_row(cells, last)
+                if last > number and _looks_like_rows(cells, delimiter):
+                    join = f"a quote joins it to line {last}, yet each line looks like a row"
+                    if delimiter != ",":  # prose can have a comma on every line
+                        raise ValueError(f"{join} of its own; {_MEND_QUOTES}")
+                    joins.append(f"line {number}: {join} of its own")
                 yield f"line {number}", dict(zip(header, cells, strict=True)) | doubled
             number = last + 1
     except csv.Error as error:
@@ -65,18 +71,23 @@ def read_table(lines: Iterator[str], columns: Sequence[str]) -> Iterator[Record]
         ) from error
     except ValueError as error:
         raise ValueError(f"line {number}: {error}") from error
+    if joins:
+        more = f" (and {len(joins) - 1:,} more like it)" if joins[1:] else ""
+        advice = f"it was read as one row: if it is not, {_MEND_QUOTES}"
+        print(f"warning: {file}: {joins[0]}{more}; {advice}", file=sys.stderr)
 
 
-def _find_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:
-    """The first line that has all the columns; a title may stand above it."""
+def _find_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, int, str]:
+    """The first row that has all the columns, as a slice of the lines, and its delimiter."""
     wanted = {fold(name) for name in columns}
     nearest: tuple[int, int, list[str]] = (0, 0, [])
-    for index, line in enumerate(lines):
+    for index in range(len(lines)):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            reader = csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=True)
+            cells = next(reader, [])
             found = wanted.intersection(map(fold, cells))
             if found == wanted:
-                return index, delimiter
+                return index, index + reader.line_num, delimiter
             if len(found) > nearest[0]:
                 nearest = (len(found), index + 1, cells)
     matched, number, cells = nearest
@@ -93,14 +104,13 @@ def _require_row(cells: list[str], header: list[str]) -> None:
     if len(cells) != len(header):
         raise ValueError(f"it has {len(cells)} cells, and the header {len(header)}")
     # Files joined end to end keep their byte-order marks.
-    if all(fold(c.lstrip("\ufeff")) == name for c, name in zip(cells, header, strict=True)):
+    first = fold(cells[0].lstrip("\ufeff"))
+    if first in header and sorted([first, *map(fold, cells[1:])]) == sorted(header):
         raise ValueError("it repeats the header")
 
 
-def _require_one_row(cells: list[str], last: int) -> None:
-    """Many TSV files quote nothing, and there two stray quotes would swallow the rows between."""
-    if all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).split("\n") if line):
-        raise ValueError(
-            f"a quote joins it to line {last}, yet each line looks like a row of its own; "
-            "double the quotes and put their cells in quotes, or give JSON Lines"
-        )
+def _looks_like_rows(cells: list[str], delimiter: str) -> bool:
+    """Many files quote nothing, and there two stray quotes would swallow the rows between."""
+    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    widths = {line.count(delimiter) + 1 for line in lines}
+    return len(cells) > 1 and len(lines) > 1 and widths == {len(cells)}

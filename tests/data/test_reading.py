@@ -12,6 +12,7 @@ from pyarrow import parquet
 from harness.config import Data
 from harness.data.examples import Example, Exchange, digest_rows, read_examples, write_examples
 from harness.data.rows import read_exchanges, read_rows
+from harness.data.splits import find_alike
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
 
@@ -73,6 +74,9 @@ def test_the_data_stages_own_rows(tmp_path):
         ("text,label\na,b".encode("utf-16-le"), "line 1 holds a NUL"),
         ("Title\ntext,class\na,b", "line 2 has no column 'label'"),
         ('text\tlabel\n"a\tx\nb\ty\nc"\tz\n', "line 2: a quote joins it to line 4"),
+        ('text;label\n"a;x\n  \nb;y\nc";z\n', "line 2: a quote joins it to line 5"),
+        ('text|label\n"a|x\nc"|z\n', "line 2: a quote joins it to line 3"),
+        (CLEAN + "\ufeffLabel,text\nb,a\n", "line 6: it repeats the header"),
         ('text\tlabel\n"a" b\tx\n', "line 2: a quote"),
         ('[{"text": "a", "label": "b"},\n]', "line 2, column 1"),
         ('[{"text": "a", "label": "b"}, 3]', "row 2"),
@@ -94,6 +98,53 @@ def test_a_named_encoding_is_used_only_for_what_is_not_unicode(tmp_path, saved_a
     assert read(tmp_path, CLEAN.encode(saved_as), encoding="cp1252") == ROWS
     with pytest.raises(UsageError, match="no text encoding"):
         read(tmp_path, b"\xe9", encoding="windoze")
+
+
+def test_commas_that_may_be_swallowed_rows_are_warned_of(tmp_path, capsys):
+    read(tmp_path, CLEAN)
+    read(tmp_path, 'label;text\na;"ends in a break\n"\n')
+    assert capsys.readouterr().err == ""
+    assert len(read(tmp_path, 'text,label\n"screen,hw\nreset,acct\nmonitor 27",hw\n')) == 1
+    assert "rows.csv: line 2: a quote joins it to line 4" in capsys.readouterr().err
+
+
+def test_a_column_name_may_hold_a_line_break(tmp_path):
+    (tmp_path / "a.csv").write_text('Title\n"the\ntext","a\nnote",label\n spaced,,x\n')
+    rows = read_rows(tmp_path / "a.csv", "the text", ["label"])
+    assert rows == [Example("1", " spaced", {"label": "x"})]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word", "times"),
+    [("cp1252", "café", 1), ("gbk", "你好", 2), ("shift_jis", "こんにちは、世界", 1)],
+)
+def test_a_file_in_two_encodings_is_refused(tmp_path, encoding, word, times):
+    row = f"a,{word}\n"
+    content = ("text,label\n" + row * times).encode() + row.encode(encoding)
+    with pytest.raises(UsageError, match=f"line 2 is UTF-8 and line {times + 2} is not"):
+        read(tmp_path, content, encoding=encoding)
+
+
+def test_a_line_that_is_utf8_by_chance_is_no_second_encoding(tmp_path):
+    assert "女".encode("gbk").decode() == "Ů"
+    rows = read(tmp_path, "text,label\na,女\nb,男\n".encode("gbk"), encoding="gbk")
+    assert [row.labels["label"] for row in rows] == ["女", "男"]
+
+
+def test_nested_labels_do_not_replace_a_rows_own_fields(tmp_path):
+    row = {"text": "real", "label": "a", "labels": {"text": "ocr", "label": "z"}}
+    assert read(tmp_path, json.dumps(row)) == [Example("1", "real", {"label": "a"})]
+    path = tmp_path / "test.jsonl"
+    write_examples(path, [Example("7", "real", {"text": "t", "id": "i", "labels": "l"})])
+    assert read_rows(path, "text", ["labels"]) == [Example("7", "real", {"labels": "l"})]
+    for head, words in (("id", "'id' twice"), ("text", "a column of its own")):
+        with pytest.raises(UsageError, match=words):
+            read_rows(path, "text", [head])
+
+
+def test_a_class_that_kept_its_quotes_is_found_alike(tmp_path):
+    rows = read(tmp_path, 'text,label\nhi, "a"\nho,a\nhu,b\n')
+    assert find_alike([row.labels["label"] for row in rows]) == [['"a"', "a"]]
 
 
 def test_parquet_gives_the_rows_of_its_csv(tmp_path):
