@@ -1,5 +1,6 @@
 """Runs that outlive their runtime: a frozen training, and the stretches of a resumed one."""
 
+import posixpath
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,8 @@ def judge_frozen(receipt: Receipt, declared: Declaration, finding: Finding) -> F
     """What made the weights has to be as it was; the code and the machine may move on."""
     if _may_move_on(receipt, declared, finding):
         return evolve(finding, kind="frozen", details=finding.details | {"of": finding.kind})
+    if finding.kind == "source":  # it is a part of a model, which no flag may excuse as stale
+        finding = evolve(finding, kind="artifact" if finding.found else "absent")
     if finding.kind in ("param", "command", "artifact", "absent"):
         own = is_within(finding.name, declared.outs)
         return evolve(finding, details=finding.details | {"frozen": True, "output": own})
@@ -69,7 +72,8 @@ def _may_move_on(receipt: Receipt, declared: Declaration, finding: Finding) -> b
     name = finding.name
     if finding.kind == "param":
         return _param_may_move(receipt, finding)
-    if finding.kind == "source" or finding.details.get("source"):
+    is_source = finding.kind == "source" or finding.details.get("source")
+    if is_source and not _is_of_a_model(receipt, name):
         return True
     if is_within(name, declared.outs):
         return False
@@ -79,6 +83,17 @@ def _may_move_on(receipt: Receipt, declared: Declaration, finding: Finding) -> b
     return twin or held_out or name == PLAN
 
 
+def _is_of_a_model(receipt: Receipt, name: str) -> bool:
+    """A template, or code that comes with weights, is a source only by its suffix."""
+    folders = {
+        posixpath.dirname(file)
+        for file, digests in receipt.inputs.artifacts.items()
+        if "weights" in digests and digests.get("outside") is not True
+    }
+    beside = posixpath.dirname(name) in folders or is_within(name, folders)
+    return beside or name.lower().endswith(".jinja")
+
+
 def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
     name, inputs = finding.name, receipt.inputs
     config = flatten(inputs.config)
@@ -86,6 +101,8 @@ def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
     indirect = set(named_roles(receipt))
     if _TRAIN_ROWS in inputs.artifacts:
         indirect |= _THROUGH_THE_ROWS
+        if finding.expected is not None and finding.found is not None:
+            indirect.add("data.messages")  # whether it is set also chooses the format
     if BASE in inputs.artifacts:
         indirect |= {"model.revision", "model.preset", "model.seed"}
     default_written_out = (

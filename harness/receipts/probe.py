@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from harness.config import Params, structure
+from harness.errors import UsageError
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
 from harness.identity.runtime import measure_runtime
@@ -17,7 +18,7 @@ from harness.receipts import named
 from harness.receipts.imports import belongs_to
 from harness.receipts.params import PARAMS_FILE, read_mapping
 from harness.receipts.places import origin_of
-from harness.receipts.project import FINGERPRINTS, RECEIPTS, Project
+from harness.receipts.project import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
 from harness.receipts.retraining import warn_of_retraining
 from harness.receipts.upstream import require_frozen_to_hold
 
@@ -36,6 +37,8 @@ def write_fingerprints(project: Project) -> None:
         ("base", named.base_folder(params.model)),
         ("plan", named.plan_file(params.kernels)),
     ):
+        for role, path in inputs.items():
+            require_safe_from_dvc(project, role, path)
         fingerprints[name] = {role: named.identify_named(role, inputs[role]) for role in inputs}
     for name, fingerprint in fingerprints.items():
         content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
@@ -45,6 +48,33 @@ def write_fingerprints(project: Project) -> None:
     for warning in (*_left_behind(project), *warn_of_retraining(project, runtime)):
         print(f"probe: {warning}", file=sys.stderr)
     require_frozen_to_hold(project)
+
+
+def require_safe_from_dvc(project: Project, role: str, path: Path) -> None:
+    """DVC deletes a stage's outs before it runs it, and with them any input that was put there."""
+    names = {project.relative(path), project.relative(path.resolve())}
+    for stage in project.stages.values():
+        deleted = [out for out in stage.outs if out not in stage.persisted]
+        for name in sorted(names) if stage.receipt in stage.outs else ():
+            out = next((out for out in deleted if is_within(name, [out])), None)
+            if out and not _makes_it_first(project, stage, role, name):
+                raise UsageError(
+                    f"{role}: DVC deletes {out} before it runs {stage.address}, so {name} would "
+                    "be lost: move it out of there; if a stage of your own makes it, "
+                    "list it among the deps of probe"
+                )
+
+
+def _makes_it_first(project: Project, maker: Declaration, role: str, name: str) -> bool:
+    """Does it run without the probe, and does the probe or a reader wait for the file?"""
+    if any(is_within(dep, [FINGERPRINTS]) for dep in maker.deps):
+        return False
+    return any(
+        is_within(name, stage.deps) or maker.name in stage.upstream
+        for stage in project.stages.values()
+        if {role, role.partition(".")[0]} & {*stage.params}
+        or any(is_within(out, [FINGERPRINTS]) for out in stage.outs)
+    )
 
 
 def _left_behind(project: Project) -> Iterator[str]:

@@ -11,7 +11,7 @@ from attrs import frozen
 
 from harness.identity.canonical import digest_parsed, same_value
 from harness.receipts.frozen import is_repeatable
-from harness.receipts.named import identity_of
+from harness.receipts.named import BASE, identity_of
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review import scores
@@ -84,6 +84,8 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
     workers = [receipt for receipt in chain if receipt is run or not is_gate(receipt)]
     steps: list[_Step] = [step(receipt.id) for receipt in workers]
     seeds = {key: value for one in steps for key, value in one.seeds.items()}
+    if any(BASE in receipt.inputs.artifacts for receipt in chain):
+        seeds.pop("model.seed", None)  # beside a pretrained base, it seeds only the gates' twin
     if not seeds:
         return None
     made = {digests["sha256"] for receipt in chain for digests in receipt.outputs.values()}

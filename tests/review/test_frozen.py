@@ -7,12 +7,17 @@ from attrs import evolve
 
 from harness.errors import HarnessError
 from harness.receipts.codec import write_receipt
+from harness.receipts.finding import Finding
+from harness.receipts.frozen import judge_frozen
 from harness.receipts.project import Project
 from harness.receipts.store import keep_receipt
 from harness.receipts.upstream import require_frozen_to_hold
 from tests.toy.project import ADAPTER, WEIGHTS, Scratch, isolate
 
 NEW_DRIVER = {"MKL_CBWR": "AVX2"}
+DEPS_WITH_A_BASE = "".join(
+    f"      - {dep}\n" for dep in ("artifacts/build", "artifacts/data", "base", "prompts")
+)
 ALL_BUT_TRAIN = ["probe", "data", "gate", "evaluate"]
 
 
@@ -205,3 +210,27 @@ def test_the_probe_is_silent_unless_the_runtime_alone_costs_an_adapter(job, besi
         shutil.rmtree(job / ADAPTER)
     done = job.stage("probe", **({} if besides == "nothing new" else NEW_DRIVER))
     assert (done.code, done.err) == (0, "")
+
+
+def test_a_template_and_a_bases_code_may_not_move_on(job):
+    files = ("base/modeling.py", "prompts/chat.jinja", "prompts/helper.py")
+    for name in files:
+        job.write(name, "as it was")
+    job.edit("dvc.yaml", "      - artifacts/build\n      - artifacts/data\n", DEPS_WITH_A_BASE)
+    assert job.stage("train").code == 0
+    job.freeze("train")
+    for name in files:
+        job.write(name, "edited")
+    result = job.verify("--allow-stale")
+    assert {name for kind, name in result.found() if kind == "artifact"} == {*files[:2]}
+    assert ("frozen", files[2]) in result.found("remarks")
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "kind"), [("a", "b", "frozen"), (None, "b", "param"), ("a", None, "param")]
+)
+def test_the_column_of_chats_may_be_renamed_but_not_set_or_unset(job_template, was, now, kind):
+    receipt, declared = job_template.receipt("train"), Project(job_template.root).stages["train"]
+    receipt.inputs.params["data"]["messages"] = was
+    change = Finding("param", "train", "data.messages", was, now)
+    assert judge_frozen(receipt, declared, change).kind == kind

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from harness.errors import UsageError
 from harness.receipts.places import portable
+from harness.receipts.probe import require_safe_from_dvc
 from harness.receipts.project import Project
 from harness.receipts.upstream import require_upstream
 from tests.toy.project import write_base
@@ -135,3 +137,27 @@ def test_replay_takes_a_changed_file_from_dvcs_cache(job):
     job.write("rows/train.csv", "0\n")  # the data stage's output has the same bytes
     assert job.harness("replay", "data").out == "same bits: data\n"
     assert (job / "rows/train.csv").read_text() == "0\n"
+
+
+def test_the_probe_refuses_an_input_that_dvc_would_delete(job):
+    job.write("artifacts/data/mine.csv", "1\n")
+    job.edit("params.yaml", "rows/train.csv", "artifacts/data/mine.csv")
+    refused = job.dvc("repro", check=False)
+    assert "data.train: DVC deletes artifacts/data before it runs data" in refused.err
+    assert (job / "artifacts/data/mine.csv").exists()
+    (job / "link").symlink_to("artifacts/build")
+    with pytest.raises(UsageError, match="before it runs gate"):
+        require_safe_from_dvc(Project(job.root), "kernels.plan", job / "link/plan.json")
+
+
+def test_an_input_may_be_made_by_an_earlier_stage_of_ones_own(job):
+    def check():
+        require_safe_from_dvc(Project(job.root), "data.train", job / "rows/train.csv")
+
+    job.edit("dvc.yaml", "stages:\n", "stages:\n  fetch: {cmd: fetch, outs: [rows]}\n")
+    check()
+    job.edit("dvc.yaml", "[rows]", "[rows, receipts/fetch.json]")
+    with pytest.raises(UsageError, match="among the deps of probe"):
+        check()
+    job.edit("dvc.yaml", "always_changed: true", "always_changed: true\n    deps: [rows/train.csv]")
+    check()

@@ -88,6 +88,19 @@ def test_only_the_seed_may_differ_and_each_seed_counts_once(job):
     ]
 
 
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_the_seed_of_a_twin_makes_no_other_run(job, pretrained):
+    train, score = job.receipt("train"), job.receipt("evaluate")
+    given = {k: v for k, v in train.inputs.artifacts.items() if pretrained or k != "model.base"}
+    for seed in (1, 2):
+        config = train.inputs.config | {"model": train.inputs.config["model"] | {"seed": seed}}
+        again = evolve(train, inputs=evolve(train.inputs, config=config, artifacts=given))
+        cited = score.inputs.upstream | {"train": again.id}
+        for receipt in (again, evolve(score, inputs=evolve(score.inputs, upstream=cited))):
+            keep_receipt(Project(job.root), receipt)
+    assert groups(job) == ([] if pretrained else ['[{}, {"model.seed": [1, 2]}]'])
+
+
 def test_a_programs_seed_flag_groups_its_metrics(bare):
     bare.write("score.sh", 'echo "{\\"loss\\": $2}" > out.json')
     for seed, more in ((1, ()), (3, ()), (8, ("--other",))):
