@@ -74,6 +74,8 @@ def score_tasks(
         outside["include-path"] = include_path
     elif include_path:
         declared = evolve(declared, deps=(project.relative(include_path),))
+    if not is_outside(project.relative(adapter)):  # `verify` cannot find a role again
+        declared = evolve(declared, deps=(*declared.deps, project.relative(adapter)))
     results: dict[str, Any] = {}
 
     def score(run: Run[Config]) -> None:

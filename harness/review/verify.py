@@ -166,7 +166,10 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     if stretches_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
         yield Finding("resumed", receipt.stage, "stretches", found=len(stretches_of(receipt)))
+    here = {digests.get("adapter") for digests in files_of(receipt).values()} - {None}
     for role, digests in receipt.inputs.artifacts.items():
+        if digests.get("adapter") in here:  # it is a dep as well, and was checked as one
+            continue
         if digests.get("outside") is True and role not in checked:
             yield Finding("outside", receipt.stage, role, identity_of(digests))
 

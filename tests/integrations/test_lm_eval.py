@@ -102,7 +102,9 @@ def test_the_receipt_names_what_ran_and_what_was_asked(project):
 def test_an_adapter_that_plain_lm_eval_scores_as_the_base_is_refused(project):
     assert project.harness(*COMMAND, "--tasks=pick").code == 0
     last = project.receipt("lm-eval")
+    assert ("outside", "adapter") not in project.verify().found("remarks")
     edit_tensors(project / "adapter", lambda old: {f"_orig_mod.{k}": v for k, v in old.items()})
+    assert project.verify().found() == {("artifact", "adapter/adapter_model.safetensors")}
     assert torch.equal(plain_lm_eval(peft="adapter"), plain_lm_eval())
     refused = project.harness(*COMMAND, "--tasks=pick")
     assert (refused.code, "adapter refused" in refused.err) == (1, True)
