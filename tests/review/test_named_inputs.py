@@ -61,7 +61,7 @@ def test_an_absent_input_cannot_tell_and_a_stage_refuses_a_changed_one(job):
 def test_a_stage_does_not_read_an_unchanged_base_again_and_verify_does(job, monkeypatch):
     monkeypatch.setattr("harness.identity.cache._SETTLE_NS", 0)
     require_upstream(Project(job.root), ["train"])
-    monkeypatch.setattr("harness.identity.base.digest_weights", lambda _: "read again")
+    monkeypatch.setattr("harness.identity.base.stored_tensors", lambda _: "read again")
     require_upstream(Project(job.root), ["train"])
     assert job.verify().found() == {("artifact", "model.base")}
 
