@@ -20,7 +20,7 @@ from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.models.determinism import set_determinism
 from harness.models.ranks import joined
-from harness.receipts.project import Declaration, Project
+from harness.receipts.project import Declaration, Project, is_outside
 from harness.receipts.recording import Run, record
 from harness.receipts.store import find_maker
 
@@ -62,7 +62,10 @@ def evaluate_adapter(
     labels = config.labels or tuple(read_note(paths.adapter).labels) or ("label",)
     project = Project.find()
     predictions, metrics = (f"artifacts/{name}/{f}" for f in ("predictions.jsonl", "metrics.json"))
-    declared = Declaration(name, outs=(predictions, metrics))
+    # What lies in the project is a dep as well, so that `verify` reads it again.
+    names = map(project.relative, (paths.adapter, paths.data))
+    deps = tuple(dep for dep in names if not is_outside(dep) and dep not in (".", "data"))
+    declared = Declaration(name, deps=deps, outs=(predictions, metrics))
     command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
     set_determinism(config.runtime, seed=0)
     with (

@@ -232,3 +232,10 @@ def test_bad_usage_names_its_cause(more, words):
     Path("long.jsonl").write_text(json.dumps({"text": "w1 " * 600, "label": 1}))
     with pytest.raises(UsageError, match=words):
         evaluate(*arguments, *more)
+
+
+def test_a_score_stops_verifying_when_its_adapter_in_the_project_is_replaced():
+    evaluate(*lay_out(HERE, "bert", task_type="SEQ_CLS"))
+    assert harness("verify").code == 0
+    edit_tensors(Path("adapter"), lambda tensors: {k: 2 * t for k, t in tensors.items()})
+    assert harness("verify").code == 1
