@@ -39,7 +39,7 @@ repeat:
   seed: 0
 
 train:
-  steps: 150
+  steps: 180
   batch: 32  # rows a step
   micro_batch: 16  # rows a forward pass
   lr: 0.003

@@ -67,7 +67,7 @@ def measure() -> None:
     print(f"{spent.total() / total:.2%} of {total:.0f} s: {shares}")
 
 
-def main(project: str = ".", steps: str = "400") -> None:
+def main(project: str = ".", steps: str = "300") -> None:
     with tempfile.TemporaryDirectory() as scratch:
         left_out = shutil.ignore_patterns(".*", "tests")
         copy = shutil.copytree(project, Path(scratch, "project"), ignore=left_out)

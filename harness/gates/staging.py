@@ -35,7 +35,8 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
         print(f"{mode}: warning, outside the verdict: {warning}", file=sys.stderr)
     if results["failures"]:
         raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))
-    print(f"{mode}: {len(results['gates'])} gates passed, in {len(outcomes)} cases")
+    passed = sum(gate["status"] == "pass" for gate in results["gates"].values())
+    print(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
 
 
 def _bench(run: Run[Any], seed: int, folder: Path) -> Bench:

@@ -23,11 +23,11 @@ def belongs_to(project: Project, file: Path) -> bool:
     """Inside the project, and not in a Python installation that happens to lie there."""
     if not file.is_relative_to(project.root):
         return False
+    if not _INSTALL_FOLDERS.isdisjoint(file.parts[len(project.root.parts) :]):
+        return False
     prefixes = map(Path, (sys.prefix, sys.base_prefix, site.getuserbase()))
     installations = [prefix for prefix in prefixes if not project.root.is_relative_to(prefix)]
-    return _INSTALL_FOLDERS.isdisjoint(file.relative_to(project.root).parts) and not any(
-        file.is_relative_to(prefix) for prefix in installations
-    )
+    return not any(file.is_relative_to(prefix) for prefix in installations)
 
 
 def require_declared_imports(
@@ -97,14 +97,17 @@ def _drop_misleading_bytecode(source: Path) -> bool:
 
 
 def _imported_files() -> Iterator[tuple[str, Path]]:
+    # Thousands of modules lie in a few hundred folders.
+    resolve = functools.cache(lambda folder: Path(folder).resolve())
     for name, module in list(sys.modules.items()):
         # Lazy modules answer any attribute, and torch.ops claims a file that does not exist.
         names = getattr(module, "__dict__", {})
         file = names.get("__file__")
         if name in ("__main__", "__mp_main__"):
             name = getattr(names.get("__spec__"), "name", name)
-        if isinstance(file, str) and Path(file).is_file():
-            yield name, Path(file).parent.resolve() / Path(file).name
+        if isinstance(file, str) and os.path.isfile(file):  # noqa: PTH113 - strings are faster
+            folder, last = os.path.split(file)
+            yield name, resolve(folder) / last
 
 
 def _source_name(module: str, file: Path) -> str:

@@ -43,7 +43,9 @@ class Run(Generic[ConfigT]):
     inputs: Inputs
     """As digested before the work began."""
     runtime: MeasureRuntime
-    """Measures the runtime as it is now, with the numeric settings that the work has made."""
+    """The runtime, with the numeric settings that the work has made by now."""
+    _measure_again: MeasureRuntime
+    """As `runtime`, but it also looks at the packages' files anew, which takes longer."""
     _project: Project
     _declared: Declaration
     results: dict[str, Any] = field(factory=dict)
@@ -189,7 +191,7 @@ def record(
         except GateFailed as error:
             failure = error
             run.results.setdefault("failures", [redact(str(error))])
-        inputs = evolve(run.inputs, runtime=run.runtime())
+        inputs = evolve(run.inputs, runtime=run._measure_again())
         changed = before.changed_in(take_snapshot(project, declared, roles))
         _require_unchanged(run, written, inputs, changed)
         if child_runtime is None:
@@ -231,7 +233,9 @@ def _prepare(
         upstream={name: receipt.id for name, receipt in upstream.items()},
         declaration=declared.describe() | {"imports": "unchecked" if child_runtime else "checked"},
     )
-    return Run(config, upstream, inputs, measure, project, declared)
+    installed = {key: inputs.runtime[key] for key in _INSTALLED if key in inputs.runtime}
+    now = child_runtime or (lambda: measure_runtime(settings, ()) | installed)
+    return Run(config, upstream, inputs, now, measure, project, declared)
 
 
 def _require_unchanged(
