@@ -23,6 +23,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/data
@@ -44,6 +45,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/kernels/__init__.py
@@ -71,6 +73,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -100,6 +103,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -132,6 +136,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/kernels
@@ -167,6 +172,7 @@ stages:
       - harness/config.py
       - harness/errors.py
       - harness/startup.py
+      - harness/structuring.py
       - harness/identity
       - harness/receipts
       - harness/metrics.py

@@ -13,7 +13,7 @@ import peft
 import torch
 from transformers import AutoModel
 
-from harness.config import Params, structure
+from harness.config import Params
 from harness.data.batches import Row, shuffled_steps
 from harness.data.examples import class_names
 from harness.data.formats import ClassifyFormat
@@ -24,6 +24,7 @@ from harness.models.determinism import set_determinism
 from harness.models.loading import load_base
 from harness.receipts.named import BASE, base_folder
 from harness.receipts.params import read_mapping
+from harness.structuring import structure
 from harness.training.chain import Chain
 from harness.training.lora import add_lora
 from harness.training.step import make_optimizer, train_step, weights_of

@@ -1,18 +1,12 @@
-"""params.yaml as frozen, typed values. An unknown key or a wrong type is an error."""
+"""params.yaml as frozen, typed values."""
 
-import difflib
 import math
-import types
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Callable
+from typing import Any, Literal
 
-import attrs
-import cattrs
 from attrs import field, frozen
 
-from harness.errors import UsageError
-
-T = TypeVar("T")
+from harness.structuring import Invalid
 
 TINY, TINY_VOCABULARY = "tiny", 2048
 BUILT_IN_DATA = "unicode"
@@ -27,19 +21,11 @@ Task = Literal["classify", "generate"]
 Preset = Literal["qwen3.5-9b", "qwen3.5-0.8b"]
 
 
-class _Invalid(ValueError):
-    """A value that its section refuses; `key` is relative to that section."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
-
-
 def _must(holds: Callable[[Any], bool], rule: str) -> Callable[[Any, Any, Any], None]:
     def validate(_: Any, attribute: Any, value: Any) -> None:
         if not holds(value):
             shown = list(value) if isinstance(value, tuple) else value
-            raise _Invalid(attribute.name, f"must be {rule}, found {shown!r}")
+            raise Invalid(attribute.name, f"must be {rule}, found {shown!r}")
 
     return validate
 
@@ -72,7 +58,7 @@ class Kernels:
 
     def __attrs_post_init__(self) -> None:
         if self.use not in self.backends:
-            raise _Invalid("use", f"{self.use!r} is not gated: add it to kernels.backends")
+            raise Invalid("use", f"{self.use!r} is not gated: add it to kernels.backends")
 
 
 @frozen
@@ -100,23 +86,23 @@ class Data:
 
     def __attrs_post_init__(self) -> None:
         if self.task == "classify" and self.is_chat:
-            raise _Invalid("chat" if self.chat else "messages", "it is for data.task: generate")
+            raise Invalid("chat" if self.chat else "messages", "it is for data.task: generate")
         if self.task == "generate" and self.suffix:
-            raise _Invalid("suffix", "it is for data.task: classify")
+            raise Invalid("suffix", "it is for data.task: classify")
         if self.chat_template and not self.is_chat:
-            raise _Invalid("chat_template", "it has no use without data.messages or data.chat")
+            raise Invalid("chat_template", "it has no use without data.messages or data.chat")
         if (self.train == BUILT_IN_DATA) != (self.test == BUILT_IN_DATA):
-            raise _Invalid("test", f"it is {BUILT_IN_DATA} if data.train is, and only then")
+            raise Invalid("test", f"it is {BUILT_IN_DATA} if data.train is, and only then")
         if self.train == BUILT_IN_DATA:
             self._require_built_in_columns()
 
     def _require_built_in_columns(self) -> None:
         if self.task != "classify":
-            raise _Invalid("task", "the built-in data is for classify: name a file in data.train")
+            raise Invalid("task", "the built-in data is for classify: name a file in data.train")
         if self.text != "name":
-            raise _Invalid("text", "the built-in data has its text in name")
+            raise Invalid("text", "the built-in data has its text in name")
         if not set(self.labels) <= set(_BUILT_IN_LABELS):
-            raise _Invalid("labels", f"the built-in data has {', '.join(_BUILT_IN_LABELS)}")
+            raise Invalid("labels", f"the built-in data has {', '.join(_BUILT_IN_LABELS)}")
 
 
 @frozen
@@ -138,7 +124,7 @@ class Model:
 
     def __attrs_post_init__(self) -> None:
         if self.base == TINY and self.revision:
-            raise _Invalid("revision", "the tiny base has none: name a hub model in model.base")
+            raise Invalid("revision", "the tiny base has none: name a hub model in model.base")
 
 
 @frozen
@@ -166,14 +152,14 @@ class Train:
 
     def __attrs_post_init__(self) -> None:
         if self.delta == "fused" and self.precision != "bf16":
-            raise _Invalid("delta", "the fused layer needs train.precision: bf16")
+            raise Invalid("delta", "the fused layer needs train.precision: bf16")
         if self.ranks > (parts := math.ceil(self.batch / self.micro_batch)):
-            raise _Invalid("ranks", f"a step has only {parts} micro-batches to share out")
+            raise Invalid("ranks", f"a step has only {parts} micro-batches to share out")
 
     def require_possible(self, runtime: Runtime) -> None:
         """Only the stage asks, for a frozen one keeps the settings of the GPU that it ran on."""
         if self.delta == "fused" and runtime.device == "cpu":
-            raise _Invalid("train.delta", "this setting needs runtime.device: cuda")
+            raise Invalid("train.delta", "this setting needs runtime.device: cuda")
 
 
 @frozen
@@ -187,14 +173,14 @@ class Evaluate:
 
     def __attrs_post_init__(self) -> None:
         if self.delta == "fused" and self.arithmetic != "native":
-            raise _Invalid("delta", "the fused kernel computes the native arithmetic only")
+            raise Invalid("delta", "the fused kernel computes the native arithmetic only")
 
     def require_possible(self, runtime: Runtime, data: Data) -> None:
         if self.graphs and data.task == "generate":
-            raise _Invalid("evaluate.graphs", "it is for data.task: classify")
+            raise Invalid("evaluate.graphs", "it is for data.task: classify")
         if runtime.device == "cpu" and (self.graphs or self.delta == "fused"):
             key = "evaluate.graphs" if self.graphs else "evaluate.delta"
-            raise _Invalid(key, "this setting needs runtime.device: cuda")
+            raise Invalid(key, "this setting needs runtime.device: cuda")
 
 
 @frozen
@@ -212,97 +198,5 @@ class Params:
 
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
-            raise _Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
+            raise Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
         self.evaluate.require_possible(self.runtime, self.data)
-
-
-def structure(values: Mapping[str, Any], config_type: type[T]) -> T:
-    """Build an attrs class from params, or name every key that is wrong, on one line."""
-    problems: list[str] = []
-    config = _structure(values, config_type, "", problems)
-    if problems:
-        raise UsageError("bad params: " + "; ".join(problems))
-    return config
-
-
-def unstructure(config: object) -> dict[str, Any]:
-    return _CONVERTER.unstructure(config)
-
-
-_CONVERTER = cattrs.Converter(unstruct_collection_overrides={tuple: list})
-_TYPE_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    bool: "true or false",
-    types.NoneType: "null",
-}
-# cattrs would coerce: `true` to 1, "no" to True, 1.5 to 1, a string to a list of its letters.
-_ACCEPTED: dict[Any, tuple[type, ...]] = {kind: (kind,) for kind in _TYPE_NAMES}
-_ACCEPTED[float] = (float, int)
-
-
-def _structure(value: Any, kind: Any, key: str, problems: list[str]) -> Any:
-    if attrs.has(kind):
-        return _structure_section(value, kind, key, problems)
-    try:
-        _check_type(value, kind)
-        if value is None or _is_union_of_plain_types(kind):
-            return float(value) if type(value) is int and int not in get_args(kind) else value
-        return _CONVERTER.structure(value, kind)
-    except (ValueError, TypeError, cattrs.BaseValidationError) as error:
-        problems.append(f"{key}: {error}")
-        return None
-
-
-def _structure_section(value: Any, kind: Any, key: str, problems: list[str]) -> Any:
-    if not isinstance(value, Mapping):
-        problems.append(f"{key}: expected a section of keys, found {value!r}")
-        return None
-    prefix, problems_before = f"{key}." if key else "", len(problems)
-    fields = attrs.fields_dict(attrs.resolve_types(kind))
-    built = {}
-    for name, item in value.items():
-        if name in fields:
-            built[name] = _structure(item, fields[name].type, prefix + name, problems)
-        else:
-            close = difflib.get_close_matches(str(name), fields, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"known: {', '.join(fields)}"
-            problems.append(f"{prefix}{name}: unknown key ({hint})")
-    for name, attribute in fields.items():
-        if name not in value and attribute.default is attrs.NOTHING:
-            problems.append(f"{prefix}{name}: missing, or not among the stage's params in dvc.yaml")
-    if len(problems) > problems_before:
-        return None
-    try:
-        return kind(**built)
-    except _Invalid as error:
-        problems.append(f"{prefix}{error.key}: {error}")
-    except ValueError as error:
-        problems.append(f"{key or kind.__name__}: {error}")
-    return None
-
-
-def _is_union_of_plain_types(kind: Any) -> bool:
-    return isinstance(kind, types.UnionType) and all(part in _ACCEPTED for part in get_args(kind))
-
-
-def _check_type(value: Any, kind: Any) -> None:
-    kind = types.NoneType if kind is None else kind
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind in _ACCEPTED and type(value) not in _ACCEPTED[kind]:
-        raise TypeError(f"expected {_TYPE_NAMES[kind]}, found {value!r}")
-    if origin is Literal and not any(value == a and type(value) is type(a) for a in arguments):
-        raise TypeError(f"expected {' or '.join(map(repr, arguments))}, found {value!r}")
-    if _is_union_of_plain_types(kind):
-        if not any(type(value) in _ACCEPTED[option] for option in arguments):
-            names = " or ".join(_TYPE_NAMES[option] for option in arguments)
-            raise TypeError(f"expected {names}, found {value!r}")
-    elif origin in (tuple, list):
-        if not isinstance(value, list):
-            raise TypeError(f"expected a list, found {value!r}")
-        if origin is list or arguments[-1] is Ellipsis:
-            for item in value:
-                _check_type(item, arguments[0])
-    elif len(arguments) == 2 and arguments[1] is types.NoneType and value is not None:
-        _check_type(value, arguments[0])

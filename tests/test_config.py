@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 from attrs import frozen
 
-from harness.config import Params, Train, structure, unstructure
+from harness.config import Params, Train
 from harness.errors import UsageError
 from harness.receipts.params import read_mapping
+from harness.structuring import structure, unstructure
 
 ROOT = Path(__file__).parents[1]
 

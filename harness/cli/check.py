@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from harness.cli.output import JsonFlag, finish
-from harness.config import Runtime, structure
+from harness.config import Runtime
 from harness.errors import require_train_extra
+from harness.structuring import structure
 
 _VERDICTS = {0: "pass", 1: "FAIL", 3: "cannot tell: a gate did not run"}
 

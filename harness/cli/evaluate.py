@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from harness.cli.output import JsonFlag, finish
-from harness.config import structure
 from harness.errors import GateFailed, require_train_extra
 from harness.evaluation.report import score_table
+from harness.structuring import structure
 
 _RECOGNISED = {
     "digest": "the adapter's own, by digest",

@@ -11,8 +11,8 @@ import typer
 
 from harness.cli.output import JsonFlag, finish
 from harness.cli.words import Row, aligned, count, shown
-from harness.config import structure
 from harness.errors import UsageError, require_train_extra
+from harness.structuring import structure
 
 
 def _option(text: str, *names: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from harness.config import Params, structure
+from harness.config import Params
 from harness.errors import UsageError
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
@@ -21,6 +21,7 @@ from harness.receipts.places import origin_of
 from harness.receipts.project import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
 from harness.receipts.retraining import warn_of_retraining
 from harness.receipts.upstream import require_frozen_to_hold
+from harness.structuring import structure
 
 
 def write_fingerprints(project: Project) -> None:

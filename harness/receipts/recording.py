@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from attrs import define, evolve, field
 
-from harness.config import Runtime, structure, unstructure
+from harness.config import Runtime
 from harness.errors import GateFailed, HarnessError, UsageError
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
@@ -28,6 +28,7 @@ from harness.receipts.project import Declaration, Project, is_within
 from harness.receipts.receipt import Digests, Inputs, Receipt
 from harness.receipts.snapshot import clear_outputs, digest_outputs, require_paths, take_snapshot
 from harness.receipts.upstream import require_upstream
+from harness.structuring import structure, unstructure
 
 ConfigT = TypeVar("ConfigT")
 MeasureRuntime = Callable[[], dict[str, Any]]

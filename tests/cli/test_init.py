@@ -10,10 +10,11 @@ import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
-from harness.config import Params, structure
+from harness.config import Params
 from harness.receipts.params import flatten, read_mapping
 from harness.receipts.project import Project
 from harness.start import render_templates
+from harness.structuring import structure
 from tests.toy.project import Scratch
 
 CHECKOUT = Path(__file__).parents[2]

@@ -61,3 +61,13 @@ def test_gradient_checkpointing_gives_the_same_adapter(own, forked):
     after = receipt(own, "train")
     assert after.outputs == before.outputs
     assert after.results["backends"]["gdn"]["calls"] > before.results["backends"]["gdn"]["calls"]
+
+
+def test_the_file_saved_cleanly_gives_the_same_rows_and_the_same_adapter(own, own_finished, forked):
+    clean = (own / "rows.csv").read_text("utf-16").replace(";", ",").replace("Text", "text")
+    (own / "rows.csv").write_text(clean + "\n")
+    for stage in ("data", "train"):
+        assert forked.run(stage)[0] == [0]
+        before, after = receipt(own_finished, stage), receipt(own, stage)
+        assert before.outputs == after.outputs
+        assert before.input_id != after.input_id
