@@ -91,12 +91,14 @@ class Data:
             raise Invalid("suffix", "it is for data.task: classify")
         if self.chat_template and not self.is_chat:
             raise Invalid("chat_template", "it has no use without data.messages or data.chat")
-        if (self.train == BUILT_IN_DATA) != (self.test == BUILT_IN_DATA):
-            raise Invalid("test", f"it is {BUILT_IN_DATA} if data.train is, and only then")
         if self.train == BUILT_IN_DATA:
-            self._require_built_in_columns()
+            self._require_built_in_settings()
+        elif self.test == BUILT_IN_DATA:
+            raise Invalid("test", "name your test file, or a share of data.train such as 0.1")
 
-    def _require_built_in_columns(self) -> None:
+    def _require_built_in_settings(self) -> None:
+        if self.test != BUILT_IN_DATA:
+            raise Invalid("test", f"the built-in data has its own test split: set {BUILT_IN_DATA}")
         if self.task != "classify":
             raise Invalid("task", "the built-in data is for classify: name a file in data.train")
         if self.text != "name":
