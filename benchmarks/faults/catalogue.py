@@ -111,6 +111,7 @@ def _sum_into_fresh_memory(gradient: Tensor) -> Tensor:
 
 def _in_pytorch(function: Function) -> Misbehaviour:
     def misbehave(_: Function, **arguments: Any) -> Any:
+        arguments.pop("chunk_indices", None)  # a hint that only fla takes
         return function(**{name: x for name, x in arguments.items() if isinstance(x, Tensor)})
 
     return misbehave
