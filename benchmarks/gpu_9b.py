@@ -19,7 +19,8 @@ from harness.models.loading import Base
 from harness.models.tiny import PRESETS, tiny_config
 from harness.training.ahead import compile_ahead
 from harness.training.loop import train_lora
-from harness.training.lora import add_lora, recompute_layers
+from harness.training.lora import add_lora
+from harness.training.recompute import recompute_layers
 
 SHAPES = {
     "hidden_size": 4096,

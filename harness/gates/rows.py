@@ -19,7 +19,8 @@ from harness.gates.subject import (
 )
 from harness.kernels.qwen import as_shipped
 from harness.models.classifier import PLACES_AT_ONCE
-from harness.training.lora import recompute_layers, trainable
+from harness.training.lora import trainable
+from harness.training.recompute import recompute_layers
 from harness.training.step import loss_and_gradient
 
 _IGNORED = -100

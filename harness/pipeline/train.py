@@ -31,7 +31,8 @@ from harness.training.ahead import compile_ahead
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.loop import train_lora
-from harness.training.lora import add_lora, recompute_layers, save_adapter
+from harness.training.lora import add_lora, save_adapter
+from harness.training.recompute import recompute_layers
 
 ROWS = "artifacts/data/train.jsonl"
 

@@ -2,16 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch.utils.checkpoint import checkpoint
 
 from harness.data.batches import COMPLETION
-from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from harness.models.classifier import HEADS_FILE, NOTE_FILE, Classifier, Heads, NextToken
 from harness.models.loading import Base
@@ -51,19 +48,6 @@ def _make_heads(base: Base, classes: Mapping[str, int] | None) -> Heads | NextTo
     if classes is None:
         return NextToken(COMPLETION, base.model.get_output_embeddings())
     return Heads(base.model.config.hidden_size, classes).to(base.model.device)
-
-
-def recompute_layers(model: Classifier) -> None:
-    """Gradient checkpointing: keep each layer's input alone, and run it again for the backward."""
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    layers = [
-        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
-    ]
-    if not layers:
-        raise UsageError("train.gradient_checkpointing: this base marks no layer for it")
-    for layer in layers:
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def trainable(model: Classifier) -> dict[str, torch.nn.Parameter]:
