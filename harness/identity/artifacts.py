@@ -7,7 +7,7 @@ from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, digest_ada
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, list_files
-from harness.identity.weights import digest_weights, usable_cores, weight_files
+from harness.identity.weights import digest_weights, safetensors_in, usable_cores, weight_files
 
 Digests = dict[str, str]
 """`sha256`, with `weights` for safetensors and `adapter` for a PEFT adapter."""
@@ -48,7 +48,9 @@ def digest_bytes(path: Path) -> str:
 
 
 def has_weights(path: Path) -> bool:
-    return any(path.glob("*.safetensors")) if path.is_dir() else path.suffix == ".safetensors"
+    if path.is_dir():
+        return bool(safetensors_in(path))
+    return path.suffix == ".safetensors" and not path.name.startswith("._")
 
 
 def _adapter_folder(path: Path) -> Path | None:

@@ -9,7 +9,7 @@ from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, read_limited
 from harness.identity.strict_json import load_object
-from harness.identity.weights import stored_tensors, weight_files
+from harness.identity.weights import safetensors_in, stored_tensors, weight_files
 
 CONFIG = "config.json"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -84,7 +84,7 @@ def read_config(folder: Path) -> dict[str, object]:
 def require_base_files(folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a model's folder: it has no {CONFIG}")
-    if not any(folder.glob("*.safetensors")):
+    if not safetensors_in(folder):
         raise UsageError(
             f"{folder} has no .safetensors file, and no pickle is read: load the model yourself, "
             "and save it with save_pretrained"

@@ -97,10 +97,15 @@ def tensor_bytes(tensor: Any) -> memoryview:
     return memoryview(flat.view(flat.new_empty(0).byte().dtype).numpy())
 
 
+def safetensors_in(folder: Path) -> list[Path]:
+    """Without the AppleDouble file, `._NAME`, that a Mac leaves beside each file that it copies."""
+    return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("._"))
+
+
 def weight_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = sorted(path.glob("*.safetensors"))
+    files = safetensors_in(path)
     if not files:
         raise UsageError(f"{path} holds no .safetensors file")
     return files
