@@ -15,7 +15,7 @@ from harness.adapters.selection import HEAD_NAMES, output_embeddings
 from harness.adapters.settings import Settings
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value
-from harness.identity.weights import TensorEntry
+from harness.identity.weights import TensorEntry, safetensors_in
 from harness.models.loading import identify_parts
 from harness.models.precision import own_tensors
 
@@ -74,7 +74,7 @@ def _loaded_from(model: nn.Module) -> str:
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors"))
+    return bool(safetensors_in(folder))
 
 
 def _same_name(first: str, second: str) -> bool:
@@ -142,7 +142,7 @@ def _checkpoint_shapes(model: Any) -> dict[str, list[int]] | None:
     if folder is None or not _has_weights(folder):
         return None
     shapes: dict[str, list[int]] = {}
-    for path in folder.glob("*.safetensors"):
+    for path in safetensors_in(folder):
         with safe_open(path, "pt") as file:
             shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
     return shapes

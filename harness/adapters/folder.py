@@ -1,6 +1,5 @@
 """Read an adapter's folder, once. No pickle is ever opened."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MAX_CONFIG_BYTES,
     adapter_digest,
     read_adapter_config,
 )
-from harness.identity.files import unreadable
-from harness.identity.weights import digest_tensors
+from harness.identity.files import read_limited, unreadable
+from harness.identity.strict_json import load_object
+from harness.identity.weights import digest_tensors, safetensors_in
 from harness.models.classifier import HEADS_FILE, NOTE_FILE
 
 _PICKLE = "adapter_model.bin"
@@ -34,6 +35,8 @@ class Note:
     """How text became tokens, and which of them the loss covered."""
     root: str | None = None
     """The prefix of the text model's names in the adapter's keys."""
+    thinking: str | None = None
+    """Whether its chats were rendered with thinking `on`, `off` or `mixed`, if that is recorded."""
 
 
 @frozen
@@ -52,7 +55,7 @@ class AdapterFolder:
 
 def read_adapter(folder: Path) -> AdapterFolder:
     require_adapter_files(folder)
-    names = {path.name for path in folder.glob("*.safetensors")}
+    names = {path.name for path in safetensors_in(folder)}
     return AdapterFolder(
         config=read_adapter_config(folder),
         tensors=_read_tensors(folder / ADAPTER_WEIGHTS),
@@ -86,17 +89,17 @@ def read_note(folder: Path) -> Note:
     path = folder / NOTE_FILE
     if not path.exists():
         return Note({}, {}, {})
+    values = load_object(read_limited(path, MAX_CONFIG_BYTES), path)
     try:
-        values = json.loads(path.read_bytes())
         base, labels, majority, form = (
             dict(values.get(name, {})) for name in ("base", "labels", "majority", "format")
         )
-        root = values.get("root")
-        note = Note(base, labels, majority, form, None if root is None else str(root))
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except (ValueError, TypeError, AttributeError) as error:
+        root, thinking = values.get("root"), values.get("thinking")
+        note = Note(base, labels, majority, form, None if root is None else str(root), thinking)
+    except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a note of an adapter's base and labels: {error}") from None
+    if thinking not in (None, "on", "off", "mixed"):
+        raise UsageError(f"{path}: thinking must be on, off or mixed")
     for head, names in note.labels.items():
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise UsageError(f"{path}: the labels of {head} must be a list of text")

@@ -21,8 +21,9 @@ from harness.identity.files import read_limited
 _TEXTS_AT_ONCE = 4096
 _END_OF_THOUGHT = "</think>"
 _MAX_TEMPLATE_BYTES = 1 << 20
+_SAMPLE = Exchange("sample", "PROMPT", "COMPLETION")
 # Some templates print today's date, and the same rows would give other tokens tomorrow.
-_FIXED_DATE = (
+FIXED_DATE = (
     "{% macro strftime_now(form) %}{{ form"
     + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "YymdbBaAHMS")
     + " }}{% endmacro %}"
@@ -85,7 +86,8 @@ class GenerateFormat:
     def encode(self, exchanges: Sequence[Exchange]) -> Encoded:
         rows, truncated, unfinished = [], 0, set()
         marks = self._special_tokens()
-        for index, (prompt, completion) in enumerate(self._tokenize_pairs(exchanges)):
+        pairs = self.tokenize_pairs([self._render(exchange) for exchange in exchanges])
+        for index, (prompt, completion) in enumerate(pairs):
             name = exchanges[index].id
             if not prompt:
                 raise UsageError(f"the prompt of row {name} has no tokens")
@@ -107,12 +109,12 @@ class GenerateFormat:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def describe(self) -> dict[str, Any]:
-        (sample,) = self.encode([Exchange("sample", "PROMPT", "COMPLETION")]).rows
+        (sample,) = self.encode([_SAMPLE]).rows
         template = self.chat_template
         return {
             "task": "generate",
             "max_tokens": self.max_tokens,
-            "chat_template": template and hashlib.sha256(template.encode()).hexdigest(),
+            "chat_template": template and digest_template(template),
             "loss_mask": {
                 "masked": self.decode(sample.tokens[: sample.start]),
                 "trained": self.decode(sample.tokens[sample.start :]),
@@ -120,9 +122,18 @@ class GenerateFormat:
             "sample_tokens": digest_value([list(sample.tokens), sample.start]),
         }
 
-    def _tokenize_pairs(self, exchanges: Sequence[Exchange]) -> Iterator[tuple[list[int], ...]]:
-        """A prompt has the tokens that it has alone, as when a model is prompted."""
-        texts = [self._render(exchange) for exchange in exchanges]
+    def stop_tokens(self) -> set[int]:
+        """The one that ends every completion in training, and the tokenizer's own."""
+        ((_, completion),) = self.tokenize_pairs([self._render(_SAMPLE)])
+        last = self._ending_in_a_stop(completion, self._special_tokens())[-1]
+        return {last, self.tokenizer.eos_token_id} - {None}
+
+    def lead_in(self) -> str:
+        """What the template puts between the prompt and an answer that has no thought."""
+        return self._render(_SAMPLE)[1].partition(_SAMPLE.completion)[0]
+
+    def tokenize_pairs(self, texts: Sequence[tuple[str, str]]) -> Iterator[tuple[list[int], ...]]:
+        """Of rendered text. A prompt has the tokens that it has alone, as when it is asked."""
         is_plain = self.chat_template is None
         prompts = _tokenize(self.tokenizer, [prompt for prompt, _ in texts], special=is_plain)
         wholes = _tokenize(self.tokenizer, ["".join(pair) for pair in texts], special=is_plain)
@@ -142,12 +153,9 @@ class GenerateFormat:
         before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
         after = [*before, {"role": "assistant", "content": exchange.completion}]
         _, thinks, answer = exchange.completion.rpartition(_END_OF_THOUGHT)
-        render = partial(
-            self.tokenizer.apply_chat_template,
-            chat_template=_FIXED_DATE + self.chat_template,
-            tokenize=False,
-            enable_thinking=bool(thinks),  # or an empty thought would be part of every completion
-        )
+        # With thinking left on, an empty thought would be part of every completion.
+        options = template_options(self.chat_template, bool(thinks))
+        render = partial(self.tokenizer.apply_chat_template, tokenize=False, **options)
         try:
             asked, whole = render(before, add_generation_prompt=True), render(after)
         except (TemplateError, TypeError) as error:
@@ -193,6 +201,29 @@ def choose_format(data: Data, tokenizer: Any, template_file: Path | None = None)
     return GenerateFormat(tokenizer, data.max_tokens, template)
 
 
+def template_options(template: str, thinking: bool | None) -> dict[str, Any]:
+    """For `apply_chat_template`, wherever a chat is rendered. With None, the template chooses."""
+    options = {} if thinking is None else {"enable_thinking": thinking}
+    return {"chat_template": FIXED_DATE + template, **options}
+
+
+def thinking_of(exchanges: Sequence[Exchange]) -> str:
+    """`on` if every row is prompted to think, `off` if none is, or `mixed`."""
+    modes = {"on" if _END_OF_THOUGHT in row.completion else "off" for row in exchanges}
+    return modes.pop() if len(modes) == 1 else "mixed"
+
+
+def digest_template(template: str) -> str:
+    return hashlib.sha256(template.encode()).hexdigest()
+
+
+def read_template(file: Path) -> str:
+    try:
+        return read_limited(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise UsageError(f"the chat template {file.name} is not UTF-8") from error
+
+
 def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None:
     if (found := max((len(row.tokens) for row in rows), default=0)) > longest:
         raise UsageError(
@@ -203,12 +234,10 @@ def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None
 
 
 def _chat_template(tokenizer: Any, file: Path | None) -> str:
+    if file:
+        return read_template(file)
     try:
-        if file:
-            return read_limited(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
         return tokenizer.get_chat_template()
-    except UnicodeError as error:
-        raise UsageError(f"data.chat_template: {file.name if file else ''} is not UTF-8") from error
     except ValueError as error:
         raise UsageError(
             "the base has no chat template: name a Jinja file in data.chat_template"

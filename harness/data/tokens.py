@@ -1,5 +1,6 @@
 """Tokenizers: a base's own, and for the tiny base a small one trained on the train split."""
 
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from harness.config import TINY_VOCABULARY
 from harness.errors import UsageError
-from harness.identity.base import VOCABULARIES, digest_tokenizer
+from harness.identity.base import TOKENIZER_FILES, VOCABULARIES, digest_tokenizer
 from harness.identity.files import digest_file
 
 PAD, END = "<pad>", "<end>"
+TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 
 
 def train_tokenizer(texts: Iterable[str]) -> Tokenizer:
@@ -55,3 +57,31 @@ def load_tokenizer(place: Path, *, remote_code: bool = False) -> Any:
         return PreTrainedTokenizerFast(tokenizer_object=bare, **ending)
     except Exception as error:  # tokenizers raises nothing narrower
         raise UsageError(f"cannot load the tokenizer at {place}: {error}") from error
+
+
+def save_tokenizer(tokenizer: Any, source: Path, folder: Path, template: str | None) -> None:
+    """So that `AutoTokenizer` finds it in `folder`, with `template` if there is one.
+
+    The files of `source` keep their bytes, and so their digest, wherever that gives the same
+    tokenizer. It may not: transformers also consults the model's config.json to choose a class.
+    """
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)
+    if source.is_file() or not _loads_as(folder, tokenizer):
+        tokenizer.save_pretrained(folder)
+    if source.is_file():
+        shutil.copyfile(source, folder / TOKENIZER_FILE)
+    if template not in (None, tokenizer.chat_template):
+        (folder / TEMPLATE_FILE).write_bytes(str(template).encode())
+
+
+def _loads_as(folder: Path, tokenizer: Any) -> bool:
+    def traits(one: Any) -> tuple[Any, ...]:
+        backend = getattr(one, "backend_tokenizer", None)
+        return type(one), one.special_tokens_map, backend and backend.to_str()
+
+    try:
+        return traits(load_tokenizer(folder)) == traits(tokenizer)
+    except UsageError:
+        return False

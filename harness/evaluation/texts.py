@@ -6,8 +6,9 @@ from typing import Any
 
 from attrs import frozen
 
+from harness.adapters.folder import read_note
 from harness.data.formats import ClassifyFormat, Format
-from harness.data.tokens import has_tokenizer, identify_tokenizer, load_tokenizer
+from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, UsageError
 from harness.receipts.finding import differences
 from harness.receipts.params import flatten
@@ -30,7 +31,11 @@ class Encoder:
 
 
 def find_tokenizer(base: Path, adapter: Path, given: Path | None) -> Path:
-    """One saved with the adapter comes before the base's, as training may have changed it."""
+    """The one that the adapter notes, or else its own, which training may have changed."""
+    if not given and (trained := read_note(adapter).base.get("tokenizer")):
+        for place in filter(has_tokenizer, (base, adapter, adapter / TOKENIZER_FILE)):
+            if identify_tokenizer(place) == trained:
+                return place
     for place in filter(has_tokenizer, [given] if given else [adapter, base]):
         return place
     where = f"at {given}" if given else f"in {adapter} or {base}"
@@ -42,7 +47,7 @@ def load_encoder(
 ) -> Encoder:
     """`padding` is the base's own id for it, and `trained` the format of one of our adapters."""
     if trained == {} and place.is_dir():  # from before formats, when it was always this one file
-        place = place / "tokenizer.json"
+        place = place / TOKENIZER_FILE
     if form is None:
         settings = trained or {}
         limit, suffix = settings.get("max_tokens", _NO_LIMIT), settings.get("suffix", "")

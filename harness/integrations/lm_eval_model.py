@@ -14,9 +14,10 @@ from lm_eval.models.huggingface import HFLM
 from harness.adapters import install_adapter
 from harness.adapters.folder import read_note, require_adapter_files
 from harness.config import Arithmetic
-from harness.data.tokens import has_tokenizer, identify_tokenizer, load_tokenizer
+from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, HarnessError, UsageError
 from harness.evaluation.loading import load_for_scoring
+from harness.evaluation.texts import find_tokenizer
 from harness.identity.base import identify_base_cached
 from harness.kernels.qwen import as_shipped
 from harness.models.architecture import is_hybrid
@@ -41,7 +42,7 @@ class AdaptedLM(HFLM):
         """`pretrained` and `peft` are the folders of the base and the adapter."""
         base, adapter = Path(pretrained), Path(peft)
         require_adapter_files(adapter)
-        vocabulary = adapter if has_tokenizer(adapter) else base
+        vocabulary = find_tokenizer(base, adapter, None)
         self._stored = identify_base_cached(base) | {"tokenizer": identify_tokenizer(vocabulary)}
         _require_same_base(read_note(adapter).base, self._stored)
         tokenizer = load_tokenizer(vocabulary)

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from attrs import asdict, evolve, fields_dict, frozen
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from harness.config import TINY_VOCABULARY
 from harness.errors import UsageError
+from harness.identity.files import write_atomically
 from harness.kernels.qwen import qwen_module
 
 # A LoRA weight lies upstream of each DeltaNet layer, so a wrong backward shows in a gradient.
@@ -112,7 +113,8 @@ def save_tiny(
     config = json.dumps(tiny_config(shapes, settings), indent=2, sort_keys=True)
     (folder / "config.json").write_text(config + "\n")
     # safetensors orders several metadata keys at random, so write one.
-    save_file(model.state_dict(), folder / "model.safetensors", metadata={"format": "pt"})
+    content = save(model.state_dict(), metadata={"format": "pt"})
+    write_atomically(folder / "model.safetensors", content)  # `save_file` ignores the umask
 
 
 def tiny_config(shapes: Shapes, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:

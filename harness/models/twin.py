@@ -11,7 +11,8 @@ from attrs import asdict, evolve
 
 from harness.config import TINY_VOCABULARY
 from harness.errors import UsageError
-from harness.identity.base import code_files
+from harness.identity.base import CONFIG, code_files
+from harness.identity.weights import safetensors_in
 from harness.models.architecture import is_hybrid, read_text_config
 from harness.models.tiny import (
     PRESETS,
@@ -36,6 +37,8 @@ def write_twin(base: Path, folder: Path, device: str, seed: int, *, remote_code:
         return shapes
     shapes = _decoder_shapes(config, device)
     _build_decoder(_shrunk(config, shapes), seed, remote_code).save_pretrained(folder)
+    for file in safetensors_in(folder):  # safetensors ignores the umask
+        shutil.copymode(folder / CONFIG, file)
     for file in code_files(base) if remote_code else ():
         shutil.copyfile(file, folder / file.name)
     (folder / SHAPES_FILE).write_text(json.dumps(asdict(shapes), indent=2) + "\n")

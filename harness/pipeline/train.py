@@ -31,7 +31,7 @@ from harness.training.ahead import compile_ahead
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.loop import train_lora
-from harness.training.lora import add_lora, save_adapter
+from harness.training.lora import TrainedOn, add_lora, save_adapter
 from harness.training.recompute import recompute_layers
 
 ROWS = "artifacts/data/train.jsonl"
@@ -108,7 +108,8 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             "base_model_name_or_path": config.model.base,
             "revision": config.model.revision or "",
         }
-        save_adapter(model, adapter, note, hub if config.model.revision else None)
+        trained_on = TrainedOn(form, inputs.tokenizer_place(run), examples)
+        save_adapter(model, adapter, note, hub if config.model.revision else None, trained_on)
         write_steps(run.output("artifacts/train/steps.csv"), steps)
         job.report()
         run.report(

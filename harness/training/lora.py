@@ -1,19 +1,37 @@
 """A PEFT LoRA adapter with heads: make it, save it, load it."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from attrs import frozen
+from safetensors.torch import load_file, save
 
 from harness.data.batches import COMPLETION
+from harness.data.formats import Format, GenerateFormat, thinking_of
+from harness.data.tokens import save_tokenizer
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from harness.identity.files import write_atomically
 from harness.models.classifier import HEADS_FILE, NOTE_FILE, Classifier, Heads, NextToken
 from harness.models.loading import Base
+from harness.training.readme import make_readme
 
 _PEFT_PREFIX = "base_model.model."
+_WRAPPED_ROOT = "model.language_model."
+_WRAPPER = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
+
+
+@frozen
+class TrainedOn:
+    """What someone else needs, to prompt the adapter as training did."""
+
+    format: Format
+    tokenizer: Path
+    """The file or folder that the format's tokenizer came from."""
+    examples: Sequence[Any]
 
 
 def add_lora(
@@ -55,16 +73,24 @@ def trainable(model: Classifier) -> dict[str, torch.nn.Parameter]:
 
 
 def save_adapter(
-    model: Classifier, folder: Path, note: Mapping[str, Any], hub: Mapping[str, str] | None = None
+    model: Classifier,
+    folder: Path,
+    note: Mapping[str, Any],
+    hub: Mapping[str, str] | None = None,
+    trained_on: TrainedOn | None = None,
 ) -> None:
     """A standard PEFT folder whose bytes depend on nothing but the adapter.
 
     The keys go under the note's `root`. `hub` has PEFT's fields for a base's name and revision.
+    With `trained_on`, the folder also gets the tokenizer, the chat template and a README.
     """
     import peft
 
     folder.mkdir(parents=True, exist_ok=True)
     backbone: Any = model.backbone
+    root, head_prefix = note.get("root", ""), f"{backbone.get_base_model().base_model_prefix}."
+    factors = peft.get_peft_model_state_dict(backbone, save_embedding_layers=False)
+    factors = {root + key.removeprefix(_PEFT_PREFIX): value for key, value in factors.items()}
     # PEFT would write the base's absolute path, and the targets in set order.
     config = backbone.peft_config["default"].to_dict()
     config |= {
@@ -74,19 +100,35 @@ def save_adapter(
         "task_type": "CAUSAL_LM" if isinstance(model.heads, NextToken) else None,
         **(hub or {}),
     }
+    if root != head_prefix:
+        # On the usual class these keys fit nothing, of which PEFT only warns. It does raise if no
+        # target fits.
+        config["target_modules"] = _anchored_targets(list(factors))
+    if root == _WRAPPED_ROOT and config["task_type"]:
+        # PEFT's Auto classes load the class named here, but only when there is no task type.
+        config |= {"task_type": None, "auto_mapping": _WRAPPER}
+    if trained_on:
+        form = trained_on.format
+        template = form.chat_template if isinstance(form, GenerateFormat) else None
+        note = {**note, "thinking": thinking_of(trained_on.examples)} if template else note
+        save_tokenizer(form.tokenizer, trained_on.tokenizer, folder, template)
+        (folder / "README.md").write_bytes(make_readme(form, note, hub or {}, head_prefix).encode())
     for name, values in ((ADAPTER_CONFIG, config), (NOTE_FILE, note)):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
-    factors = peft.get_peft_model_state_dict(backbone, save_embedding_layers=False)
-    prefix = _PEFT_PREFIX + note.get("root", "")
-    files = {
-        ADAPTER_WEIGHTS: {prefix + k.removeprefix(_PEFT_PREFIX): v for k, v in factors.items()}
-    }
+    files = {ADAPTER_WEIGHTS: {_PEFT_PREFIX + key: value for key, value in factors.items()}}
     if isinstance(model.heads, Heads):
         files[HEADS_FILE] = model.heads.stored_tensors()
     for name, tensors in files.items():
         # Copied, for in training they are views of one vector.
         own = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
-        save_file(own, folder / name, metadata={"format": "pt"})
+        # `save_file` would leave a file that only its owner can read.
+        write_atomically(folder / name, save(own, metadata={"format": "pt"}))
+
+
+def _anchored_targets(keys: Sequence[str]) -> str:
+    """A pattern for the whole names of the modules that have these factors, in any layer."""
+    names = (re.escape(key.partition(".lora_")[0]) for key in keys)
+    return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", name) for name in names}))
 
 
 def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> Classifier:
