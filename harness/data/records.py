@@ -3,6 +3,8 @@
 import codecs
 import io
 import json
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -24,7 +26,8 @@ _NOT_TEXT = {
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _STAGE_FIELDS = {"id", "text", "labels"}
-_BYTES_BEYOND_CHANCE = 20
+# Sound files have such lines: in GBK, 女 has the bytes of Ů, and 谢谢 those of лл.
+_BY_CHANCE = re.compile(r"[\0-\x7f]*(?:[\u0100-\u07ff][\0-\x7f]*){1,9}")
 
 # Labels are text, so a number stays as it is written.
 parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=by_name).decode
@@ -39,7 +42,7 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> It
     for mark, what in _NOT_TEXT.items():
         if start.startswith(mark):
             raise ValueError(f"it is {what}")
-    text = _open_text(path.read_bytes(), encoding)
+    text = _open_text(path, encoding)
     begins = "".join(text.read(4096).split())
     text.seek(0)
     if path.suffix.lower() not in _JSON_SUFFIXES and not begins.startswith(("{", "[{")):
@@ -49,14 +52,15 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> It
     return ((where, _with_labels_lifted(row, heads)) for where, row in rows)
 
 
-def _open_text(raw: bytes, encoding: str | None) -> TextIO:
+def _open_text(path: Path, encoding: str | None) -> TextIO:
     """`encoding` is only for what is not Unicode: a train file may need it, and its test not."""
+    raw = path.read_bytes()
     marked = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
     name = marked or "utf-8"
     fault = _first_fault(raw, name)
     if fault and encoding and not marked:
         name, fault = encoding, _first_fault(raw, encoding)
-        _require_one_encoding(raw, encoding)
+        _require_one_encoding(raw, encoding, str(path))
     if fault:
         raise ValueError(
             f"{fault}: save the file as UTF-8, "
@@ -65,24 +69,33 @@ def _open_text(raw: bytes, encoding: str | None) -> TextIO:
     return io.TextIOWrapper(io.BytesIO(raw), encoding=name)
 
 
-def _require_one_encoding(raw: bytes, encoding: str) -> None:
-    """A Latin code page next to never spells UTF-8. In others a short line may, by chance."""
-    utf8: list[tuple[int, int]] = []
+def _require_one_encoding(raw: bytes, encoding: str, file: str) -> None:
+    """No line that is also UTF-8 is read as something else without a word."""
+    utf8: dict[int, str] = {}
     others: list[int] = []
     for number, line in enumerate(raw.splitlines(), start=1):
         if not line.isascii():
             try:
-                utf8.append((number, len(line) - len(line.decode().encode("ascii", "ignore"))))
+                utf8[number] = line.decode()
             except UnicodeDecodeError:
                 others.append(number)
-    latin = b"\xe9".decode(encoding, "ignore") == "é"
-    least = 1 if latin or len(utf8) > len(others) else _BYTES_BEYOND_CHANCE
-    sure = [number for number, beyond_ascii in utf8 if beyond_ascii >= least]
-    if sure and others:
-        raise ValueError(
-            f"line {sure[0]} is UTF-8 and line {others[0]} is not, so data.encoding ({encoding}) "
-            "would garble some rows: save all of the file as UTF-8"
-        )
+    if not (utf8 and others):
+        return
+    # A Latin code page next to never spells UTF-8.
+    no_chance = b"\xe9".decode(encoding, "ignore") == "é" or len(utf8) > len(others)
+    for number, text in utf8.items():
+        if no_chance or not _BY_CHANCE.fullmatch(text):
+            raise ValueError(
+                f"line {number} is UTF-8 and line {others[0]} is not, so data.encoding "
+                f"({encoding}) would garble some rows: save all of the file as UTF-8"
+            )
+    first = min(utf8)
+    more = f" (and {len(utf8) - 1:,} more like it)" if len(utf8) > 1 else ""
+    print(
+        f"warning: {file}: line {first}{more} was read as {encoding}, and in UTF-8 it would be "
+        f"{utf8[first]!r:.60}: if that is what it says, save all of the file as UTF-8",
+        file=sys.stderr,
+    )
 
 
 def _first_fault(raw: bytes, encoding: str) -> str | None:

@@ -111,6 +111,9 @@ def _require_row(cells: list[str], header: list[str]) -> None:
 
 def _looks_like_rows(cells: list[str], delimiter: str) -> bool:
     """Many files quote nothing, and there two stray quotes would swallow the rows between."""
-    lines = [line for line in delimiter.join(cells).split("\n") if line.strip()]
+    # A text may begin or end in a line break. So does what lies between two ditto marks, but that
+    # has the delimiter at its other end.
+    texts = [cell if cell != cell.strip(delimiter) else cell.strip(" \n") for cell in cells]
+    lines = [line for line in delimiter.join(texts).split("\n") if line.strip()]
     widths = {line.count(delimiter) + 1 for line in lines}
     return len(cells) > 1 and len(lines) > 1 and widths == {len(cells)}

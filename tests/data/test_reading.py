@@ -108,6 +108,19 @@ def test_commas_that_may_be_swallowed_rows_are_warned_of(tmp_path, capsys):
     assert "rows.csv: line 2: a quote joins it to line 4" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("text", ["a, b\n", "\na, b", "a, b\n \n", "a, b\nc, d\n", "a; b\n"])
+@pytest.mark.parametrize("form", ['text,label\n"{}",x', 'label,text\nx,"{}"', 'text;label\n"{}";x'])
+def test_a_line_break_at_either_end_of_a_text_is_no_stray_quote(tmp_path, capsys, form, text):
+    assert read(tmp_path, form.format(text)) == [Example("1", text, {"label": "x"})]
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("rows", ['a,"\nb,"\n', '",x\n",y\n'])
+def test_two_ditto_marks_are_still_warned_of(tmp_path, capsys, rows):
+    read(tmp_path, "text,label\n" + rows)
+    assert "line 2: a quote joins it to line 3" in capsys.readouterr().err
+
+
 def test_a_column_name_may_hold_a_line_break(tmp_path):
     (tmp_path / "a.csv").write_text('Title\n"the\ntext","a\nnote",label\n spaced,,x\n')
     rows = read_rows(tmp_path / "a.csv", "the text", ["label"])
@@ -125,10 +138,19 @@ def test_a_file_in_two_encodings_is_refused(tmp_path, encoding, word, times):
         read(tmp_path, content, encoding=encoding)
 
 
-def test_a_line_that_is_utf8_by_chance_is_no_second_encoding(tmp_path):
+@pytest.mark.parametrize("word", ["你好", "好", "café", "😀", "здравствуйте"])
+@pytest.mark.parametrize("encoding", ["gbk", "gb18030", "big5", "shift_jis"])
+def test_one_short_row_of_utf8_among_many_others_is_refused(tmp_path, encoding, word):
+    content = ("text,label\n" + "a,天空很高\n" * 5).encode(encoding) + f"b,{word}\n".encode()
+    with pytest.raises(UsageError, match="line 7 is UTF-8 and line 2 is not"):
+        read(tmp_path, content, encoding=encoding)
+
+
+def test_a_line_that_may_be_utf8_by_chance_is_read_as_named_with_a_warning(tmp_path, capsys):
     assert "女".encode("gbk").decode() == "Ů"
     rows = read(tmp_path, "text,label\na,女\nb,男\n".encode("gbk"), encoding="gbk")
     assert [row.labels["label"] for row in rows] == ["女", "男"]
+    assert "line 2 was read as gbk, and in UTF-8 it would be 'a,Ů'" in capsys.readouterr().err
 
 
 def test_nested_labels_do_not_replace_a_rows_own_fields(tmp_path):
