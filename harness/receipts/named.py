@@ -1,5 +1,6 @@
 """Inputs that params name: data files, a base, a kernel plan. Each one's role is its param."""
 
+import errno
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def base_folder(model: Model) -> Named:
         return {}
     if model.revision is not None:
         return {BASE: fetch_snapshot(model, model.revision)}
-    folder = locate(model.base)
+    folder = _locate(BASE, model.base)
     if not folder.is_dir():
         raise UsageError(
             f"model.base: there is no folder {model.base}; "
@@ -66,7 +67,20 @@ def named_files(role: str, path: Path) -> list[Path]:
 
 
 def _paths(values: dict[str, object]) -> Named:
-    return {role: locate(name) for role, name in values.items() if isinstance(name, str)}
+    return {role: _locate(role, name) for role, name in values.items() if isinstance(name, str)}
+
+
+def _locate(role: str, name: str, start: Path = Path()) -> Path:
+    """A name that no file can have is refused here. Any other fault is told by the reader."""
+    path = start / name
+    try:
+        path = locate(name, start)
+        path.stat()
+    except (ValueError, OSError) as error:
+        if not isinstance(error, OSError) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise UsageError(f"{role}: {name!r:.80} cannot name a file ({cause})") from error
+    return path
 
 
 def named_roles(receipt: Receipt) -> list[str]:
@@ -90,7 +104,7 @@ def find_named(project: Project, declared: Declaration, role: str) -> tuple[Any,
     if role == BASE and revision is not None:
         path = cached_snapshot(value, str(revision))
     else:
-        path = locate(value, project.root / declared.wdir)
+        path = _locate(role, value, project.root / declared.wdir)
     present = path and (has_weights_and_config(path) if role == BASE else path.exists())
     return value, path if present else None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.identity.files import read_limited
-from harness.identity.strict_json import load_object
+from harness.identity.strict_json import MAX_DEPTH, load_object
 
 PARAMS_FILE = "params.yaml"
 MAX_PARAMS_BYTES = 16 << 20
@@ -31,6 +31,8 @@ def _parse(content: bytes, name: str) -> dict[str, Any]:
 
     from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+    from harness.receipts.bounded_yaml import load_yaml
+
     if name.endswith(".json"):
         return load_object(content, name)
     if name.endswith(".py"):
@@ -38,13 +40,16 @@ def _parse(content: bytes, name: str) -> dict[str, Any]:
     try:
         if name.endswith(".toml"):
             values = tomllib.loads(content.decode("utf-8-sig"))
+            load_object(json.dumps(values, default=str).encode(), name)  # for its limit on depth
         else:
-            values = _yaml_reader().load(content)
+            values = load_yaml(content)
         json.dumps(values, default=str, skipkeys=True)  # refuses an alias that contains itself
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise UsageError(f"{name}, line {mark.line + 1}: {_one_line(error.problem)}") from error
-    except (YAMLError, ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise UsageError(f"{name} is nested more than {MAX_DEPTH} levels deep") from error
+    except (YAMLError, ValueError, TypeError, LookupError) as error:  # as for `!!bool maybe`
         raise UsageError(f"cannot read {name}: {_one_line(error)}") from error
     if not isinstance(values, dict | None):
         raise UsageError(f"{name} must hold keys and values")
@@ -107,18 +112,6 @@ def _look_up(value: Any, key: str) -> Any:
         else:
             raise KeyError(key)
     return value
-
-
-def _yaml_reader() -> Any:
-    from ruamel.yaml import YAML
-
-    reader = YAML(typ="safe", pure=True)
-    # JSON has no dates, so one stays the text that it was written as.
-    constructors = reader.constructor.yaml_constructors
-    reader.constructor.yaml_constructors = constructors | {
-        "tag:yaml.org,2002:timestamp": constructors["tag:yaml.org,2002:str"]
-    }
-    return reader
 
 
 def _one_line(message: object) -> str:

@@ -27,12 +27,7 @@ from harness.structuring import structure
 def write_fingerprints(project: Project) -> None:
     """All params are checked here, before DVC deletes the outputs of any later stage."""
     params = read_params(project)
-    own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
-    fingerprints: dict[str, Any] = {
-        "runtime": measure_runtime(params.runtime, (*MODEL_PACKAGES, *own)),
-        # Apart, so that a new fla does not rebuild the data and the model.
-        "kernels": describe_packages(KERNEL_PACKAGES),
-    }
+    fingerprints: dict[str, Any] = {}
     for name, inputs in (
         ("data", named.data_files(params.data) | named.chat_template_file(params.data)),
         ("base", named.base_folder(params.model)),
@@ -41,6 +36,10 @@ def write_fingerprints(project: Project) -> None:
         for role, path in inputs.items():
             require_safe_from_dvc(project, role, path)
         fingerprints[name] = {role: named.identify_named(role, inputs[role]) for role in inputs}
+    own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
+    fingerprints["runtime"] = measure_runtime(params.runtime, (*MODEL_PACKAGES, *own))
+    # Apart, so that a new fla does not rebuild the data and the model.
+    fingerprints["kernels"] = describe_packages(KERNEL_PACKAGES)
     for name, fingerprint in fingerprints.items():
         content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
         write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())
