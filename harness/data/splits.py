@@ -4,7 +4,6 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -84,16 +83,6 @@ def _require_usable(name: str, splits: Splits, data: Data) -> None:
                 f"data.labels: the only label of {head!r} in the train rows is {min(counts)!r}, "
                 "so there is nothing to learn (an empty cell is a missing label, not a class)"
             )
-
-
-def count_shared(splits: Splits) -> dict[str, dict[str, int]]:
-    """`shared["test"]["train"]` is the number of test rows whose text or prompt is in train."""
-    shared: dict[str, dict[str, int]] = {}
-    for earlier, later in combinations([name for name in SPLITS if splits[name]], 2):
-        asked = [_question(row) for row in splits[later]]
-        both = set(asked).intersection(map(_question, splits[earlier]))
-        shared.setdefault(later, {})[earlier] = sum(question in both for question in asked)
-    return shared
 
 
 def count_unseen(train: Sequence[Example], held_out: Sequence[Example]) -> dict[str, Any]:

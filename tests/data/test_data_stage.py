@@ -1,6 +1,7 @@
 """The data stage, run in this process on a project that has only that stage."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -90,6 +91,48 @@ def test_what_would_distort_a_score_is_counted_and_said(run_stage, tmp_path, cap
     said = capsys.readouterr().err
     assert f"also in train 2; with a label unseen in training 2 in {HEAD} (as '7')" in said
     assert "'NA' and 'Na' are separate classes" in said
+
+
+@pytest.mark.parametrize("task", ["classify", "generate"])
+def test_texts_that_differ_only_as_typing_does_are_shared_and_stay_as_typed(
+    run_stage, tmp_path, capsys, task
+):
+    alike = ["\ncafé 1", "café  1 ", "café\xa01", "CAFÉ 1?", "cafe\u0301 １", "café\u200b1"]
+    others = ["cafe 1", "café -1", "café 1.0", "?", "!"]
+    lines = (json.dumps({"text": text, HEAD: "NA"}) for text in alike + others)
+    (tmp_path / "test.jsonl").write_text("\n".join(lines))
+    results = run_stage(test="test.jsonl", task=task, prompt="text", completion=HEAD)["results"]
+    assert results["shared_rows"] == {"test": {"train": 6}}
+    assert results["repeated_rows"] == {"test": 5}
+    assert "untrained_turns" not in results
+    assert re.search("also in train 6;.* repeating an earlier row 5", capsys.readouterr().err)
+    written = (tmp_path / "artifacts/data/test.jsonl").read_text().splitlines()
+    column = "text" if task == "classify" else "prompt"
+    assert [json.loads(line)[column] for line in written] == alike + others
+
+
+def write_chats(path, *chats):
+    roles = ("user", "assistant")
+    rows = ([{"role": roles[n % 2], "content": c} for n, c in enumerate(chat)] for chat in chats)
+    path.write_text("".join(json.dumps({"chat": row}) + "\n" for row in rows))
+
+
+def test_answers_that_are_neither_trained_nor_scored_are_counted(run_stage, tmp_path, capsys):
+    files = {"train": "train.jsonl", "test": "test.jsonl", "task": "generate", "messages": "chat"}
+    write_chats(tmp_path / "train.jsonl", "aAbBcC", "dDeE", "dD", "aX")
+    write_chats(tmp_path / "test.jsonl", "fFgG", "hH")
+    results = run_stage(**files)["results"]
+    assert results["untrained_turns"] == {"train": 2, "test": 1}
+    assert (results["splits"]["train"]["rows"], results["shared_rows"]["test"]["train"]) == (4, 0)
+    assert "assistant turns neither trained nor scored 2" in capsys.readouterr().err
+
+    # With a row for each answer none is unused, but here the test is the middle of a train chat.
+    write_chats(tmp_path / "train.jsonl", "aA", "aAbBcC")
+    write_chats(tmp_path / "test.jsonl", "aAbB", "bB")
+    results = run_stage(**files)["results"]
+    assert results["untrained_turns"] == {"train": 0, "test": 0}
+    assert results["shared_rows"] == {"test": {"train": 1}}
+    assert "trained" not in capsys.readouterr().err
 
 
 def test_prompts_and_completions(run_stage, tmp_path):
