@@ -8,10 +8,15 @@ from typing import Any
 from harness.config import BUILT_IN_DATA, TINY, Data, Kernels, Model
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
-from harness.identity.base import base_files, identify_base_cached
+from harness.identity.base import (
+    SMALL_PARTS,
+    base_files,
+    identify_base_cached,
+    identify_small_files,
+)
 from harness.identity.canonical import digest_value
 from harness.identity.files import list_files
-from harness.receipts.hub import cached_snapshot, fetch_snapshot, has_weights_and_config
+from harness.receipts.hub import cached_snapshot, fetch_snapshot, has_weights_and_config, is_listed
 from harness.receipts.params import flatten, select_params
 from harness.receipts.places import locate
 from harness.receipts.project import Declaration, Project
@@ -24,7 +29,7 @@ SPLITS = ("data.train", "data.validation", "data.test")
 ROLES = (*SPLITS, CHAT_TEMPLATE, BASE, PLAN)
 Named = dict[str, Path]
 
-_REVISION = "model.revision"
+_REVISION, _REMOTE_CODE = "model.revision", "model.remote_code"
 _BUILT_IN = {(BASE, TINY), *((split, BUILT_IN_DATA) for split in SPLITS)}
 
 
@@ -95,18 +100,37 @@ def named_roles(receipt: Receipt) -> list[str]:
     ]
 
 
-def find_named(project: Project, declared: Declaration, role: str) -> tuple[Any, Path | None]:
-    """The param's value now, and what it leads to on this disk. Nothing is downloaded."""
-    params = select_params(project.root, [role, _REVISION])
+def find_named(
+    project: Project, declared: Declaration, role: str, recorded: Mapping[str, Any] | None = None
+) -> tuple[Any, Path | None]:
+    """The param's value now, and what it leads to on this disk. Nothing is downloaded.
+
+    `recorded` are the digests that a receipt has for it.
+    """
+    params = select_params(project.root, [role, _REVISION, _REMOTE_CODE])
     value, revision = params.get(role), params.get(_REVISION)
     if not isinstance(value, str) or (role, value) in _BUILT_IN:
         return None, None
     if role == BASE and revision is not None:
-        path = cached_snapshot(value, str(revision))
-    else:
-        path = _locate(role, value, project.root / declared.wdir)
-    present = path and (has_weights_and_config(path) if role == BASE else path.exists())
+        code = "code" in recorded if recorded else params.get(_REMOTE_CODE) is True
+        return value, _find_on_hub(value, str(revision), recorded, code=code)
+    path = _locate(role, value, project.root / declared.wdir)
+    present = has_weights_and_config(path) if role == BASE else path.exists()
     return value, path if present else None
+
+
+def _find_on_hub(
+    name: str, revision: str, recorded: Mapping[str, Any] | None, *, code: bool
+) -> Path | None:
+    folder = cached_snapshot(name, revision, code=code)
+    if not (folder and has_weights_and_config(folder)):
+        return None
+    if recorded and not is_listed(name, revision):
+        # A part that is made of several files may differ only for want of one of them.
+        found = identify_small_files(folder)
+        if any(found.get(part) != recorded[part] for part in recorded.keys() & SMALL_PARTS):
+            return None
+    return folder
 
 
 def roles_on_record(config: object) -> list[str]:
