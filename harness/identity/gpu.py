@@ -10,12 +10,19 @@ import sys
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-def describe_gpu() -> dict[str, str]:
+def describe_gpu(ordinal: int = 0) -> dict[str, str]:
     cuda, nvml = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libnvidia-ml.so.1")
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     name, driver = ctypes.create_string_buffer(256), ctypes.create_string_buffer(256)
     _call(cuda.cuInit, 0)
-    _call(cuda.cuDeviceGet, ctypes.byref(device), 0)
+    if ordinal:
+        count = ctypes.c_int()
+        _call(cuda.cuDeviceGetCount, ctypes.byref(count))
+        if count.value == 1:  # as when a scheduler shows each rank only its own
+            ordinal = 0
+        elif ordinal >= count.value:
+            raise OSError(f"local rank {ordinal} has no GPU of its own: {count.value} are visible")
+    _call(cuda.cuDeviceGet, ctypes.byref(device), ordinal)
     _call(cuda.cuDeviceGetName, name, len(name), device)
     _call(cuda.cuDeviceGetAttribute, ctypes.byref(major), _CAPABILITY_MAJOR, device)
     _call(cuda.cuDeviceGetAttribute, ctypes.byref(minor), _CAPABILITY_MINOR, device)
@@ -35,6 +42,6 @@ def _call(function: "ctypes._NamedFuncPointer", *arguments: object) -> None:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(describe_gpu()))
+        print(json.dumps(describe_gpu(*map(int, sys.argv[1:]))))
     except OSError as error:
         sys.exit(str(error))

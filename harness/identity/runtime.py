@@ -66,10 +66,23 @@ def numeric_environment(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-@functools.cache
+def local_rank() -> int:
+    """Which of this machine's ranks this process is, and so which GPU it takes."""
+    local = os.environ.get("LOCAL_RANK", "")
+    return int(local) if local.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" else 0
+
+
 def describe_gpu() -> dict[str, str]:
-    script = Path(__file__).with_name("gpu.py")
-    done = subprocess.run([sys.executable, "-I", "-S", script], capture_output=True, text=True)
+    """The GPU that torch uses in this process, or else the one that this rank will take."""
+    torch = sys.modules.get("torch")
+    started = torch and torch.cuda.is_initialized()
+    return _describe_gpu(torch.cuda.current_device() if torch and started else local_rank())
+
+
+@functools.cache
+def _describe_gpu(ordinal: int) -> dict[str, str]:
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("gpu.py")), str(ordinal)]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise UsageError(f"runtime.device is cuda, but no GPU can be used: {done.stderr.strip()}")
     return json.loads(done.stdout)

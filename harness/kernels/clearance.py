@@ -1,5 +1,6 @@
 """A back end may be used only where the gates passed it: in that precision, on this runtime."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def require_gated(
         if change := next(changes, None):
             raise HarnessError(
                 f"refused: {stage} passed on another runtime, where {change.name} was "
-                f"{change.expected!r} and not {change.found!r}; run `dvc repro -f {stage}`"
+                f"{change.expected!r} and not {change.found!r}; {_remedy(stage, change.name)}"
             )
         for kernel, backend in backends.items():
             if precision not in receipt.results["backends"].get(kernel, {}).get(backend, ()):
@@ -56,6 +57,16 @@ def require_planned_launches(plan: Mapping[str, str], launches: Launches) -> Non
                     f"{kernel} ran with {config}, which is not the kernel plan's config for it: "
                     "run `harness tune` again"
                 )
+
+
+def _remedy(stage: str, changed: str) -> str:
+    rank = os.environ.get("RANK", "0")
+    if rank == "0":
+        return f"run `dvc repro -f {stage}`"
+    # The gates run where rank 0 does, so running them again would change nothing.
+    if changed.startswith("gpu."):
+        return f"rank {rank} needs a GPU like rank 0's: choose them with CUDA_VISIBLE_DEVICES"
+    return f"rank {rank} needs the runtime of rank 0"
 
 
 def _settings(runtime: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,26 +1,43 @@
 """The ranks of a run under torchrun: gloo on CPUs, NCCL on GPUs."""
 
+import itertools
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from attrs import frozen
+from attrs import field, frozen
 from torch import Tensor, distributed
+from torch.distributed.distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from harness.errors import HarnessError, UsageError
+from harness.identity.runtime import local_rank
 
 T = TypeVar("T")
 TORCHRUN_FLAGS = "HARNESS_TORCHRUN"
+
+# Rank 0 may wait for a lock that another training holds. This is near the most that poll() takes.
+_PATIENCE = timedelta(days=20)
+_WAITS = itertools.count()
+_OF_NCCL_ITSELF = re.compile(r"nccl(System|Internal|UnhandledCuda)Error|ncclInvalid")
+_PEER_IS_GONE = re.compile(
+    r"(closed|reset) by (remote )?peer|connection was likely closed|broken pipe|timed out"
+    r"|ncclRemoteError",
+    re.IGNORECASE,
+)
 
 
 @frozen
 class Team:
     rank: int = 0
     size: int = 1
+    _store: Store | None = field(default=None, eq=False, repr=False)
 
     @property
     def leads(self) -> bool:
@@ -33,7 +50,10 @@ class Team:
         return values
 
     def from_leader(self, make: Callable[[], T]) -> T:
+        """`make` may take longer than a collective may."""
         box: list[Any] = [make() if self.leads else None]
+        if self._store is not None:
+            _together(_wait_for_leader, self._store, self.rank)
         if self.size > 1:
             _together(distributed.broadcast_object_list, box)
         return box[0]
@@ -86,22 +106,58 @@ def joined(device: str) -> Iterator[Team]:
         yield ALONE
         return
     if device == "cuda":
-        local = int(os.environ.get("LOCAL_RANK", "0"))
+        local = local_rank()
         if local >= torch.cuda.device_count():
             raise UsageError(f"local rank {local} has no GPU of its own")
         torch.cuda.set_device(local)
+    backend = "nccl" if device == "cuda" else "gloo"
     try:
-        distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+        team = _join(backend)
     except ValueError as error:
         raise UsageError(f"WORLD_SIZE is set, but not by torchrun: {error}") from error
-    yield Team(distributed.get_rank(), distributed.get_world_size())
+    except RuntimeError as error:
+        raise UsageError(f"the ranks cannot join over {backend}: {_cause(error)}") from error
+    yield team
     # Not after an error: NCCL's teardown may wait for the ranks that are waiting for this one.
     distributed.destroy_process_group()
+
+
+def _join(backend: str) -> Team:
+    usual = distributed.default_pg_timeout
+    # Rank 0 comes only once it has the stage's lock, and it may be the one to serve the store.
+    timeout = usual if os.environ.get("RANK") == "0" else _PATIENCE
+    shared, rank, size = next(rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives the workers that it restarts.
+    store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
+    _wait_for_leader(store, rank)
+    store.set_timeout(usual)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    return Team(rank, size, store)
+
+
+def _wait_for_leader(store: Store, rank: int) -> None:
+    """Outside the process group, whose time-out would end the wait. The store ends with rank 0."""
+    key = f"leader-is-ready-{next(_WAITS)}"
+    if rank == 0:
+        store.set(key, "")
+    else:
+        store.wait([key], _PATIENCE)
 
 
 def _together(collective: Callable[..., object], *arguments: Any) -> None:
     try:
         collective(*arguments)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise HarnessError(f"another rank has died, or cannot be reached: {cause}") from error
+        # NCCL sets itself up in the first collective of each kind.
+        if _OF_NCCL_ITSELF.search(str(error)):
+            what = "NCCL cannot connect the GPUs (run it with NCCL_DEBUG=WARN to see more)"
+        elif isinstance(error, distributed.DistNetworkError) or _PEER_IS_GONE.search(str(error)):
+            what = "another rank has died, or cannot be reached"
+        else:
+            what = "an exchange between the ranks failed"
+        raise HarnessError(f"{what}: {_cause(error)}") from error
+
+
+def _cause(error: RuntimeError) -> str:
+    """NCCL gives its reason on the last line, and torch may add a C++ traceback."""
+    return " ".join(str(error).partition("Exception raised from")[0].split())[:600]
