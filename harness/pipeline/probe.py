@@ -1,13 +1,44 @@
 """Fingerprint the runtime, so that DVC reruns the stages when it changes."""
 
-from harness.receipts.probe import write_fingerprints
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness.config import TINY
+from harness.identity.cache import remembered
+from harness.identity.canonical import digest_value
+from harness.receipts.probe import read_params, write_fingerprints
 from harness.receipts.project import Project
 from harness.receipts.recording import exiting_on_error
 from harness.receipts.volume import settle_finished
+from harness.structuring import unstructure
 
 
 def main() -> None:
     with exiting_on_error("probe"):
         project = Project.find()
-        write_fingerprints(project)
+        fingerprints = write_fingerprints(project)
+        require_usable_format(project, fingerprints)
         settle_finished(project)
+
+
+def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> None:
+    """Here, as no other stage is sure to run before the gates. A pass is remembered."""
+    params = read_params(project)
+    is_built_in = params.model.base == TINY and not params.data.is_chat
+    # A train stage of the user's own may format its rows in its own way.
+    commands = " ".join(line for stage in project.stages.values() for line in stage.command)
+    if is_built_in or not re.search(r"stages[./](train|evaluate)\b", commands):
+        return
+
+    def try_it() -> bool:
+        if code := subprocess.run([sys.executable, "-m", "harness.pipeline.try_format"]).returncode:
+            raise SystemExit(code)  # it has said why
+        return True
+
+    inputs = [fingerprints, unstructure(params.data), unstructure(params.model)]
+    # In a checkout of harness, the fingerprints leave its code out.
+    code = sorted(map(str, (Path(__file__).parents[1] / "data").glob("*.py")))
+    remembered(f"format {digest_value(inputs)}", code, try_it)

@@ -24,7 +24,7 @@ from harness.receipts.upstream import require_frozen_to_hold
 from harness.structuring import structure
 
 
-def write_fingerprints(project: Project) -> None:
+def write_fingerprints(project: Project) -> dict[str, Any]:
     """All params are checked here, before DVC deletes the outputs of any later stage."""
     params = read_params(project)
     fingerprints: dict[str, Any] = {}
@@ -48,6 +48,7 @@ def write_fingerprints(project: Project) -> None:
     for warning in (*_left_behind(project), *warn_of_retraining(project, runtime)):
         print(f"probe: {warning}", file=sys.stderr)
     require_frozen_to_hold(project)
+    return fingerprints
 
 
 def require_safe_from_dvc(project: Project, role: str, path: Path) -> None:
