@@ -37,4 +37,20 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           PR: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$PR" --body-file "$RUNNER_TEMP/diff.md" --edit-last --create-if-none
+        # Not `gh pr comment --edit-last`: all workflows comment as one bot, and it may edit theirs.
+        run: |
+          export MARK='<!-- harness diff -->'
+          body="$RUNNER_TEMP/comment.md" issues="repos/$GITHUB_REPOSITORY/issues"
+          echo "$MARK" > "$body"
+          if [ "$(wc -c < "$RUNNER_TEMP/diff.md")" -le 65000 ]; then
+            cat "$RUNNER_TEMP/diff.md" >> "$body"
+          else
+            echo "The diff is too long for a comment: see the job's summary." >> "$body"
+          fi
+          own=$(gh api --paginate "$issues/$PR/comments" --jq '.[]
+            | select(.user.login == "github-actions[bot]" and (.body | startswith(env.MARK))) | .id')
+          if [ -n "$own" ]; then
+            gh api --silent --method PATCH "$issues/comments/${own##*$'\n'}" --field "body=@$body"
+          else
+            gh api --silent --method POST "$issues/$PR/comments" --field "body=@$body"
+          fi

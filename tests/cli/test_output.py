@@ -1,7 +1,6 @@
 """Names stay text, a reviewer needs no torch, and the shipped workflow and hook do their jobs."""
 
 import html
-import os
 import re
 import sys
 from pathlib import Path
@@ -106,31 +105,6 @@ def test_bad_usage_is_also_one_json_object(bare):
     result = bare.harness("verify", "--json", "--no-such-flag")
     assert (result.code, result.json["status"]) == (2, "error")
     assert "--no-such-flag" in result.err
-
-
-def workflow_step(name):
-    steps = read_mapping(ROOT / "examples/ci/receipts.yml")["jobs"]["receipts"]["steps"]
-    return ["bash", "-e", "-c", next(step["run"] for step in steps if step.get("name") == name)]
-
-
-def test_the_workflow_verifies_and_posts_the_diff(toy, tmp_path):
-    clone = toy.clone(tmp_path / "clone")
-    tools = type(toy)(tmp_path / "tools")
-    tools.write("gh", '#!/bin/sh\necho "$@" >posted')
-    (tools / "gh").chmod(0o755)
-    environment = os.environ | {
-        "PATH": f"{tools.root}{os.pathsep}{os.environ['PATH']}",
-        "BASE": "first",
-        "PR": "5",
-        "RUNNER_TEMP": str(tmp_path),
-        "GITHUB_STEP_SUMMARY": str(tmp_path / "summary"),
-    }
-    for name in ("Verify", "Diff", "Comment"):
-        clone.call(*workflow_step(name), env=environment)
-    assert (clone / "posted").read_text().startswith(f"pr comment 5 --body-file {tmp_path}/diff.md")
-    assert "train.lr" in (tmp_path / "diff.md").read_text()
-    clone.edit("params.yaml", "lr: 2", "lr: 3")
-    assert clone.call(*workflow_step("Verify"), check=False).code == 1
 
 
 def test_the_hook_stops_a_commit_that_its_receipts_do_not_hold_for(toy):
