@@ -125,7 +125,8 @@ def joined(device: str) -> Iterator[Team]:
 def _join(backend: str) -> Team:
     usual = distributed.default_pg_timeout
     # Rank 0 comes only once it has the stage's lock, and it may be the one to serve the store.
-    timeout = usual if os.environ.get("RANK") == "0" else _PATIENCE
+    # If it dies before then, only torchrun would end the wait.
+    timeout = _PATIENCE if is_under_torchrun() and os.environ.get("RANK") != "0" else usual
     shared, rank, size = next(rendezvous("env://", timeout=timeout))
     # torchrun's store outlives the workers that it restarts.
     store = PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)

@@ -20,7 +20,7 @@ from harness.kernels.clearance import GATE_STAGES, require_gated
 from harness.models.ranks import Team, joined
 from tests.pipeline.forked import free_port
 
-TIME_OUT = 3
+TIME_OUT = 4
 DRIVER = """
 #include <stdio.h>
 int cuInit(int _) { return 0; }
@@ -72,13 +72,15 @@ def test_once_torch_has_chosen_a_gpu_that_one_is_recorded(runtime_of_rank, monke
 
 def be_a_rank(rank, port, leader_does, together, said):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    distributed.default_pg_timeout = short = timedelta(seconds=TIME_OUT)
-    distributed.init_process_group = partial(distributed.init_process_group, timeout=short)
+    if leader_does.startswith("wait"):
+        os.environ.update(TORCHELASTIC_RUN_ID="test", TORCHELASTIC_USE_AGENT_STORE="True")
+        distributed.default_pg_timeout = short = timedelta(seconds=TIME_OUT)
+        distributed.init_process_group = partial(distributed.init_process_group, timeout=short)
     together.wait()
 
     def at(place):
         if rank == 0 and leader_does == f"wait {place}":
-            time.sleep(2 * TIME_OUT)
+            time.sleep(TIME_OUT + 2)
         if rank == 0 and leader_does == f"die {place}":
             os._exit(1)
         return "went on"
@@ -106,11 +108,14 @@ def be_a_rank(rank, port, leader_does, together, said):
 def test_only_a_wait_for_rank_0s_locks_outlasts_the_time_out(leader_does, words):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.pipeline.imports"])
-    shared = (str(free_port()), leader_does, context.Barrier(2), said := context.Queue())
+    # The store is torchrun's agent's, or else rank 0's, so that it dies with it.
+    agent = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = agent.port if leader_does.startswith("wait") else free_port()
+    shared = (str(port), leader_does, context.Barrier(2), said := context.Queue())
     ranks = [context.Process(target=be_a_rank, args=(n, *shared), daemon=True) for n in range(2)]
     for rank in ranks:
         rank.start()
-    assert said.get(timeout=240).startswith(words)
+    assert said.get(timeout=120).startswith(words)
     for rank in ranks:
         rank.join()
 
