@@ -1,0 +1,63 @@
+"""Install harness with only the given pins, start a project, and fail on any error or noise."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+NOISE = re.compile(r"warn|deprecat|leak|traceback|error|exception", re.IGNORECASE)
+# Every stage runs, but only the quickest gates and a few steps.
+SMALL = """\
+runtime: {threads: 2}
+kernels: {backends: [torch]}
+data: {train: rows.csv, test: 0.2, text: text, labels: [parity]}
+model: {base: tiny}
+parity: {}
+repeat: {}
+train: {steps: 4}
+evaluate: {}
+"""
+
+
+def run(folder: Path, *command: str | Path) -> str:
+    print("+", *command, flush=True)
+    done = subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{done.stdout}\nIt ended with exit code {done.returncode}.")
+    return done.stdout
+
+
+def run_quietly(folder: Path, *command: str) -> None:
+    printed = run(folder, *command)
+    print(printed, flush=True)
+    if noise := [line for line in printed.splitlines() if NOISE.search(line)]:
+        sys.exit("\n".join(["A fresh install must be quiet, and this one printed:", *noise]))
+
+
+def main(pins: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        place = Path(scratch)
+        venv.create(place / "venv", with_pip=True)
+        os.environ["PATH"] = f"{place / 'venv/bin'}{os.pathsep}{os.environ['PATH']}"
+        os.environ["HARNESS_CACHE"] = str(place / "cache")
+        os.environ.pop("PYTHONPATH", None)
+        # Most modules are never imported, so compiling them all would only cost time.
+        run(place, "pip", "install", "--no-compile", *pins, f"{CHECKOUT}[train]")
+        run_quietly(place, "harness", "init", "project")
+        project = place / "project"
+        (project / "params.yaml").write_text(SMALL)
+        rows = (f"number {n},{n % 2}\n" for n in range(200))
+        (project / "rows.csv").write_text("".join(["text,parity\n", *rows]))
+        run_quietly(project, "dvc", "repro")
+        run_quietly(project, "harness", "verify")
+        run_quietly(project, "harness", "audit", "receipts/evaluate.json")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
