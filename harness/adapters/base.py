@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from harness.adapters.folder import Note
 from harness.adapters.naming import Naming, find_backbone
@@ -15,11 +15,11 @@ from harness.adapters.selection import HEAD_NAMES, output_embeddings
 from harness.adapters.settings import Settings
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value
-from harness.identity.weights import TensorEntry, safetensors_in
+from harness.identity.weights import StoredTensor, TensorEntry, locate_tensors, safetensors_in
 from harness.models.loading import identify_parts
 from harness.models.precision import own_tensors
 
-_HUB_CACHE = re.compile(r"models--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+_HUB_CACHE = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _OTHER_BASE = "the adapter was trained on another base"
 
@@ -63,7 +63,7 @@ def check_base(
             f"If they are the same, say so: --base-name {named}, or base_name= in Python.",
         )
     cached = _HUB_CACHE.search(loaded)
-    commit = cached[3] if cached else getattr(getattr(model, "config", None), "_commit_hash", None)
+    commit = cached[2] if cached else getattr(getattr(model, "config", None), "_commit_hash", None)
     if commit and _COMMIT.fullmatch(settings.revision or "") and commit != settings.revision:
         reasons.add(_OTHER_BASE, f"it names revision {settings.revision}, and this is {commit}")
     return "assertion" if base_name else "name"
@@ -80,7 +80,7 @@ def _has_weights(folder: Path) -> bool:
 def _same_name(first: str, second: str) -> bool:
     """Two hub names agree in full; a folder can only agree in its last part."""
     names = [_hub_name(name) for name in (first, second)]
-    if all(names):
+    if all("/" in name for name in names):
         return names[0].casefold() == names[1].casefold()
     return _last_part(names[0] or first) == _last_part(names[1] or second)
 
@@ -91,7 +91,7 @@ def _last_part(name: str) -> str:
 
 def _hub_name(name: str) -> str:
     if cached := _HUB_CACHE.search(name):
-        return f"{cached[1]}/{cached[2]}"
+        return cached[1].replace("--", "/")
     return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists() else ""
 
 
@@ -99,7 +99,7 @@ def check_heads_trained(model: Any, replaced: Collection[nn.Module], reasons: Re
     """transformers fills a head that the checkpoint lacks with noise, and only warns."""
     if not hasattr(model, "base_model_prefix"):
         return
-    stored = _checkpoint_shapes(model)
+    stored = _checkpoint_tensors(model)
     for name, module in _task_modules(model):
         if module in replaced:
             continue
@@ -110,14 +110,19 @@ def check_heads_trained(model: Any, replaced: Collection[nn.Module], reasons: Re
         else:
             stem = name.removeprefix(f"{model.base_model_prefix}.")
             endings = (f".{stem}.weight", f".{stem}.gamma")
-            shapes = [shape for key, shape in stored.items() if f".{key}".endswith(endings)]
-            is_random = list(own_tensors(module)["weight"].shape) not in shapes
+            weight = own_tensors(module)["weight"]
+            alike = {key: held for key, held in stored.items() if held.shape == list(weight.shape)}
+            # transformers renames some heads as it loads them, as GPT-NeoX's `embed_out`.
+            is_random = not any(f".{key}".endswith(endings) for key in alike) and not any(
+                _holds(held.path, key, weight) for key, held in alike.items()
+            )
         if is_random:
             reasons.add(
                 "a head would be left randomly initialised",
                 name,
-                "Neither the base's checkpoint nor the adapter has its weights. Train with it in "
-                "modules_to_save, or with the task_type that saves it.",
+                "Neither the base's checkpoint nor the adapter has its weights, so PEFT would draw "
+                "new ones at each load. Train with it in modules_to_save. A task_type saves the "
+                "last layers too, but no pooler.",
             )
 
 
@@ -137,15 +142,16 @@ def _pooler(model: Any) -> list[nn.Module]:
     return list(pooler.modules()) if pooler is not None and model.base_model is not model else []
 
 
-def _checkpoint_shapes(model: Any) -> dict[str, list[int]] | None:
+def _checkpoint_tensors(model: Any) -> dict[str, StoredTensor] | None:
     folder = _checkpoint_folder(model)
-    if folder is None or not _has_weights(folder):
-        return None
-    shapes: dict[str, list[int]] = {}
-    for path in safetensors_in(folder):
-        with safe_open(path, "pt") as file:
-            shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    return shapes
+    files = safetensors_in(folder) if folder else []
+    # File by file, for a second copy of the weights may repeat the names.
+    return {k: held for file in files for k, held in locate_tensors([file]).items()} or None
+
+
+def _holds(path: Path, key: str, weight: Tensor) -> bool:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key).to(weight).equal(weight)
 
 
 def _checkpoint_folder(model: Any) -> Path | None:

@@ -25,6 +25,7 @@ from harness.adapters.plan import Ledger, Plan, make_plan
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import HEAD_NAMES, output_embeddings, select
 from harness.adapters.settings import read_settings
+from harness.adapters.towers import text_part, tower_modules
 from harness.config import Arithmetic
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
@@ -98,6 +99,7 @@ def install_adapter(
         heads=checked.heads,
         note=adapter.note,
         guard=guard,
+        towers=tower_modules(model),
     )
 
 
@@ -145,14 +147,16 @@ def _check(
     settings = read_settings(adapter.config, reasons)
     naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
-    selection = select(model, modules, settings, adapter.tensors, reasons)
-    plan = make_plan(modules, selection, settings, adapter.tensors, reasons)
+    text = text_part(naming, settings, adapter.tensors)
+    selection = select(model, modules, text.settings, text.tensors, reasons)
+    plan = make_plan(modules, selection, text.settings, text.tensors, reasons)
     for name in adapter.other_weight_files:
         reasons.add("the folder has tensor files that would go unused", name)
     state = model.state_dict().items()
     base = describe_tensors({name: t for name, t in state if isinstance(t, torch.Tensor)})
     recognised = check_base(model, base, naming, adapter.note, settings, base_name, reasons)
-    check_heads_trained(model, {modules[name] for name in selection.replaced}, reasons)
+    supplied = {modules[name] for name in selection.replaced} | plan.vouched_for
+    check_heads_trained(model, supplied, reasons)
     _check_arithmetic(model, plan, arithmetic, reasons)
     details = {
         "key_mapping": asdict(naming),
@@ -161,7 +165,7 @@ def _check(
         "adapted_layers": len(plan.deltas),
         "whole_tensors": sum(map(len, plan.whole.values())) + len(adapter.heads),
         "copies_of_base": plan.copies_of_base,
-    }
+    } | ({"left_out": text.left_out} if text.left_out else {})
     return _Checked(plan, _read_heads(model, adapter, reasons), base, details)
 
 

@@ -35,6 +35,8 @@ class InstalledAdapter:
     """Those of `heads.safetensors`."""
     note: Note
     guard: Guard
+    towers: frozenset[str] = frozenset()
+    """The modules that only an image or a sound passes through."""
 
     @property
     def nbytes(self) -> int:
@@ -102,9 +104,12 @@ class InstalledAdapter:
     def _require_deltas_ran(self) -> None:
         if not all(layer.enabled for layer in self.layers.values()):
             raise HarnessError("the delta is switched off, so there is no adapted identity")
+        layers = self.layers
+        if not any(layer.calls for name, layer in layers.items() if name in self.towers):
+            layers = {name: layer for name, layer in layers.items() if name not in self.towers}
         idle = [
             name
-            for name, layer in self.layers.items()
+            for name, layer in layers.items()
             if not layer.calls and layer.b is not None and layer.b.any()
         ]
         if idle and any(layer.calls for layer in self.layers.values()):

@@ -38,7 +38,9 @@ def factor_shapes(module: Any, rank: int) -> tuple[tuple[int, ...], tuple[int, .
 
 def has_own_forward(module: nn.Module) -> bool:
     """As when it quantises and dequantises its input, or scales an embedding."""
-    own = "forward" in vars(module) or type(module).forward not in _PLAIN_FORWARDS
+    # Falcon's is `x @ weight.T`, and rounds a second time only where it has a bias.
+    is_falcon = type(module).forward.__qualname__ == "FalconLinear.forward" and module.bias is None
+    own = "forward" in vars(module) or not (is_falcon or type(module).forward in _PLAIN_FORWARDS)
     return own and kind_of(module) != "grouped"
 
 

@@ -36,6 +36,8 @@ class Plan:
     deltas: dict[nn.Module, Delta] = field(factory=dict)
     whole: dict[nn.Module, dict[str, Tensor]] = field(factory=dict)
     copies_of_base: list[str] = field(factory=list)
+    vouched_for: set[nn.Module] = field(factory=set)
+    """The modules whose weight equals the adapter's copy of it."""
 
 
 @define
@@ -150,9 +152,19 @@ def _take_whole(
             tensor = ledger.take(keys, tuple(own.shape))
         if tensor is not None:
             plan.whole.setdefault(module, {})[attribute] = tensor
-        # With `bias: all`, PEFT also saves the bias of the frozen twin that it never runs.
+        # The frozen twin never runs. A new head's is noise, but an embedding's shows its base.
         for key in selection.frozen_twins(name, attribute):
-            ledger.left.pop(key, None)
+            twin = ledger.left.pop(key, None)
+            if twin is None or attribute != "weight" or module not in selection.embeddings:
+                continue
+            if _is_copy(twin, own):
+                plan.copies_of_base.append(key)
+            else:
+                ledger.reasons.add(
+                    "the adapter's copy of the untrained embedding or head is not this base's",
+                    key,
+                    _why_other(twin, own),
+                )
 
 
 def _explain(key: str, modules: Mapping[str, nn.Module], ledger: Ledger, plan: Plan) -> bool:
@@ -171,14 +183,35 @@ def _explain(key: str, modules: Mapping[str, nn.Module], ledger: Ledger, plan: P
     if not isinstance(own, Tensor):
         return False
     # PEFT saves an embedding along with its delta; unchanged, it is the base's own.
-    comparable = tensor.dtype in _EXACT_IN_FP32 and not own.is_meta
-    if comparable and torch.equal(tensor.to(own), own):
+    if _is_copy(tensor, own):
         plan.copies_of_base.append(key)
+        plan.vouched_for.update([modules[name]] * (attribute == "weight"))
     else:
         ledger.reasons.add(
             "undeclared tensors would overwrite base weights",
             key if tensor.shape == own.shape else f"{key}: {list(tensor.shape)}",
-            "If they were trained, list their modules in modules_to_save. If not, the adapter "
-            "was trained on another base, or on a resized vocabulary.",
+            "If they were trained, list their modules in modules_to_save. "
+            * (tensor.shape == own.shape)
+            + _why_other(tensor, own),
         )
     return True
+
+
+def _is_copy(tensor: Tensor, own: Tensor) -> bool:
+    """The trainer may have held the base in a wider type, or in FP16, which rounds small values."""
+    if tensor.dtype not in _EXACT_IN_FP32 or own.is_meta:
+        return False
+    return torch.equal(tensor.to(own), own) or torch.equal(own.to(tensor), tensor)
+
+
+def _why_other(tensor: Tensor, own: Tensor) -> str:
+    if (
+        tensor.ndim == own.ndim > 0
+        and tensor.shape[1:] == own.shape[1:]
+        and len(tensor) != len(own)
+    ):
+        return (
+            f"It was trained on a resized vocabulary, of {len(tensor):,} tokens for {len(own):,}, "
+            "or on another base."
+        )
+    return "It may have been trained on another base."

@@ -1,5 +1,6 @@
 """Which modules a config gives a delta, and which tensors it trains whole, by PEFT's rules."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ class Selection:
     """The modules of `modules_to_save`."""
     whole: dict[str, list[str]]
     """Names of trained tensors, by module."""
+    embeddings: list[nn.Module]
 
     @property
     def replaced(self) -> list[str]:
@@ -37,7 +39,8 @@ class Selection:
         return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
 
     def frozen_twins(self, module: str, attribute: str) -> list[str]:
-        paths = self._inside_wrapper(module, "original_module") if attribute == "bias" else []
+        """Where PEFT may save the untrained original of a module that it trains whole."""
+        paths = self._inside_wrapper(module, "original_module")
         return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
 
     def _inside_wrapper(self, module: str, inner: str) -> list[str]:
@@ -51,6 +54,14 @@ def is_under(name: str, root: str) -> bool:
 
 def output_embeddings(model: Any) -> nn.Module | None:
     return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def embedding_layers(model: Any) -> list[nn.Module]:
+    """The embedding and the head, of which PEFT may save copies."""
+    layers = [output_embeddings(model)]
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        layers.append(model.get_input_embeddings())
+    return [layer for layer in layers if layer is not None]
 
 
 def select(
@@ -71,12 +82,16 @@ def select(
         reasons.add(
             "targets match nothing in this base",
             entry,
-            "A misspelt target trains nothing, and PEFT does not say so. Or the base is another.",
+            "A misspelt target trains nothing, and PEFT does not say so. Or the base is another. "
+            "If it was meant for another architecture, take it out of adapter_config.json.",
         )
     if settings.ensure_weight_tying:
         saved, targets = (_with_tied_head(model, modules, names) for names in (saved, targets))
-    whole = {name: _trained(name, modules[name], settings, targets, saved) for name in modules}
-    selection = Selection(targets, saved, {name: own for name, own in whole.items() if own})
+    whole = {
+        name: _trained(name, modules[name], settings, targets, saved, keys) for name in modules
+    }
+    whole = {name: own for name, own in whole.items() if own}
+    selection = Selection(targets, saved, whole, embedding_layers(model))
     _require_distinct(modules, {*targets, *selection.whole}, reasons)
     return selection
 
@@ -139,13 +154,20 @@ def _idle_entries(
 
 
 def _trained(
-    name: str, module: nn.Module, settings: Settings, targets: list[str], saved: list[str]
+    name: str,
+    module: nn.Module,
+    settings: Settings,
+    targets: list[str],
+    saved: list[str],
+    keys: Collection[str],
 ) -> list[str]:
     own = list(own_tensors(module))
     if any(is_under(name, root) for root in saved):
         return own
     if settings.bias == "all":
-        return [key for key in own if key.endswith("bias") and key in module._parameters]
+        # An older PEFT took the likes of Qwen3.5's `dt_bias` too.
+        stored = [key for key in own if f"{PEFT_PREFIX}{name}.{key}" in keys or key == "bias"]
+        return [key for key in stored if key.endswith("bias") and key in module._parameters]
     return ["bias"] if settings.bias == "lora_only" and name in targets and "bias" in own else []
 
 

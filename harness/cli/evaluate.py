@@ -10,7 +10,7 @@ import typer
 
 from harness.cli.output import JsonFlag, finish
 from harness.errors import GateFailed, require_train_extra
-from harness.evaluation.report import score_table
+from harness.evaluation.report import install_notes, name_base, score_table
 from harness.structuring import structure
 
 _RECOGNISED = {
@@ -26,7 +26,7 @@ def _option(text: str, *names: str) -> Any:
 
 
 def evaluate(
-    base: Annotated[Path, _option("The base model's folder.")],
+    base: Annotated[str, _option("The base model's folder, or its name on the hub.")],
     adapter: Annotated[Path, _option("The PEFT adapter's folder.")],
     data: Annotated[Path, _option("Labelled rows, as JSON Lines or CSV.")],
     text: Annotated[str, typer.Option(help="The column of texts.")] = "text",
@@ -42,6 +42,9 @@ def evaluate(
     batch: Annotated[int, typer.Option(help="Sequences in a batch.")] = 64,
     threads: Annotated[int, typer.Option(help="CPU threads.")] = 2,
     base_name: Annotated[str | None, _option("The name by which the adapter knows it.")] = None,
+    revision: Annotated[
+        str | None, _option("Of a base on the hub. Default: the adapter's.")
+    ] = None,
     round_base: Annotated[bool, _option("Round a wider base to BF16.", "--round-base")] = False,
     name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "score",
     as_json: JsonFlag = False,
@@ -59,7 +62,7 @@ def evaluate(
         "base_name": base_name,
         "round_base": round_base,
     }
-    paths = Paths(base, adapter, data, tokenizer)
+    paths = Paths(base, adapter, data, tokenizer, revision)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         run = evaluate_adapter(name, paths, structure(values, Config), _gate_fused_delta)
@@ -92,8 +95,9 @@ def _lines(results: Mapping[str, Any], receipt: str) -> Iterator[str]:
     yield ""
     yield f"adapter     {results['adapter'][:12]}, {made}"
     recognised = _RECOGNISED[results["install"]["base_recognised_by"]]
-    yield f"base        {results['base']['weights'][:12]}, {recognised}"
+    yield f"base        {results['base']['weights'][:12]}, {name_base(results)}, {recognised}"
     yield f"arithmetic  {results['arithmetic']}"
+    yield from (f"note        {note}" for note in install_notes(results["install"]))
     for head, count in results["unseen_labels"].items():
         if count:
             yield f"note        {count} labels of {head} are not its classes, and count as wrong"

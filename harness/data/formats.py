@@ -106,7 +106,7 @@ class GenerateFormat:
         return Encoded(rows, truncated, frozenset(unfinished))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+        return decode_exactly(self.tokenizer, tokens)
 
     def describe(self) -> dict[str, Any]:
         (sample,) = self.encode([_SAMPLE]).rows
@@ -231,6 +231,20 @@ def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None
         )
     if any(max(row.tokens) >= vocabulary for row in rows):
         raise UsageError("a row has a token that the base lacks: is this its tokenizer?")
+
+
+def decode_exactly(tokenizer: Any, tokens: Sequence[int]) -> str:
+    return tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+
+def open_ended(tokenizer: Any, texts: Sequence[str]) -> Iterator[list[int]]:
+    """Texts that go on: each has the tokenizer's opening token, if any, and no closing one."""
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = list(texts[start : start + _TEXTS_AT_ONCE])
+        encoded = tokenizer(some, return_special_tokens_mask=True, verbose=False)
+        for tokens, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
+            least = int(tokens[:1] == [tokenizer.bos_token_id])  # all that an empty text has
+            yield tokens[: max((i + 1 for i, mark in enumerate(added) if not mark), default=least)]
 
 
 def _chat_template(tokenizer: Any, file: Path | None) -> str:

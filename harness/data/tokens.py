@@ -79,7 +79,7 @@ def save_tokenizer(tokenizer: Any, source: Path, folder: Path, template: str | N
 def _loads_as(folder: Path, tokenizer: Any) -> bool:
     def traits(one: Any) -> tuple[Any, ...]:
         backend = getattr(one, "backend_tokenizer", None)
-        return type(one), one.special_tokens_map, backend and backend.to_str()
+        return type(one), one.special_tokens_map, one.chat_template, backend and backend.to_str()
 
     try:
         return traits(load_tokenizer(folder)) == traits(tokenizer)

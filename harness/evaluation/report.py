@@ -1,7 +1,7 @@
 """Write a score's files, and word it for a terminal. No torch."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def write_metrics(path: Path, results: Mapping[str, Any]) -> None:
 def score_table(results: Mapping[str, Any]) -> list[str]:
     splits = _splits(results)
     rows = [
-        {"head": head} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
+        {"head": _as_text(head)} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
         for split, scores in splits.items()
         for head, score in scores.items()
     ]
@@ -47,6 +47,23 @@ def score_table(results: Mapping[str, Any]) -> list[str]:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     cut = results["truncated"] + results.get("validation", {}).get("truncated", 0)
     return lines + [f"{cut:,} of these rows were cut to data.max_tokens"] * bool(cut)
+
+
+def name_base(results: Mapping[str, Any]) -> str:
+    source = results["base_source"]
+    return source["name"] + (f" at {source['revision'][:12]}" if "revision" in source else "")
+
+
+def install_notes(details: Mapping[str, Any]) -> Iterator[str]:
+    for tower, count in details.get("left_out", {}).items():
+        yield f"{count} tensors for the vision tower ({tower}) were left out: no text passes it"
+    if sizes := details.get("vocabulary"):
+        yield f"the vocabulary was resized from {sizes['stored']:,} to {sizes['trained']:,} tokens"
+
+
+def _as_text(name: str) -> str:
+    """A head is named by a file, and a control character would drive the terminal."""
+    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _splits(results: Mapping[str, Any]) -> dict[str, Scores]:

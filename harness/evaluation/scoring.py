@@ -17,8 +17,10 @@ from harness.errors import AdapterRefused, HarnessError, KernelDidNotRun, UsageE
 from harness.evaluation.completing import Completer
 from harness.evaluation.loading import load_for_scoring, require_bf16
 from harness.evaluation.predicting import Adapted, ClassPredictor, Predicted
+from harness.evaluation.source import BaseSource
 from harness.evaluation.tasks import ClassTask, Completion, OwnHeads, Task, choose_task, is_qwen
 from harness.evaluation.texts import Encoder, load_encoder, require_same_format
+from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached, read_config
 from harness.identity.roles import SCORE_LABEL, score_identity
 from harness.kernels.binding import Usage, bind_kernels, model_backends, route_attention
@@ -46,6 +48,7 @@ class Job:
     format: Format | None = None
     """As the params have it. Without one, an adapter's own note says how to make tokens."""
     validation: Sequence[Any] = ()
+    source: BaseSource | None = None
 
 
 @frozen
@@ -63,7 +66,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
     config: Mapping[str, Any] = read_config(job.base)
     task, encoder = _choose(job, adapter, config)
     base = _require_same_base(base | {"tokenizer": encoder.digest}, adapter.note)
-    model, installed = _install(job, task, encoder)
+    model, installed = _install(job, adapter, task, encoder)
     predictor = _predictor(Adapted(model, installed, job.settings, job.device), task, encoder)
     with _bound(model, task, job) as usage:
         test = predictor.predict(job.examples, baseline=True)
@@ -174,10 +177,12 @@ def _require_same_base(base: dict[str, str], note: Note) -> dict[str, str]:
     return base
 
 
-def _install(job: Job, task: Task, encoder: Encoder) -> tuple[Any, InstalledAdapter]:
+def _install(
+    job: Job, adapter: AdapterFolder, task: Task, encoder: Encoder
+) -> tuple[Any, InstalledAdapter]:
     if task.auto_class:
-        options = task.load_options(encoder)
-        model = load_for_scoring(job.base, task.auto_class, round_base=job.round_base, **options)
+        changes = task.config_changes(encoder)
+        model = load_for_scoring(job.base, task.auto_class, round_base=job.round_base, **changes)
     else:
         if not job.round_base and not job.format:  # the pipeline's loader names the param instead
             require_bf16(job.base)
@@ -188,6 +193,9 @@ def _install(job: Job, task: Task, encoder: Encoder) -> tuple[Any, InstalledAdap
             remote_code=job.remote_code,
         )
         model = base.place("cpu", "bf16").model
+    if job.source:
+        job.source.label(model)
+    resized = fit_vocabulary(model, adapter)
     installed = install_adapter(
         model,
         job.adapter,
@@ -198,6 +206,7 @@ def _install(job: Job, task: Task, encoder: Encoder) -> tuple[Any, InstalledAdap
         shard="auto" if distributed.is_initialized() else None,
         device=job.device,
     )
+    installed.details |= resized
     return model, installed
 
 

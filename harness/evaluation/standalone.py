@@ -13,6 +13,7 @@ from harness.config import Evaluate, Runtime
 from harness.data.rows import read_rows
 from harness.evaluation.report import write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
+from harness.evaluation.source import find_base
 from harness.evaluation.texts import find_tokenizer
 from harness.identity.base import require_base_files
 from harness.identity.files import write_atomically
@@ -43,10 +44,11 @@ class Config:
 
 @frozen
 class Paths:
-    base: Path
+    base: str | Path
     adapter: Path
     data: Path
     tokenizer: Path | None = None
+    revision: str | None = None
 
 
 def evaluate_adapter(
@@ -54,10 +56,11 @@ def evaluate_adapter(
 ) -> Run[Config]:
     """Writes receipts/NAME.json and artifacts/NAME/. `gate` runs before the scoring."""
     require_device(config.runtime.device)
-    require_base_files(paths.base)
     require_adapter_files(paths.adapter)
-    tokenizer = find_tokenizer(paths.base, paths.adapter, paths.tokenizer)
-    outside = {"base": paths.base, "adapter": paths.adapter, "data": paths.data}
+    base = find_base(paths.base, paths.revision, paths.adapter)
+    require_base_files(base.folder)
+    tokenizer = find_tokenizer(base.folder, paths.adapter, paths.tokenizer)
+    outside = base.as_input | {"adapter": paths.adapter, "data": paths.data}
     outside |= {"tokenizer": tokenizer} if paths.tokenizer else {}
     labels = config.labels or tuple(read_note(paths.adapter).labels) or ("label",)
     project = Project.find()
@@ -76,7 +79,7 @@ def evaluate_adapter(
         examples = read_rows(paths.data, config.text, labels)
         gate(run)
         job = Job(
-            paths.base,
+            base.folder,
             paths.adapter,
             tokenizer,
             examples,
@@ -85,10 +88,12 @@ def evaluate_adapter(
             classes=config.classes,
             base_name=config.base_name,
             round_base=config.round_base,
+            source=base,
         )
         scored = score_adapter(job, run)
         origin = _origin(project, scored.results["adapter"])
         run.report(**scored.results, origin=origin, predictions=predictions)
+        run.report(base_source=base.describe())
         if team.leads:
             write_predictions(project.root / predictions, scored.predictions)
             write_metrics(project.root / metrics, scored.results)

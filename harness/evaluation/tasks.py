@@ -33,7 +33,7 @@ class Task:
     auto_class: ClassVar[str] = ""
     """Empty where the base is loaded as the pipeline loads it."""
 
-    def load_options(self, encoder: Encoder) -> dict[str, Any]:
+    def config_changes(self, encoder: Encoder) -> dict[str, Any]:
         return {}
 
     def fp32_outputs(self, model: Any) -> list[str]:
@@ -90,7 +90,7 @@ class SequenceClassification(ClassTask):
 
     name, auto_class = "sequence classification", "AutoModelForSequenceClassification"
 
-    def load_options(self, encoder: Encoder) -> dict[str, Any]:
+    def config_changes(self, encoder: Encoder) -> dict[str, Any]:
         (names,) = self.classes.values()
         # A decoder finds its last real token by the padding's id.
         return {"num_labels": len(names), "pad_token_id": encoder.padding}
@@ -115,10 +115,9 @@ class LabelLikelihood(ClassTask):
 
     def encode(self, encoder: Encoder, examples: Sequence[Example]) -> tuple[list[TokenRow], int]:
         (names,) = self.classes.values()
-        endings = encoder.encode_continuations([f" {name}" for name in names])
-        prompts, truncated = super().encode(encoder, examples)
-        pairs = ((prompt.tokens, ending) for prompt in prompts for ending in endings)
-        return [TokenRow([*prompt, *ending], len(prompt)) for prompt, ending in pairs], truncated
+        super().encode(encoder, examples)  # it refuses a text that has no tokens
+        encoded = (encoder.encode_labelled(example.text, names) for example in examples)
+        return [TokenRow(row, start) for rows, start in encoded for row in rows], 0
 
     def forward(
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
@@ -185,7 +184,8 @@ def _name_logits(
     adapter: AdapterFolder, base_config: Mapping[str, Any], classes: Sequence[str]
 ) -> list[str]:
     """PEFT saves no class names. They are those given, or the base's, or the logits' numbers."""
-    endings = tuple(f".{name}.weight" for name in ("classifier", "score", "classifier.out_proj"))
+    last = ("classifier", "score", "classifier.out_proj")
+    endings = tuple(f".{name}.{tensor}" for name in last for tensor in ("weight", "lora_B.weight"))
     sizes = [len(t) for key, t in adapter.tensors.items() if key.endswith(endings) and t.ndim == 2]
     named = base_config.get("id2label") or {}
     count = sizes[0] if sizes else len(classes) or len(named) or 2

@@ -1,13 +1,14 @@
 """Find the tokenizer that goes with an adapter, identify it, and encode texts with it."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from harness.adapters.folder import read_note
-from harness.data.formats import ClassifyFormat, Format
+from harness.data.formats import ClassifyFormat, Format, open_ended
 from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, UsageError
 from harness.receipts.finding import differences
@@ -23,11 +24,20 @@ class Encoder:
     """Of the tokenizer."""
     padding: int
 
-    def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
-        rows = [self.format.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        if not all(rows) or len(set(map(tuple, rows))) < len(rows):
+    def encode_labelled(self, text: str, labels: Sequence[str]) -> tuple[list[list[int]], int]:
+        """The text with each label, tokenized as one, and where the labels' tokens begin.
+
+        Alone, a label may get other tokens, and a text an end token. If a label takes over the
+        text's last token, every candidate is scored from there.
+        """
+        texts = [text, *(f"{text} {label}" for label in labels)]
+        alone, *rows = open_ended(self.format.tokenizer, texts)
+        columns = zip(alone, *rows, strict=False)
+        start = max(1, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)))
+        endings = {tuple(row[start:]) for row in rows}
+        if len(endings) < len(rows) or not all(endings):
             raise UsageError("the tokenizer does not tell all of the labels apart")
-        return rows
+        return rows, start
 
 
 def find_tokenizer(base: Path, adapter: Path, given: Path | None) -> Path:

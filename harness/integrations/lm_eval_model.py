@@ -1,35 +1,43 @@
 """A model back end for lm-evaluation-harness: the adapter applies whole, or there is no score."""
 
-import hashlib
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
+from transformers import GenerationConfig
 
 from harness.adapters import install_adapter
-from harness.adapters.folder import read_note, require_adapter_files
+from harness.adapters.folder import read_adapter, read_note, require_adapter_files
 from harness.config import Arithmetic
+from harness.data.formats import decode_exactly
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, HarnessError, UsageError
 from harness.evaluation.loading import load_for_scoring
+from harness.evaluation.source import BaseSource, find_base
 from harness.evaluation.texts import find_tokenizer
+from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached
+from harness.integrations.prompting import Prompter
 from harness.kernels.qwen import as_shipped
 from harness.models.architecture import is_hybrid
+
+_NO_BEARING = re.compile(r"_.*|transformers_version|use_cache|output_.*|.*_token_id")
 
 
 @register_model("harness")
 class AdaptedLM(HFLM):
-    """lm-eval's own prompting, batching and decoding, on a model from `install_adapter`."""
+    """lm-eval's batching and decoding, on a model from `install_adapter`, prompted as trained."""
 
     def __init__(
         self,
-        pretrained: str | Path,
+        pretrained: str | Path | BaseSource,
         peft: str | Path,
         *,
         device: str = "cpu",
@@ -38,18 +46,30 @@ class AdaptedLM(HFLM):
         arithmetic: Arithmetic = "native",
         base_name: str | None = None,
         round_base: bool = False,
+        revision: str | None = None,
+        chat_template: str | Path | None = None,
+        thinking: bool | None = None,
     ) -> None:
-        """`pretrained` and `peft` are the folders of the base and the adapter."""
-        base, adapter = Path(pretrained), Path(peft)
+        """`pretrained` is the base's folder or hub name, and `peft` the adapter's folder."""
+        adapter = Path(peft)
         require_adapter_files(adapter)
+        if not isinstance(pretrained, BaseSource):
+            pretrained = find_base(pretrained, revision, adapter)
+        self._source, base, note = pretrained, pretrained.folder, read_note(adapter)
         vocabulary = find_tokenizer(base, adapter, None)
         self._stored = identify_base_cached(base) | {"tokenizer": identify_tokenizer(vocabulary)}
-        _require_same_base(read_note(adapter).base, self._stored)
+        _require_same_base(note.base, self._stored)
         tokenizer = load_tokenizer(vocabulary)
         if tokenizer.eos_token is None:
             raise UsageError(f"the tokenizer in {vocabulary} has no eos_token, which lm-eval needs")
+        template = Path(chat_template) if chat_template else None
+        self._prompter = Prompter(tokenizer, note, adapter, template, thinking)
         self._is_hybrid = is_hybrid(base)
         model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
+        self._source.label(model)
+        resized = fit_vocabulary(model, read_adapter(adapter))
+        if self._prompter.generates:  # the base's may hold a repetition penalty, even for greedy
+            model.generation_config = GenerationConfig()
         # First, for it ties the weights again, which the guard would take for a change.
         with _no_advice_on_loading():
             super().__init__(
@@ -70,6 +90,8 @@ class AdaptedLM(HFLM):
             base_name=base_name,
             device=device,
         )
+        self.installed.details |= resized
+        self._prompter.note = self.installed.note
         self._device = model.device
         model.register_forward_hook(_require_finite)
 
@@ -85,13 +107,24 @@ class AdaptedLM(HFLM):
         return {
             "adapter": installed.digest,
             "base": self._stored | {"loaded": installed.base_weights},
+            "base_source": self._source.describe(),
+            "prompting": self._prompter.describe() | self._decoding(),
             "arithmetic": installed.arithmetic,
             "install": installed.details,
             "delta": {"layers": len(adapted), "calls": calls},
         }
 
+    def _decoding(self) -> dict[str, Any]:
+        """No digest of the base covers its generation_config.json, so its settings are listed."""
+        settings = self.model.generation_config.to_diff_dict()
+        defaults = {k: v for k, v in settings.items() if not _NO_BEARING.fullmatch(k)}
+        stops = self.tokenizer.convert_ids_to_tokens(self._stop_tokens())
+        return {"stops_at": stops, "generation_defaults": defaults}
+
     def get_model_info(self) -> dict[str, Any]:
         """`simple_evaluate` calls this last, so it returns no results that fail these checks."""
+        for remark in sorted(self._prompter.remarks):
+            logging.getLogger(__name__).warning("warning: %s", remark)
         return {"harness": self.observed()}
 
     def set_cache_hook(self, cache_hook: Any) -> None:
@@ -100,17 +133,69 @@ class AdaptedLM(HFLM):
             "of whichever model filled it: drop use_cache"
         )
 
-    def apply_chat_template(self, *arguments: Any, **options: Any) -> str:
-        if not self.tokenizer.chat_template:
-            raise UsageError("the tokenizer has no chat template to apply")
-        trained = self.installed.note.format.get("chat_template")
-        found = hashlib.sha256(self.tokenizer.get_chat_template().encode()).hexdigest()
-        if trained not in (None, found):
-            raise HarnessError(
-                f"the adapter was trained with the chat template {trained[:12]}, "
-                f"and the tokenizer has {found[:12]}"
-            )
-        return super().apply_chat_template(*arguments, **options)
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        self.chat_template_args = self._prompter.chat_options()
+        prompt = super().apply_chat_template(chat_history, add_generation_prompt)
+        system = (turn["content"].strip() for turn in chat_history if turn["role"] == "system")
+        if any(text not in prompt for text in system):  # lm-eval drops what the template refuses
+            self._prompter.remarks.add("the chat template takes no system message: it was left out")
+        self._prompter.add_chat(prompt, opens_answer=add_generation_prompt)
+        return prompt
+
+    def tok_encode(
+        self,
+        string: str,
+        add_special_tokens: bool | None = None,
+        left_truncate_len: int | None = None,
+        **options: Any,
+    ) -> list[int]:
+        if add_special_tokens is not None:
+            return super().tok_encode(string, add_special_tokens, left_truncate_len, **options)
+        return self._prompter.free_tokens(string)[-(left_truncate_len or 0) :]
+
+    def tok_batch_encode(
+        self,
+        strings: list[str],
+        padding_side: str = "left",
+        left_truncate_len: int | None = None,
+        truncation: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = [self._prompter.tokens(string) for string in strings]
+        if left_truncate_len and max(map(len, rows)) > left_truncate_len:
+            self._prompter.remarks.add(f"prompts were cut to their last {left_truncate_len} tokens")
+            rows = [row[-left_truncate_len:] for row in rows]
+        padded = self.tokenizer.pad(
+            {"input_ids": rows},
+            padding_side=padding_side,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        return padded["input_ids"], padded["attention_mask"]
+
+    def tok_decode(self, tokens: Any, skip_special_tokens: bool = True) -> str:
+        """An answer ends at its first stop token; what follows is the padding of its batch."""
+        if not skip_special_tokens or isinstance(tokens, int):
+            return super().tok_decode(tokens, skip_special_tokens)
+        stops = self._stop_tokens()
+        written = list(takewhile(lambda token: token not in stops, tokens))
+        if not self._prompter.generates:
+            return super().tok_decode(written)
+        return decode_exactly(self.tokenizer, written)
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        texts = super().generate_until(requests, disable_tqdm)
+        pairs = zip(requests, texts, strict=True)
+        return [self._prompter.answer(request.args[0], text) for request, text in pairs]
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        as_trained = self._prompter.pair(context, continuation)
+        return as_trained or super()._encode_pair(context, continuation)
+
+    def _stop_tokens(self) -> list[int]:
+        own = self.model.generation_config.eos_token_id
+        return sorted({*self._prompter.stop_tokens(), *([own] if type(own) is int else own or ())})
 
     def _model_call(self, *arguments: Any, **options: Any) -> torch.Tensor:
         with self._known_kernels():
@@ -118,7 +203,8 @@ class AdaptedLM(HFLM):
 
     def _model_generate(self, *arguments: Any, **options: Any) -> torch.Tensor:
         with self._known_kernels():
-            return super()._model_generate(*arguments, **options)
+            stops = {"eos_token_id": self._stop_tokens()}
+            return super()._model_generate(*arguments, **stops | options)
 
     def _known_kernels(self) -> AbstractContextManager[None]:
         """Left alone on a GPU, Qwen3.5 would take fla's kernels, autotuned and ungated."""

@@ -8,8 +8,10 @@ from typing import Any
 
 from attrs import asdict, evolve, field, frozen, validators
 
+from harness.adapters.folder import require_adapter_files
 from harness.config import Arithmetic, Runtime
 from harness.errors import UsageError
+from harness.evaluation.source import find_base
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value, jsonable
 from harness.identity.files import write_atomically
@@ -39,6 +41,7 @@ class Loading:
     arithmetic: Arithmetic
     base_name: str | None
     round_base: bool
+    thinking: bool | None = None
 
 
 @frozen
@@ -60,14 +63,25 @@ class Config:
     prompts: Prompting
 
 
-def score_tasks(
-    name: str, base: Path, adapter: Path, include_path: Path | None, config: Config
-) -> Run[Config]:
+@frozen
+class Paths:
+    base: str | Path
+    revision: str | None
+    adapter: Path
+    include_path: Path | None
+    chat_template: Path | None
+
+
+def score_tasks(name: str, paths: Paths, config: Config) -> Run[Config]:
     """Writes receipts/NAME.json and artifacts/NAME/."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError("lm-eval runs here as one process: start it without torchrun")
     require_device(config.runtime.device)
-    project, outside = Project.find(), {"base": base, "adapter": adapter}
+    adapter, include_path, template = paths.adapter, paths.include_path, paths.chat_template
+    require_adapter_files(adapter)
+    base = find_base(paths.base, paths.revision, adapter)
+    project, outside = Project.find(), base.as_input | {"adapter": adapter}
+    outside |= {"chat-template": template} if template else {}
     scores, samples = (f"artifacts/{name}/{file}" for file in ("results.json", "samples.jsonl"))
     declared = Declaration(name, outs=(scores, samples))
     if include_path and is_outside(project.relative(include_path)):
@@ -80,7 +94,8 @@ def score_tasks(
 
     def score(run: Run[Config]) -> None:
         manager = find_tasks(config.tasks, include_path)
-        model = AdaptedLM(base, adapter, device=config.runtime.device, **asdict(config.model))
+        loading: dict[str, Any] = asdict(config.model) | {"device": config.runtime.device}
+        model = AdaptedLM(base, adapter, chat_template=template, **loading)
         results.update(run_tasks(model, config.tasks, manager, **asdict(config.prompts)))
         _report(project, run, results)
 

@@ -17,9 +17,19 @@ def is_hybrid(folder: Path) -> bool:
     return read_config(folder).get("model_type") in _HYBRID_TYPES
 
 
+def load_config(folder: Path, *, remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+    except Exception as error:  # its validators raise types of their own
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
+
+
 def read_text_config(folder: Path, *, remote_code: bool) -> Any:
     """transformers' config of the text model, if the pipeline can gate and train that."""
-    from transformers import CONFIG_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING
 
     stored: Mapping[str, Any] = read_config(folder)
     kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
@@ -32,11 +42,7 @@ def read_text_config(folder: Path, *, remote_code: bool) -> Any:
         raise UsageError("the base takes its code from another repository, so no digest covers it")
     if stored.get("quantization_config"):
         raise UsageError("the base is quantized: give its BF16 checkpoint")
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-    except Exception as error:  # its validators raise types of their own
-        cause = " ".join(str(error).split())[:200]
-        raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
+    config = load_config(folder, remote_code=remote_code)
     if kind not in _HYBRID_TYPES:
         _require_plain_decoder(config)
     text = config.get_text_config()

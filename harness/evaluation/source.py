@@ -1,0 +1,68 @@
+"""Where `--base` leads: to a folder, or to a commit of a model on the hub."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from harness.config import TINY, Model
+from harness.errors import UsageError
+from harness.identity.adapter import read_adapter_config
+from harness.identity.base import CONFIG
+from harness.receipts import named
+from harness.receipts.hub import fetch_snapshot
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@frozen
+class BaseSource:
+    folder: Path
+    name: str
+    snapshot: Path | None = None
+    """For a base on the hub: its commit's folder in the cache, which may hold other files too."""
+
+    @property
+    def as_input(self) -> dict[str, Path]:
+        """Under the pipeline's role only a base's own files are digested, whatever is cached."""
+        return {named.BASE if self.snapshot else "base": self.folder}
+
+    def describe(self) -> dict[str, str]:
+        return {"name": self.name} | ({"revision": self.snapshot.name} if self.snapshot else {})
+
+    def label(self, model: Any) -> None:
+        """So that `install_adapter` can compare the name and the commit with the adapter's."""
+        if self.snapshot:
+            model.name_or_path = str(self.snapshot)
+
+
+def find_base(given: str | Path, revision: str | None, adapter: Path) -> BaseSource:
+    """With no revision, a hub name means the one that the adapter names, or else `main`."""
+    name, path = str(given), Path(given)
+    if revision is None:
+        config = {} if path.exists() else read_adapter_config(adapter)
+        is_its_own = config.get("base_model_name_or_path") == name and len(path.parts) <= 2
+        is_on_hub = _HUB_NAME.fullmatch(name) and not path.parent.exists()
+        if path.exists() or not (is_on_hub or (is_its_own and len(path.parts) == 1)):
+            return _local(path)
+        revision = str((is_its_own and config.get("revision")) or "main")
+    elif path.exists() or name == TINY or not (name and revision):
+        raise UsageError(f"--revision takes a commit, branch or tag of a hub name, not of {name!r}")
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        folder = fetch_snapshot(Model(base=name, revision=revision), revision)
+    except UsageError as error:
+        cause = str(error).removeprefix(f"{named.BASE}: ")
+        raise UsageError(f"--base: there is no folder {name}, and on the hub: {cause}") from error
+    cached = try_to_load_from_cache(name, CONFIG, revision=revision)
+    if not isinstance(cached, str):
+        raise UsageError(f"cannot tell which commit of {name} is {revision}: give it in --revision")
+    return BaseSource(folder, name, Path(cached).parent)
+
+
+def _local(path: Path) -> BaseSource:
+    if not path.is_dir():
+        raise UsageError(f"--base: there is no folder {path}; for a hub name, give --revision")
+    return BaseSource(path, path.resolve().name)
