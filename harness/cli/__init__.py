@@ -6,6 +6,7 @@ A command imports its logic when it is called, so that none pays for another's l
 import sys
 from importlib import import_module
 from itertools import takewhile
+from typing import Annotated
 
 import typer
 
@@ -48,6 +49,25 @@ def main() -> None:
         raise
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from harness.identity.packages import package_version
+
+        print(f"harness {package_version('harness')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Those that come before a command's name."""
+
+
 def _build_app(wanted: str) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
@@ -55,7 +75,7 @@ def _build_app(wanted: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback(help=_HELP)(lambda: None)
+    app.callback(help=_HELP)(_options)
     for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
         module, function = _COMMANDS[name].split(".")
         # The options after a program's name are that program's.

@@ -3,6 +3,7 @@
 import html
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,17 @@ def test_the_hook_stops_a_commit_that_its_receipts_do_not_hold_for(toy):
     refused = toy.call("git", "commit", "-am", "Unrun", check=False)
     assert refused.code == 1
     assert "train.lr" in refused.err
+
+
+def test_the_version_is_the_installed_one(bare):
+    assert bare.harness("--version")[:2] == (0, f"harness {metadata.version('harness')}\n")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["id"], ["audit"], ["diff"], ["init"], ["replay"], ["get", "0" * 8, "-o"]],
+    ids=lambda command: command[0],
+)
+def test_a_name_that_is_too_long_is_one_message(bare, command):
+    done = bare.harness(*command, "x" * 300)
+    assert (done.code in (2, 3), done.err.count("\n")) == (True, 1)
