@@ -20,6 +20,7 @@ _NOT_DIFFERENCES = (
     "unrepeatable",
 )
 _NONDETERMINISTIC = "SAME INPUTS, OTHER OUTPUTS: nondeterminism, or an input that is not declared"
+_UNEXPLAINED = "the outputs differ, and the cause may be in what the receipts leave out: "
 _VARIANCE = "p is McNemar's exact test on the paired rows; it leaves out seed variance"
 
 
@@ -29,6 +30,8 @@ def change_rows(findings: Sequence[Finding], remarks: Sequence[Finding]) -> list
 
     rows = rows_of(of(*_NOT_DIFFERENCES))
     rows += [("WARNING", finding.stage, _NONDETERMINISTIC) for finding in of("nondeterministic")]
+    for finding in of("unexplained"):
+        rows.append(("unknown", finding.stage, _UNEXPLAINED + some(finding.details["hidden"])))
     rows += [("cause", _cause(finding)) for finding in findings if _is_cause(finding)]
     rows += [(f.kind, f.stage, _whole_stage(f)) for f in of("added", "removed")]
     effects = of("verdict", "output", "adapter", "tensor", "step", "score", "result")

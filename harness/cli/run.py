@@ -23,14 +23,16 @@ def run(
     output: Annotated[_Many, _option("--output", "P", "A file or folder that it writes.")] = None,
     metrics: Annotated[_Many, _option("--metrics", "GLOB", "Its result files.")] = None,
     ignore: Annotated[_Many, _option("--ignore", "GLOB", "Outputs to leave out, as logs.")] = None,
+    ignore_metric: Annotated[
+        _Many, _option("--ignore-metric", "KEY", "A key of its result files to leave out.")
+    ] = None,
     python: Annotated[str | None, _option("--python", "P", "The Python that it starts.")] = None,
 ) -> None:
     """Give any program a receipt. Under DVC, dvc.yaml gives the name, inputs and outputs."""
     from harness.programs.wrap import Options, wrap
 
-    options = Options(
-        name, source or (), reads or (), output or (), metrics or (), ignore or (), python
-    )
+    lists = (source or (), reads or (), output or (), metrics or (), ignore or ())
+    options = Options(name, *lists, python, ignore_metric or ())
     status = wrap(Project.find(), command, options)
     if status < 0:  # die as the child did, for whoever waits on us
         if -status != signal.SIGKILL:

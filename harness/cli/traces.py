@@ -1,5 +1,6 @@
 """The wording of an audit, as text and as a page."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from harness.cli.words import (
     some,
     without_repeats,
 )
+from harness.receipts.named import SPLITS
 from harness.receipts.params import flatten
 
 Trace = Mapping[str, Any]
@@ -42,10 +44,13 @@ def trace_rows(trace: Trace) -> list[Row]:
     rows += [("metric", f"{name} {shown(value)}") for name, value in trace["metrics"].items()]
     if trace["adapter"]:
         rows.append(("adapter", _adapter(trace)))
-    if trace["base"]:
-        rows.append(("base", _pairs(trace["base"])))
-    if trace["data"]:
-        rows.append(("data", _pairs(trace["data"], 8)))
+    if base := _base(trace):
+        rows.append(("base", base))
+    if data := _data(trace):
+        rows.append(("data", some(data, 10)))
+    rows += [("command", f"{by}: {shlex.join(words)}") for by, words in trace["commands"].items()]
+    for by, settings in trace["settings"].items():
+        rows += [("settings", f"{by}: {_pairs(settings, 20)}")] if settings else []
     if trace["format"]:
         rows.append(("format", _format(trace["format"])))
     rows += [("rows", _doubtful(counted)) for counted in trace["doubtful_rows"]]
@@ -120,6 +125,20 @@ def _adapter(trace: Trace) -> str:
     return f"{shown(trace['adapter'])}, {origin}{seen}"
 
 
+def _base(trace: Trace) -> str:
+    name, revision = (trace["names"].get(key) for key in ("base", "revision"))
+    named = f"{name} at {revision}" if name and revision else name
+    return ": ".join(filter(None, (named, _pairs(trace["base"]))))
+
+
+def _data(trace: Trace) -> list[str]:
+    """The user's own files come first. A split that no file holds has a name and no digest."""
+    names, digests = trace["names"], trace["data"]
+    roles = [role for role in names if role in digests or role in SPLITS]
+    named = [f"{r} ({names[r]}) {shown(digests[r]) if r in digests else ''}".strip() for r in roles]
+    return named + [f"{name} {shown(digests[name])}" for name in digests if name not in names]
+
+
 def _pairs(digests: Trace, most: int = 5) -> str:
     return some((f"{name} {shown(digest)}" for name, digest in digests.items()), most)
 
@@ -139,6 +158,9 @@ def _gates(trace: Trace) -> Iterator[str]:
 
 def _doubtful(counted: Trace) -> str:
     where = f" ({counted['where']})" if counted["where"] else ""
+    if counted["kind"] == "untrained_turns":
+        turns = count(counted["rows"], "assistant turn")
+        return f"{counted['stage']}: {turns} neither trained nor scored{where}"
     rows = count(counted["rows"], "row")
     return f"{counted['stage']}: {rows} {_DOUBTS[counted['kind']]}{where}"
 
@@ -151,6 +173,8 @@ def _code(trace: Trace) -> Iterator[str]:
         yield "no commit holds these sources" if own["sources"] else "it recorded no sources"
     if own["imports"] == "unchecked":
         yield "its imports were not checked against the declared sources"
+    elif own["imports"] == "observed":
+        yield "its sources include the project's modules that its Pythons imported"
     for stage in trace["lineage"]:
         if stage["code"] and stage["code"] != own["code"]:
             yield f"{stage['stage']}: {stage['code'][:8]}"

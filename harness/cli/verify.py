@@ -9,6 +9,8 @@ from harness.cli.sentences import rows_of
 from harness.cli.words import aligned, count, some
 from harness.receipts.project import Project
 
+_RERUNNING = "To run a stage again: `dvc repro`, or `dvc repro -f -s STAGE` if DVC sees no change."
+
 
 def verify(
     allow_missing: Annotated[
@@ -37,8 +39,11 @@ def verify(
         2: f"unreadable input: {found}",
         3: f"cannot tell: {found}",
     }
+    lines = aligned(rows + rows_of(report.remarks, "remark"))
+    if report.exit_code == 1 and any(receipt.from_dvc for receipt in receipts.values()):
+        lines.append(_RERUNNING)
     finish(
-        [*aligned(rows + rows_of(report.remarks, "remark")), verdict[report.exit_code]],
+        [*lines, verdict[report.exit_code]],
         report.findings,
         exit_code=report.exit_code,
         as_json=as_json,

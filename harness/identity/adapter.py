@@ -11,6 +11,7 @@ from harness.identity.weights import digest_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_NOTE = "harness.json"
 MAX_CONFIG_BYTES = 16 << 20
 
 # Any other field counts once it is set, so one that a later PEFT adds cannot go unseen.
@@ -50,6 +51,11 @@ def adapter_digest(weights: str, config: Mapping[str, Any]) -> str:
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     path = folder / ADAPTER_CONFIG
     return load_object(read_limited(path, MAX_CONFIG_BYTES), path)
+
+
+def read_adapter_note(folder: Path) -> dict[str, Any] | None:
+    path = folder / ADAPTER_NOTE
+    return load_object(read_limited(path, MAX_CONFIG_BYTES), path) if path.exists() else None
 
 
 def fields_that_matter(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,14 +3,22 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, digest_adapter, is_adapter
+from harness.identity.adapter import (
+    ADAPTER_CONFIG,
+    ADAPTER_NOTE,
+    ADAPTER_WEIGHTS,
+    digest_adapter,
+    is_adapter,
+    read_adapter_note,
+)
+from harness.identity.base import TOKENIZER_FILES, digest_tokenizer
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, list_files
 from harness.identity.weights import digest_weights, safetensors_in, usable_cores, weight_files
 
 Digests = dict[str, str]
-"""`sha256`, with `weights` for safetensors and `adapter` for a PEFT adapter."""
+"""`sha256`, with `weights` for safetensors; for an adapter, `adapter`, `note` and `tokenizer`."""
 
 
 def identify(path: Path) -> Digests:
@@ -25,17 +33,28 @@ def identify(path: Path) -> Digests:
 
 def identify_tensors(path: Path) -> Digests:
     digests = {"weights": digest_weights(path)}
-    if folder := _adapter_folder(path):
-        digests["adapter"] = digest_adapter(folder)
+    if folder := adapter_folder(path):
+        digests |= {"adapter": digest_adapter(folder), **identify_meaning(folder)}
+    return digests
+
+
+def identify_meaning(folder: Path) -> Digests:
+    """Those of an adapter's files that say what its inputs and its logits stand for."""
+    digests = {}
+    if (note := read_adapter_note(folder)) is not None:
+        digests["note"] = digest_value(note)
+    if any((folder / name).is_file() for name in TOKENIZER_FILES):
+        digests["tokenizer"] = digest_tokenizer(folder)
     return digests
 
 
 def identify_cached(path: Path) -> Digests:
     """As `identify`, without reading again what has not been written since."""
     files = list_files(path)
-    if has_weights(path) and (folder := _adapter_folder(path)):
-        files += [folder / ADAPTER_CONFIG, *weight_files(folder)]
-    return remembered(f"identify {path.absolute()}", map(str, files), lambda: identify(path))
+    if has_weights(path) and (folder := adapter_folder(path)):
+        beside = (folder / name for name in (ADAPTER_CONFIG, ADAPTER_NOTE, *TOKENIZER_FILES))
+        files += [*filter(Path.is_file, beside), *weight_files(folder)]
+    return remembered(f"digests {path.absolute()}", map(str, files), lambda: identify(path))
 
 
 def digest_bytes(path: Path) -> str:
@@ -53,6 +72,6 @@ def has_weights(path: Path) -> bool:
     return path.suffix == ".safetensors" and not path.name.startswith("._")
 
 
-def _adapter_folder(path: Path) -> Path | None:
+def adapter_folder(path: Path) -> Path | None:
     folder = path.parent if path.name == ADAPTER_WEIGHTS else path
     return folder if is_adapter(folder) else None

@@ -12,7 +12,6 @@ from harness.adapters.folder import require_adapter_files
 from harness.config import Arithmetic, Runtime
 from harness.errors import UsageError
 from harness.evaluation.source import find_base
-from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value, jsonable
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
@@ -20,9 +19,8 @@ from harness.identity.runtime import require_device
 from harness.integrations.lm_eval_model import AdaptedLM
 from harness.integrations.lm_eval_tasks import answers, find_tasks, identify_tasks, plain, run_tasks
 from harness.models.determinism import set_determinism
-from harness.programs.reported import read_reported
 from harness.receipts.project import Declaration, Project, is_outside
-from harness.receipts.recording import Run, record
+from harness.receipts.recording import Run, record, report_metrics
 from harness.receipts.store import find_maker
 
 _PACKAGES = (*MODEL_PACKAGES, *KERNEL_PACKAGES, "lm_eval", "datasets")
@@ -108,8 +106,7 @@ def score_tasks(name: str, paths: Paths, config: Config) -> Run[Config]:
         write_atomically(project.root / samples, "".join(lines).encode())
         table = json.dumps({"results": jsonable(plain(results["results"]))}, indent=2)
         write_atomically(project.root / scores, f"{table}\n".encode())
-        run.report(metrics=read_reported(project, [scores]))
-        run.annotated[scores] = identify_cached(project.root / scores) | {"metrics": "reported"}
+        report_metrics(run, [scores])
     return run
 
 

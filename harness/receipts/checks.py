@@ -15,6 +15,7 @@ from harness.identity.canonical import digest_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
 from harness.receipts.named import BASE, find_named, identity_of, named_roles
+from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.params import select_params
 from harness.receipts.places import changed_params
 from harness.receipts.project import Declaration, Project, is_outside, is_within
@@ -70,7 +71,8 @@ def declaration_of(project: Project, receipt: Receipt) -> Declaration:
     if receipt.from_dvc and receipt.stage in project.stages:
         return evolve(project.stages[receipt.stage], ignored=ignored)
     deps, outs = (tuple(recorded.get(key, ())) for key in ("deps", "outs"))
-    return Declaration(receipt.stage, deps=deps, outs=outs, ignored=ignored)
+    wdir = recorded.get("wdir", ".")
+    return Declaration(receipt.stage, deps=deps, outs=outs, ignored=ignored, wdir=wdir)
 
 
 def _check_declaration(project: Project, receipt: Receipt) -> Iterator[Finding]:
@@ -142,11 +144,12 @@ def _check_files(
             recorded[name] = digests["sha256"]
     for role, name in declared.outside_deps.items():
         recorded[name] = receipt.inputs.artifacts.get(role, {}).get("sha256", "")
-    inputs = project.input_files(declared)
-    leftovers = receipt.results.get("leftovers")
-    outputs = set(project.output_files(declared))
-    if isinstance(leftovers, list) and not receipt.from_dvc:
-        outputs -= set(map(str, leftovers))
+    inputs = project.input_files(declared, recorded)
+    unclaimed = ignored_outs(receipt)
+    outputs = {
+        name for name in project.output_files(declared, recorded) if not is_within(name, unclaimed)
+    }
+    outputs -= {*leftovers_of(receipt)}
     for name in sorted({*recorded, *inputs, *outputs}):
         path = project.root / name
         try:

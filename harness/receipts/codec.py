@@ -23,12 +23,14 @@ MAX_RECEIPT_BYTES = 16 << 20
 
 _STATEMENT = {"_type": str, "predicateType": str, "subject": list, "predicate": dict}
 _PREDICATE = {"stage": str, "verdict": str, "inputs": dict, "results": dict, "input_id": str}
+_OPTIONAL = {"dvc": dict, "omitted": dict}
+_OMITTED = {"code": list, "metrics": list}
 _INPUTS = {"command": list} | dict.fromkeys(
     ("sources", "params", "config", "artifacts", "runtime", "upstream", "declaration"), dict
 )
 _SUBJECT = {"name": str, "digest": dict, "annotations": dict}
-_DECLARATION = {"by": str, "cmd": str, "imports": str} | dict.fromkeys(
-    ("deps", "outs", "ignored"), list
+_DECLARATION = dict.fromkeys(("by", "cmd", "imports", "wdir"), str) | dict.fromkeys(
+    ("deps", "outs", "ignored", "ignored_metrics"), list
 )
 _STAGE_NAME = re.compile(r"[^/\\\0]{1,200}")
 
@@ -98,7 +100,7 @@ def _require_version(statement: dict[str, Any], origin: str) -> None:
 def _require_safe_names(statement: dict[str, Any]) -> None:
     """Whatever the id says, no name may lead a reader out of the project."""
     predicate = statement["predicate"]
-    _require_fields(predicate, _PREDICATE, "predicate")
+    _require_fields(predicate, _PREDICATE | _OPTIONAL, "predicate", optional=_OPTIONAL)
     inputs = predicate["inputs"]
     _require_fields(inputs, _INPUTS, "inputs", optional=("declaration",))
     declaration = inputs.get("declaration", {})
@@ -108,7 +110,9 @@ def _require_safe_names(statement: dict[str, Any]) -> None:
     paths = [subject["name"] for subject in statement["subject"]]
     paths += [*inputs["sources"], *inputs["artifacts"]]
     paths += [*declaration.get("deps", ()), *declaration.get("outs", ())]
-    _require_text([*paths, *declaration.get("ignored", ()), *inputs["command"]], "a name")
+    paths += [*predicate.get("dvc", ()), declaration.get("wdir", ".")]
+    patterns = [*declaration.get("ignored", ()), *declaration.get("ignored_metrics", ())]
+    _require_text([*paths, *patterns, *inputs["command"]], "a name")
     for path in paths:
         if not path or path[0] == "/" or "\0" in path or (".." in path and "/../" in f"/{path}/"):
             raise _Malformed(f"the path {path!r} leaves the project")
@@ -130,7 +134,13 @@ def _structure(statement: dict[str, Any]) -> Receipt:
     _require(bool(outputs), "it has no subject")
     _require(len(outputs) == len(statement["subject"]), "a subject occurs twice")
     outputs.pop(RESULTS_SUBJECT, None)
-    return Receipt(predicate["stage"], predicate["verdict"], inputs, outputs, predicate["results"])
+    dvc, omitted = (predicate.get(key, {}) for key in _OPTIONAL)
+    _require_fields(omitted, _OMITTED, "omitted", optional=_OMITTED)
+    _require_text(
+        [*dvc.values(), *(name for names in omitted.values() for name in names)], "a name"
+    )
+    stage, verdict, results = (predicate[key] for key in ("stage", "verdict", "results"))
+    return Receipt(stage, verdict, inputs, outputs, results, dvc, omitted)
 
 
 def _digests(subject: dict[str, Any]) -> Digests:

@@ -2,68 +2,84 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from harness.identity.runtime import SECRET_NAME
 from harness.receipts.project import Project, is_outside
+from harness.receipts.redaction import REDACTED, is_secret, redact
 
-REDACTED = "<redacted>"
-_SHORTEST_SECRET = 6
-_SECRET_SHAPES = re.compile(
-    r"(?<=://)[^/@\s]+(?=@)|(?<=[Bb]earer )[\w.~+/=-]+"
-    r"|\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|sk-[\w-]{20,}|AKIA[A-Z0-9]{16})"
-)
-_NAMED_VALUE = re.compile(r"""(--[\w-]+ +(?!-)|[\w.-]+=|"[\w.-]+": *)("[^"]*"|'[^']*'|[^,&\s]*)""")
+OUTSIDE = "<outside>/"
+
+_FLAG = re.compile(r"-[\w.-]+")
+_SHELL_FLAG = re.compile(r"-[a-z]*c")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(=|\\?["']\s*[:=]\s*|:(?!//)\s*| +(?!--))""")
+_QUOTED = r"""\\"(?:(?!\\").)*\\"|"(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]"""
+_NEXT_PAIR = r"[,&;]\s*[\w.-]+="
+# Where a value ends depends on what holds it: a password may have spaces, commas and ampersands.
+_IN_A_SCRIPT = re.compile(rf"{_QUOTED}|(?:(?!{_NEXT_PAIR})\S)*")
+_IN_AN_ARGUMENT = re.compile(rf"{_QUOTED}|(?:(?!{_NEXT_PAIR}| --).)*", re.DOTALL)
+_IN_A_HEADER = re.compile(rf"""{_QUOTED}|[^'"\n}}]*""")
 _ABSOLUTE_PATH = re.compile(r"""(?<![^\s=,'"])/[^\s,'"/][^\s,'"]*""")
 
 
 def describe_command(arguments: Sequence[str], project: Project) -> list[str]:
-    described = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        after_secret_flag = re.fullmatch(r"-[\w-]+", previous) and SECRET_NAME.search(previous)
-        if after_secret_flag and not argument.startswith("--"):
+    described: list[str] = []
+    flag = ""
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if flag and not argument.startswith("--") and _takes_a_secret(flag, argument):
             described.append(REDACTED)
+            if flag.endswith("s"):  # as `--api-keys A B`
+                continue
+        elif equals and _FLAG.fullmatch(name) and _takes_a_secret(name, value):
+            described.append(f"{name}={REDACTED}")
         else:
-            described.append(_describe(argument, project))
+            is_script = bool(_SHELL_FLAG.fullmatch(flag))
+            described.append(_portable(_hide_values(redact(argument), is_script), project))
+        flag = argument if _FLAG.fullmatch(argument) or argument == "login" else ""
     if described and re.fullmatch(r"python[\d.]*", Path(arguments[0]).name):
         described[0] = "python"
     return described
 
 
-def redact(value: Any) -> Any:
-    """A JSON value with the environment's secrets, and what has a token's shape, taken out."""
-    secrets = [
-        secret
-        for name, secret in os.environ.items()
-        if SECRET_NAME.search(name) and name != "PWD" and len(secret) >= _SHORTEST_SECRET
-    ]
-    return _redact(value, sorted(secrets, key=len, reverse=True))
+def altered_arguments(described: Sequence[str], mark: str) -> Iterator[str]:
+    """Those with the mark of something hidden or shortened, each after its flag."""
+    for previous, argument in zip(["", *described], described, strict=False):
+        if mark in argument:
+            yield f"{previous} {argument}" if _FLAG.fullmatch(previous) else argument
 
 
-def _redact(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _redact(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_redact(item, secrets) for item in value]
-    if not isinstance(value, str):
-        return value
-    for secret in secrets:
-        value = value.replace(secret, REDACTED)
-    return _SECRET_SHAPES.sub(REDACTED, value)
+def _takes_a_secret(flag: str, value: str) -> bool:
+    if flag in ("-u", "--user"):  # curl's USER:PASSWORD
+        return ":" in value
+    if flag == "login":  # `wandb login KEY`
+        return not value.startswith("-")
+    return flag.startswith("-") and is_secret(flag, value)
 
 
-def _describe(argument: str, project: Project) -> str:
-    def hide(match: re.Match[str]) -> str:
-        name, value = match.groups()
-        return name + (REDACTED if SECRET_NAME.search(name) else _NAMED_VALUE.sub(hide, value))
+def _hide_values(text: str, is_script: bool) -> str:
+    """In `NAME=VALUE`, `NAME: VALUE`, `"NAME": VALUE` and `--NAME VALUE`, at any depth."""
+    kept, position = "", 0
+    while named := _NAME.search(text, position):
+        name, joint = named.groups()
+        if ":" in joint:
+            pattern = _IN_A_HEADER
+        else:
+            pattern = _IN_A_SCRIPT if is_script or joint.isspace() else _IN_AN_ARGUMENT
+        kept, position = kept + text[position : named.end()], named.end()
+        asks = _takes_a_secret if joint.isspace() else is_secret
+        # Only a name that may be a secret's has its value read, or a long script would be slow.
+        value = pattern.match(text, position) if asks(name, "a:b") else None
+        if value and asks(name, value[0].strip("'\", ")):
+            kept, position = kept + REDACTED, value.end()
+    return kept + text[position:]
 
-    def portable(path: str) -> str:
+
+def _portable(text: str, project: Project) -> str:
+    def shorten(path: str) -> str:
         name = project.relative(path)
-        return f"<outside>/{Path(path).name}" if is_outside(name) else name
+        return OUTSIDE + Path(path).name if is_outside(name) else name
 
-    text = _NAMED_VALUE.sub(hide, redact(argument))
     if text.startswith("/") and os.path.lexists(text):  # it may hold a space
-        return portable(text)
-    return _ABSOLUTE_PATH.sub(lambda match: portable(match[0]), text)
+        return shorten(text)
+    return _ABSOLUTE_PATH.sub(lambda match: shorten(match[0]), text)

@@ -21,13 +21,40 @@ _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 def belongs_to(project: Project, file: Path) -> bool:
     """Inside the project, and not in a Python installation that happens to lie there."""
-    if not file.is_relative_to(project.root):
-        return False
-    if not _INSTALL_FOLDERS.isdisjoint(file.parts[len(project.root.parts) :]):
-        return False
+    return file.is_relative_to(project.root) and not is_installed(project, file)
+
+
+def is_installed(project: Project, file: Path) -> bool:
+    inside = file.is_relative_to(project.root)
+    if not _INSTALL_FOLDERS.isdisjoint(file.parts[len(project.root.parts) * inside :]):
+        return True
+    if not inside and any(file.is_relative_to(folder) for folder in _pip_targets(*sys.path)):
+        return True
     prefixes = map(Path, (sys.prefix, sys.base_prefix, site.getuserbase()))
-    installations = [prefix for prefix in prefixes if not project.root.is_relative_to(prefix)]
-    return not any(file.is_relative_to(prefix) for prefix in installations)
+    # A project may itself lie in an installation's folder, as under /usr/src.
+    return any(
+        file.is_relative_to(prefix) and not (inside and project.root.is_relative_to(prefix))
+        for prefix in prefixes
+    )
+
+
+@functools.cache
+def _pip_targets(*folders: str) -> list[Path]:
+    """Those of the folders that `pip install --target` has filled."""
+    return [Path(folder).resolve() for folder in folders if any(Path(folder).glob("*.dist-info"))]
+
+
+def modules_from_elsewhere(project: Project, packages: Collection[str]) -> list[str]:
+    """Imported from neither the project nor an installation, as through PYTHONPATH."""
+    installed = functools.cache(lambda folder: is_installed(project, folder))
+    found = {
+        package
+        for module, file in _imported_files()
+        if (package := module.partition(".")[0]) not in packages
+        and not package.startswith("_")  # as torch names a module that it generates
+        and not (file.is_relative_to(project.root) or installed(file.parent))
+    }
+    return sorted(found - sys.stdlib_module_names)
 
 
 def require_declared_imports(
@@ -62,8 +89,12 @@ def require_loaded_as_on_disk(project: Project, sources: Collection[str]) -> Non
             continue
         if file.stat().st_ctime_ns > started:
             raise HarnessError(f"{name} changed after this process began; run the stage again")
-        if file.suffix == ".py" and _drop_misleading_bytecode(file):
-            raise HarnessError(f"Python ran outdated bytecode for {name}; run the stage again")
+        require_fresh_bytecode(project, name)
+
+
+def require_fresh_bytecode(project: Project, name: str) -> None:
+    if name.endswith(".py") and _drop_misleading_bytecode(project.root / name):
+        raise HarnessError(f"Python ran outdated bytecode for {name}; run the stage again")
 
 
 @functools.cache

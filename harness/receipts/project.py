@@ -3,7 +3,7 @@
 import functools
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +13,7 @@ from attrs import frozen
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.files import list_files
+from harness.receipts.dvcignore import DvcIgnore, dvc_root
 from harness.receipts.params import PARAMS_FILE, read_mapping, select_params
 
 PIPELINE_FILE = "dvc.yaml"
@@ -74,6 +75,8 @@ class Declaration:
     """Deps that count as sources whatever their suffix."""
     ignored: tuple[str, ...] = ()
     """Patterns for outputs, such as logs, that the receipt leaves out."""
+    ignored_metrics: tuple[str, ...] = ()
+    """Patterns for the keys of result files that it leaves out."""
 
     @property
     def receipt(self) -> str:
@@ -109,13 +112,26 @@ class Declaration:
     def is_source(self, name: str) -> bool:
         return is_code(name) or is_within(name, self.sources)
 
+    def ignores(self, name: str) -> bool:
+        """A pattern that matches a folder above the out, as `runs` does, is for what is in it."""
+        out = max((out for out in self.outs if is_within(name, [out])), key=len, default=name)
+        above, within = posixpath.dirname(out), name.removeprefix(out)
+        return any(
+            matches(within if above and matches(above, [pattern]) else name, [pattern])
+            for pattern in self.ignored
+        )
+
     def describe(self) -> dict[str, Any]:
         """What a receipt keeps. A `cmd` may hold a secret or a path, so it goes in as a digest."""
         described: dict[str, Any] = {"outs": sorted(self.file_outs)}
         if self.ignored:
             described["ignored"] = sorted(self.ignored)
+        if self.ignored_metrics:
+            described["ignored_metrics"] = sorted(self.ignored_metrics)
         if self.address:
             return described | {"by": PIPELINE_FILE, "cmd": digest_value(self.command)}
+        if self.wdir != ".":
+            described["wdir"] = self.wdir
         return described | {"by": "caller", "deps": sorted(self.file_deps)}
 
 
@@ -182,18 +198,33 @@ class Project:
                 return real.relative_to(self.root).as_posix()
         return name
 
-    def input_files(self, declared: Declaration) -> list[str]:
-        """A dep such as `.` holds the run's own outputs and the tools' state: not inputs."""
-        own = (*declared.outs, RECEIPTS, ".git", ".dvc", ".harness")
-        return [
+    def input_files(self, declared: Declaration, known: Collection[str] = ()) -> list[str]:
+        """A dep such as `.` holds the run's own outputs and the tools' state: not inputs.
+
+        DVC is not asked about the files that are `known` to count, for it is slow to import.
+        """
+        own = (*declared.outs, RECEIPTS, ".dvc", ".harness")
+        names = [
             name
             for name in self.files_under(declared.file_deps)
-            if name in declared.deps or not is_within(name, own)
+            if name in declared.deps or not (is_within(name, own) or "/.git/" in f"/{name}/")
         ]
+        return [name for name in names if name in known or not self.skips(declared, name)]
 
-    def output_files(self, declared: Declaration) -> list[str]:
-        names = self.files_under(declared.file_outs)
-        return [name for name in names if not matches(name, declared.ignored)]
+    def output_files(self, declared: Declaration, known: Collection[str] = ()) -> list[str]:
+        names = [
+            name for name in self.files_under(declared.file_outs) if not declared.ignores(name)
+        ]
+        return [name for name in names if name in known or not self.skips(declared, name)]
+
+    def skips(self, declared: Declaration, name: str) -> bool:
+        """Would DVC neither rerun this stage of dvc.yaml for the file, nor bring the file?"""
+        in_a_folder = name not in declared.deps and name not in declared.outs
+        return bool(declared.address) and in_a_folder and self.dvcignore.ignores(self.root / name)
+
+    @functools.cached_property
+    def dvcignore(self) -> DvcIgnore:
+        return DvcIgnore(dvc_root(self.root) or self.root)
 
     def files_under(self, names: Iterable[str]) -> list[str]:
         """The files that exist at or below these project paths."""
@@ -223,6 +254,8 @@ class Project:
 
     def _declare(self, name: str, entry: Mapping[str, Any]) -> Declaration:
         def locate(path: str) -> str:
+            if "\0" in path:
+                raise UsageError(f"{PIPELINE_FILE}: the path {path!r} of {name} has a NUL in it")
             path = posixpath.normpath(posixpath.join(entry.get("wdir", "."), path))
             return self.relative(self.root / path) if is_outside(path) else path
 

@@ -44,6 +44,10 @@ class Receipt:
     inputs: Inputs
     outputs: dict[str, Digests]
     results: dict[str, Any]
+    dvc: dict[str, str] = field(factory=dict)
+    """The hash by which DVC knows each out, and each input that it tracks: see `dvc_hashes`."""
+    omitted: dict[str, list[str]] = field(factory=dict)
+    """The names of `code` that ran, and of `metrics` that were written, and are not recorded."""
 
     @functools.cached_property
     def input_id(self) -> str:
@@ -57,6 +61,11 @@ class Receipt:
     def from_dvc(self) -> bool:
         return self.inputs.declaration.get("by", "dvc.yaml") == "dvc.yaml"
 
+    @property
+    def is_of_a_child(self) -> bool:
+        """Did `harness run` write it, for a program that knows nothing of us?"""
+        return "python_from" in self.inputs.runtime
+
     def statement(self) -> dict[str, Any]:
         statement = self._statement_without_id()
         statement["predicate"]["id"] = self.id
@@ -64,6 +73,7 @@ class Receipt:
 
     def _statement_without_id(self) -> dict[str, Any]:
         subjects = self.outputs or {RESULTS_SUBJECT: {"sha256": digest_value(self.results)}}
+        optional = {"dvc": self.dvc, "omitted": self.omitted}
         return {
             "_type": STATEMENT_TYPE,
             "subject": [_subject(name, subjects[name]) for name in sorted(subjects)],
@@ -74,6 +84,7 @@ class Receipt:
                 "inputs": self.inputs.as_json(),
                 "results": self.results,
                 "input_id": self.input_id,
+                **{key: value for key, value in optional.items() if value},
             },
         }
 

@@ -12,26 +12,49 @@ from attrs import define, evolve, field
 
 from harness.config import Runtime
 from harness.errors import GateFailed, HarnessError, UsageError
+from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
-from harness.receipts.codec import is_stage_name, read_receipt, write_receipt
-from harness.receipts.command import describe_command, redact
+from harness.receipts.codec import (
+    MAX_RECEIPT_BYTES,
+    encode,
+    is_stage_name,
+    read_receipt,
+    write_receipt,
+)
+from harness.receipts.command import describe_command
 from harness.receipts.finding import differences
 from harness.receipts.frozen import require_kept
-from harness.receipts.imports import belongs_to, require_declared_imports, require_loaded_as_on_disk
-from harness.receipts.locking import locked
+from harness.receipts.imports import (
+    belongs_to,
+    modules_from_elsewhere,
+    require_declared_imports,
+    require_loaded_as_on_disk,
+)
+from harness.receipts.locking import claim_places, is_running, locked
 from harness.receipts.named import roles_on_record
+from harness.receipts.notices import say_after, say_before
+from harness.receipts.outputs import clear_outputs, digest_outputs, require_writable, written_files
 from harness.receipts.params import flatten, nest, select_params
 from harness.receipts.places import portable
 from harness.receipts.project import Declaration, Project, is_within
-from harness.receipts.receipt import Digests, Inputs, Receipt
-from harness.receipts.snapshot import clear_outputs, digest_outputs, require_paths, take_snapshot
+from harness.receipts.receipt import Digests, Inputs, Receipt, Verdict
+from harness.receipts.redaction import redact
+from harness.receipts.reported import has_figures, read_figures
+from harness.receipts.snapshot import (
+    require_paths,
+    require_plain_names,
+    take_snapshot,
+    too_many_files,
+)
+from harness.receipts.tracking import dvc_hashes
 from harness.receipts.upstream import require_upstream
 from harness.structuring import structure, unstructure
 
 ConfigT = TypeVar("ConfigT")
 MeasureRuntime = Callable[[], dict[str, Any]]
+_OF_A_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 _INSTALLED = ("packages", "distributions")
 
 
@@ -57,6 +80,9 @@ class Run(Generic[ConfigT]):
     """Where each input that is named by its role lies."""
     annotated: dict[str, Digests] = field(factory=dict)
     """Further outputs, or further annotations of the declared ones."""
+    omitted: dict[str, list[str]] = field(factory=dict)
+    _old: dict[str, str] = field(factory=dict)
+    """The stamps of the files that lay among the outs before the work."""
 
     def input(self, path: str | Path) -> Path:
         """A path to read, relative to the working directory. The deps must cover it."""
@@ -76,6 +102,21 @@ class Run(Generic[ConfigT]):
     def report(self, **results: Any) -> None:
         """Put JSON values into the receipt's results."""
         self.results |= redact(jsonable(results))
+
+
+def report_metrics(run: Run[Any], names: Sequence[str]) -> None:
+    """Put the figures of these files into the receipt, where they stand for the files' bytes."""
+    reported = read_figures(run._project, names, run._declared.ignored_metrics)
+    run.results["metrics"], run.omitted["metrics"] = reported.figures, reported.left_out
+    for name in names:
+        run.annotated[name] = identify_cached(run._project.root / name) | {"metrics": "reported"}
+
+
+def declared_metrics(run: Run[Any]) -> list[str]:
+    """The `metrics` files of dvc.yaml that this run wrote, and that hold figures."""
+    project, declared = run._project, run._declared
+    written = written_files(project, declared, run._old)
+    return [n for n in written if is_within(n, declared.metrics) and has_figures(project, n)]
 
 
 @contextmanager
@@ -110,9 +151,12 @@ def exiting_on_error(who: str) -> Iterator[None]:
         print(f"{who}: {error}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            print(f"{who}: cannot write: {error}; make room and run it again", file=sys.stderr)
+        elif error.filename and error.errno in _OF_A_PATH:
+            print(f"{who}: cannot use {error.filename!r}: {error.strerror}", file=sys.stderr)
+        else:
             raise
-        print(f"{who}: cannot write: {error}; make room and run it again", file=sys.stderr)
         raise SystemExit(UsageError.exit_code) from None
 
 
@@ -144,6 +188,7 @@ def record(
     outside: Mapping[str, Path] | Callable[[ConfigT], Mapping[str, Path]] | None = None,
     child_runtime: MeasureRuntime | None = None,
     accept: Callable[[Run[ConfigT]], None] | None = None,
+    also_writes: Sequence[str] = (),
 ) -> Iterator[Run[ConfigT]]:
     """Nothing of the last run is touched until the config and the upstream have been accepted.
 
@@ -153,7 +198,8 @@ def record(
     `config` is a ready attrs value, used in place of params; its `runtime` field, if it has one,
     names the device and threads. `outside` maps a role, such as "adapter", to a file or folder
     anywhere: its digests go into `inputs.artifacts[role]` with `outside: true`, and are checked
-    again after the work. `child_runtime` is for work that another process does.
+    again after the work. `child_runtime` is for work that another process does. `also_writes` has
+    patterns for the files that it claims besides its outs.
     """
     if not is_stage_name(declared.name):
         raise UsageError(f"{declared.name!r} cannot name a receipt: give a plain file name")
@@ -162,6 +208,7 @@ def record(
         raise UsageError(f"{owner.receipt} belongs to a stage of dvc.yaml: give another name")
     roles = {role: project.root / path for role, path in declared.outside_deps.items()}
     leads = os.environ.get("RANK", "0") == "0"
+    waited = leads and is_running(project, declared.name)
     with locked(project, declared.name) if leads else nullcontext() as lock:
         run = _prepare(project, declared, config_type, config, packages, child_runtime)
         named = outside(run.config) if callable(outside) else outside or {}
@@ -183,9 +230,14 @@ def record(
         )
         if leads:
             require_kept(project, declared.name)
+            # A child may have rights that we lack, as in a container.
+            _require_room(run, () if child_runtime else declared.file_outs)
+            claim_places(project, declared.name, [*declared.file_outs, *also_writes])
         if accept:
             accept(run)
-        old = clear_outputs(project, declared) if leads else {}
+        if leads:
+            say_before(project, declared, run.inputs)
+            run._old = clear_outputs(project, declared, waited=waited)
         failure = None
         try:
             yield run
@@ -199,8 +251,10 @@ def record(
             watched = inputs.runtime["packages"]
             require_declared_imports(project, declared.name, inputs.sources, watched)
             require_loaded_as_on_disk(project, inputs.sources)
+            if code := modules_from_elsewhere(project, watched):
+                run.omitted["code"] = code
         if leads:
-            _write(run, inputs, old, passed=failure is None)
+            _write(run, inputs, roles, passed=failure is None)
         if failure:
             raise failure
 
@@ -257,12 +311,35 @@ def _require_unchanged(
         )
 
 
-def _write(run: Run[Any], inputs: Inputs, old: Mapping[str, str], *, passed: bool) -> None:
+def _require_room(run: Run[Any], outs: Sequence[str]) -> None:
+    """What would keep the receipt from being written is found before the work is done."""
     project, declared = run._project, run._declared
-    outputs, leftovers = digest_outputs(project, declared, old, complete=passed)
+    for name in (declared.receipt, *outs):
+        require_writable(project, name)
+    present = project.output_files(declared)
+    require_plain_names(present)
+    draft = Receipt(declared.name, "pass", run.inputs, {}, {"leftovers": present})
+    if len(encode(draft)) > MAX_RECEIPT_BYTES:
+        raise too_many_files(len(run.inputs.sources) + len(run.inputs.artifacts) + len(present))
+
+
+def _write(run: Run[Any], inputs: Inputs, roles: Mapping[str, Path], *, passed: bool) -> None:
+    project, declared = run._project, run._declared
+    found = digest_outputs(project, declared, run._old, complete=passed)
+    outputs = found.written
     for name, annotations in run.annotated.items():
         outputs[name] = annotations | outputs.get(name, {})
-    results = run.results | ({"leftovers": leftovers} if leftovers else {})
-    receipt = Receipt(declared.name, "pass" if passed else "fail", inputs, outputs, results)
+    results = run.results | ({"leftovers": found.leftovers} if found.leftovers else {})
+    if (
+        passed
+        and results.keys().isdisjoint(("scores", "metrics"))
+        and (own := declared_metrics(run))
+    ):
+        # Nothing is omitted, for these files are compared by their bytes as well.
+        results["metrics"], run.omitted["metrics"] = read_figures(project, own).figures, []
+    hashes = dvc_hashes(project, declared, roles, outputs) if passed else {}
+    verdict: Verdict = "pass" if passed else "fail"
+    receipt = Receipt(declared.name, verdict, inputs, outputs, results, hashes, run.omitted)
     write_receipt(project.receipt_path(declared.name), receipt)
     run.receipt = receipt
+    say_after(project, declared, receipt)

@@ -1,21 +1,23 @@
-"""A run's files, before and after the work."""
+"""A run's inputs, before and after the work."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
 from harness.identity.cache import stamp_files
-from harness.identity.files import digest_file, list_files
+from harness.identity.files import list_files
+from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.finding import differences
 from harness.receipts.named import identify_named, named_files
-from harness.receipts.project import RECEIPTS, Declaration, Project, is_outside, is_within, matches
-from harness.receipts.receipt import Digests
+from harness.receipts.project import RECEIPTS, Declaration, Project, is_outside, is_within
+
+_LEAST_BYTES_AN_ENTRY = 80
+_LONGEST_NAME = 255
 
 
 @frozen
@@ -44,6 +46,7 @@ def require_paths(project: Project, declared: Declaration, outside: Mapping[str,
     for role, path in outside.items():
         if not os.path.lexists(path):
             raise UsageError(f"the input {path} ({role}) does not exist")
+    require_plain_names(declared.file_outs)
     for out in declared.file_outs:
         if is_outside(out):
             raise UsageError(f"the output {out} is outside the project")
@@ -57,6 +60,9 @@ def take_snapshot(project: Project, declared: Declaration, outside: Mapping[str,
     paths = {name: project.root / name for name in project.input_files(declared)}
     if both := sorted(paths.keys() & outside.keys()):
         raise UsageError(f"{both[0]} names both an input in the project and one outside it")
+    require_plain_names(paths)
+    if sum(len(name) + _LEAST_BYTES_AN_ENTRY for name in paths) > MAX_RECEIPT_BYTES:
+        raise too_many_files(len(paths))
     stamps = {name: _stamp(path) for name, path in paths.items()}
     stamps |= {
         role: stamp_files(map(str, named_files(role, path)))[0] for role, path in outside.items()
@@ -68,51 +74,27 @@ def take_snapshot(project: Project, declared: Declaration, outside: Mapping[str,
     return Snapshot(sources, digests, stamps)
 
 
+def require_plain_names(names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            parts = name.encode().split(b"/")
+        except UnicodeError:
+            raise UsageError(
+                f"the name {name!r} is not UTF-8, as a receipt is: rename it"
+            ) from None
+        if max(map(len, parts)) > _LONGEST_NAME:
+            raise UsageError(f"the name {name[:40]}… is too long: over {_LONGEST_NAME} bytes")
+
+
+def too_many_files(count: int) -> UsageError:
+    return UsageError(
+        f"a receipt of {count:,} files would be over the limit of {MAX_RECEIPT_BYTES >> 20} MiB: "
+        "pack them into an archive, or name fewer"
+    )
+
+
 def stamp_each(project: Project, names: Iterable[str]) -> dict[str, str]:
     return {name: _stamp(project.root / name) for name in names}
-
-
-def clear_outputs(project: Project, declared: Declaration) -> dict[str, str]:
-    """Remove the last run's receipt. Gives the stamps of old files that are not ours to remove."""
-    receipt = project.receipt_path(declared.name)
-    receipt.unlink(missing_ok=True)
-    for draft in receipt.parent.glob(".*.tmp"):  # of a run that was killed as it wrote
-        if draft.name.startswith(f".{receipt.name}."):
-            draft.unlink()
-    if not declared.address:
-        return stamp_each(project, project.output_files(declared))
-    # DVC has removed these already, but a run that it lost track of may have written them since.
-    for name in declared.file_outs:
-        path = project.root / name
-        if name in declared.persisted:
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
-    return {}
-
-
-def digest_outputs(
-    project: Project, declared: Declaration, old: Mapping[str, str], *, complete: bool
-) -> tuple[dict[str, Digests], list[str]]:
-    """What this run wrote, and the names of older files among its outputs that it left alone."""
-    names = project.output_files(declared)
-    leftovers = {name for name in names if name in old and old[name] == _stamp(project.root / name)}
-    written = [name for name in names if name not in leftovers]
-    if not complete:  # a file may be cut short, and is evidence all the same
-        files = [name for name in written if (project.root / name).is_file()]
-        return {name: {"sha256": digest_file(project.root / name)} for name in files}, []
-    unwritten = [
-        out
-        for out in declared.file_outs
-        if not matches(out, declared.ignored)
-        and not any(is_within(name, [out]) for name in written)
-        and (not (project.root / out).exists() or any(is_within(n, [out]) for n in leftovers))
-    ]
-    if unwritten:
-        raise HarnessError(f"it did not write {', '.join(unwritten)}, which is among its outputs")
-    return {name: identify_cached(project.root / name) for name in written}, sorted(leftovers)
 
 
 def _stamp(path: Path) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.identity.files import write_atomically
 from harness.receipts.codec import encode, is_stage_name, read_receipt
+from harness.receipts.meaning import Meaning
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 
@@ -48,13 +49,23 @@ def find_cited(project: Project, stage: str, cited: str) -> Receipt | None:
     return receipt if receipt and (receipt.stage, receipt.id) == (stage, cited) else None
 
 
-def find_maker(project: Project, adapter: str) -> Receipt | None:
-    """The passing receipt, current or else kept, whose run wrote the adapter with this digest."""
+def find_maker(project: Project, adapter: str, folder: Path | None = None) -> Receipt | None:
+    """The passing receipt, current or else kept, whose run wrote the adapter with this digest.
+
+    With the adapter's `folder`, that run must have written this note and tokenizer too.
+    """
+    meaning = Meaning.of_folder(folder) if folder else Meaning()
     for path in (*current_paths(project), *kept_paths(project)):
         receipt = read_receipt(path)
-        if receipt.verdict == "pass" and adapter in adapters_made(receipt):
+        if receipt.verdict == "pass" and has_made(receipt, adapter, meaning):
             return receipt
     return None
+
+
+def has_made(receipt: Receipt, adapter: str, meaning: Meaning) -> bool:
+    if adapter not in adapters_made(receipt):
+        return False
+    return Meaning.in_receipt(receipt, adapter).agrees_with(meaning) is not False
 
 
 def adapters_made(receipt: Receipt) -> list[str]:

@@ -9,13 +9,14 @@ from attrs import define, field
 
 from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
-from harness.identity.artifacts import has_weights, identify, identify_tensors
+from harness.identity.artifacts import adapter_folder, has_weights, identify, identify_tensors
 from harness.identity.weights import digest_weights
 from harness.receipts.finding import Finding
+from harness.receipts.meaning import Meaning
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made
-from harness.review.effects import is_nondeterministic
+from harness.review.effects import is_unexplained, unexplained
 from harness.review.fetch import open_fetcher
 from harness.review.history import DIGEST_PREFIX, History, Sighting
 from harness.review.lineage import Tracer, summarise
@@ -44,7 +45,7 @@ def audit(project: Project, target: str | None) -> Audit:
     report.searched = history.searched()
     known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
     if target is None:
-        scores = [s for s in history.containing('"scores"', '"metrics"') if is_score(s.receipt)]
+        scores = history.scores()
         report.others = [summarise(seen, known) for seen in scores]
         report.groups = group_by_seed((seen.receipt for seen in scores), known)
         if not any(report.searched[place] for place in ("current", "kept", "in_git")):
@@ -72,9 +73,11 @@ def _resolve(
             report.findings += [] if read in report.findings else [read]
             return [], []
         runs = [history.by_id(read.id) or Sighting(read)]
-        return runs, _scores_of(history, adapters_made(read))
+        return runs, _scores_of(history, runs, report)
     for digest in _digests(history, target):
-        runs, users = _match(history, digest)
+        if (folder := adapter_folder(path)) and history.containing(digest):
+            return _match_folder(history, digest, folder, report)
+        runs, users = _match(history, digest, report)
         if runs or users:
             return runs, users
     if is_adapter(path) and (path / ADAPTER_WEIGHTS).exists():
@@ -115,27 +118,67 @@ def _digests(history: History, target: str) -> list[str]:
     raise UsageError(f"{target} is no file or folder, nor six or more hex digits of a digest")
 
 
-def _match(history: History, digest: str) -> tuple[list[Sighting], list[Sighting]]:
+def _match(history: History, digest: str, report: Audit) -> tuple[list[Sighting], list[Sighting]]:
     """The runs that the digest names or that made it, and the scores that rest on it."""
     mentions = history.containing(digest)
     named = [seen for seen in mentions if digest in (seen.receipt.id, seen.receipt.input_id)]
     made = [seen for seen in mentions if _among(digest, seen.receipt.outputs)]
-    runs = named or made or mentions
-    if named:
-        adapters = [adapter for seen in named for adapter in adapters_made(seen.receipt)]
-        return runs, _scores_of(history, adapters)
-    return runs, [seen for seen in mentions if is_score(seen.receipt)]
+    if named or any(digest in adapters_made(seen.receipt) for seen in made):
+        return named or made, _scores_of(history, named or made, report, None if named else digest)
+    return made or mentions, [seen for seen in mentions if is_score(seen.receipt)]
+
+
+def _match_folder(
+    history: History, adapter: str, folder: Path, report: Audit
+) -> tuple[list[Sighting], list[Sighting]]:
+    meaning, mentions = Meaning.of_folder(folder), history.containing(adapter)
+    own = _agreeing(mentions, adapter, [meaning], report)
+    made = [seen for seen in own or mentions if _among(adapter, seen.receipt.outputs)]
+    if not own:
+        stage, details = (made or mentions)[0].receipt.stage, {"meaning": True}
+        report.findings.append(Finding("near-match", stage, str(folder), adapter, adapter, details))
+    for seen in () if meaning.tokenizer else own:
+        if Meaning.in_receipt(seen.receipt, adapter).tokenizer:
+            report.remarks.append(Finding("no-tokenizer", seen.receipt.stage, str(folder)))
+    return made or own, [seen for seen in own if is_score(seen.receipt)]
 
 
 def _among(digest: str, files: Mapping[str, Mapping[str, Any]]) -> bool:
     return any(digest in digests.values() for digests in files.values())
 
 
-def _scores_of(history: History, adapters: list[str]) -> list[Sighting]:
-    return [seen for one in adapters for seen in history.containing(one) if is_score(seen.receipt)]
+def _scores_of(
+    history: History, runs: list[Sighting], report: Audit, only: str | None = None
+) -> list[Sighting]:
+    """Of the adapters that these runs made, with the notes and tokenizers that they gave them."""
+    meanings: dict[str, list[Meaning]] = {}
+    for receipt in (seen.receipt for seen in runs):
+        for adapter in adapters_made(receipt):
+            meanings.setdefault(adapter, []).append(Meaning.in_receipt(receipt, adapter))
+    return [
+        seen
+        for adapter in ([only] if only else meanings)
+        for seen in _agreeing(history.containing(adapter), adapter, meanings[adapter], report)
+        if is_score(seen.receipt)
+    ]
+
+
+def _agreeing(
+    mentions: list[Sighting], adapter: str, meanings: list[Meaning], report: Audit
+) -> list[Sighting]:
+    agreeing = []
+    for seen in mentions:
+        receipt = seen.receipt
+        verdicts = set(map(Meaning.in_receipt(receipt, adapter).agrees_with, meanings))
+        if verdicts != {False}:
+            agreeing.append(seen)
+        if True not in verdicts and is_score(receipt):
+            kind = "note-unchecked" if None in verdicts else "other-note"
+            report.remarks.append(Finding(kind, receipt.stage, "id", found=receipt.id))
+    return agreeing
 
 
 def _other_outcomes(history: History, receipt: Receipt) -> Iterator[Finding]:
     for seen in history.containing(receipt.input_id):
-        if seen.receipt.input_id == receipt.input_id and is_nondeterministic(receipt, seen.receipt):
-            yield Finding("nondeterministic", receipt.stage, "id", receipt.id, seen.receipt.id)
+        if seen.receipt.input_id == receipt.input_id and is_unexplained(receipt, seen.receipt):
+            yield unexplained(receipt, "id", receipt.id, seen.receipt.id)

@@ -10,7 +10,7 @@ from harness.receipts.receipt import Receipt
 from harness.review.history import History
 from harness.review.scores import section
 
-_COUNTS = ("truncated", "shared_rows", "unseen_labels")
+_COUNTS = ("truncated", "shared_rows", "untrained_turns", "unseen_labels")
 
 
 def is_gate(receipt: Receipt) -> bool:
@@ -54,7 +54,7 @@ def describe_stretches(
 
 
 def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[dict[str, Any]]:
-    """Rows that were cut short, are in two splits, or have a label that training never saw."""
+    """Counts of rows, and of turns in them, that make a score say less than it seems to."""
     # The stage that splits the data counts unseen labels first, and a score counts them again.
     first = next((receipt for receipt in receipts if "unseen_labels" in receipt.results), None)
     for receipt in receipts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from harness.receipts.project import is_within
 from harness.review.git import Git
 
 
@@ -16,14 +17,22 @@ def find_commit(
             return commit, []
     if scope == "HEAD" and not git.head:
         return None, sorted(sources)
+    submodules = git.holding(sources)
+    own = {path for path in sources if not is_within(path, submodules)}
     # The first commit to hold them all brings in one of them, against each of its parents.
-    changes = [change for change in git.changes(sources, scope, "-m") if change.path in sources]
-    digests = git.sha256(change.blob for change in changes)
-    matching = [change for change in changes if digests[change.blob] == sources[change.path]]
-    if never := sorted(sources.keys() - {change.path for change in matching}):
-        return None, never
-    candidates = dict.fromkeys(change.commit for change in matching)
-    return next((commit for commit in candidates if _holds(git, commit, sources)), None), []
+    changes = git.changes([*own, *submodules], scope, "-m")
+    moved = [change.commit for change in changes if change.path in submodules]
+    edits = [change for change in changes if change.path in own]
+    digests = git.sha256(edit.blob for edit in edits)
+    matching = [edit for edit in edits if digests[edit.blob] == sources[edit.path]]
+    never = own - {edit.path for edit in matching}
+    candidates = {} if never else dict.fromkeys([*(edit.commit for edit in matching), *moved])
+    if commit := next((commit for commit in candidates if _holds(git, commit, sources)), None):
+        return commit, []
+    for path in sources.keys() - own:
+        if not any(_holds(git, commit, {path: sources[path]}) for commit in moved):
+            never.add(path)
+    return None, sorted(never)
 
 
 def _holds(git: Git, commit: str, sources: Mapping[str, str]) -> bool:

@@ -2,27 +2,38 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from attrs import define, field
 
 from harness.errors import UsageError
-from harness.identity.adapter import fields_that_matter, is_adapter, read_adapter_config
-from harness.identity.canonical import same_value
+from harness.identity.adapter import (
+    ADAPTER_NOTE,
+    fields_that_matter,
+    is_adapter,
+    read_adapter_config,
+    read_adapter_note,
+)
+from harness.identity.base import TOKENIZER_FILES
 from harness.identity.files import digest_file, list_files
 from harness.identity.weights import weight_files
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import is_repeatable
+from harness.receipts.omissions import omissions
+from harness.receipts.params import flatten
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 from harness.review.causes import Pair, find_causes
-from harness.review.effects import find_effects, is_nondeterministic, outcome
+from harness.review.effects import find_effects, is_unexplained, same_outcome, unexplained
 from harness.review.fetch import open_fetcher
 from harness.review.git import Git
 from harness.review.reading import in_order
 from harness.review.report import Report
 from harness.review.sides import WORKING_TREE, Side, open_sides
 from harness.review.tensors import compare_tensors
+
+_BLIND = ("hidden", "ignored", "no-sources", "unrecorded-code")
 
 
 @define(kw_only=True)
@@ -55,6 +66,7 @@ def compare(old: Side, new: Side) -> Diff:
     report.remarks += [
         Finding("retimed", b.stage, "id", a.id, b.id) for a, b in alike if a.id != b.id
     ]
+    report.remarks += [remark for a, b in pairs for remark in _blind_spots(a, b)]
     pairs = [(a, b) for a, b in pairs if b.stage not in report.same]
     report.findings += find_causes(old, new, pairs)
     for a, b in pairs:
@@ -73,7 +85,18 @@ def _is_same_run(a: Receipt, b: Receipt) -> bool:
         return a.id == b.id
     # The same tensors in other bytes are no nondeterminism, and a difference all the same.
     was, now = ([d["sha256"] for d in run.outputs.values() if "weights" in d] for run in (a, b))
-    return a.input_id == b.input_id and was == now and not is_nondeterministic(a, b)
+    return a.input_id == b.input_id and was == now and not is_unexplained(a, b)
+
+
+def _blind_spots(a: Receipt, b: Receipt) -> Iterator[Finding]:
+    """Where the two runs may differ, with nothing in their receipts to show it."""
+    yield from (remark for remark in omissions(b) if remark.kind in _BLIND)
+    was, now = ({d["sha256"] for d in one.outputs.values() if "metrics" in d} for one in (a, b))
+    if was and now and was != now:
+        if "metrics" in a.omitted and "metrics" in b.omitted:
+            yield from (remark for remark in omissions(b) if remark.kind == "unread-metrics")
+        else:
+            yield Finding("fewer-metrics", b.stage, "metrics")
 
 
 def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
@@ -94,9 +117,9 @@ def _pair(old: Side, new: Side, report: Diff) -> list[Pair]:
 
 
 def _judge(a: Receipt, b: Receipt) -> Iterator[Finding]:
-    if is_nondeterministic(a, b):
-        yield Finding("nondeterministic", b.stage, "input_id", a.input_id, b.input_id)
-    elif a.input_id != b.input_id and is_repeatable(b) and same_value(outcome(a), outcome(b)):
+    if is_unexplained(a, b):
+        yield unexplained(b, "input_id", a.input_id, b.input_id)
+    elif a.input_id != b.input_id and is_repeatable(b) and same_outcome(a, b):
         yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id)
 
 
@@ -122,12 +145,20 @@ def _compare_weights(old: Path, new: Path) -> Diff:
     if is_adapter(old) and is_adapter(new):
         configs = (fields_that_matter(read_adapter_config(side)) for side in (old, new))
         report.findings += differences("config", "", *configs)
+        report.findings += differences("config", "", _note(old), _note(new))
+        report.findings += [file for file in beside if file.name in TOKENIZER_FILES]
     elif old.is_dir() and new.is_dir():
         report.findings += beside
     return report
 
 
+def _note(folder: Path) -> dict[str, Any]:
+    note = read_adapter_note(folder)
+    return flatten(note, f"{ADAPTER_NOTE}:") if note else {}
+
+
 def _files(path: Path) -> dict[str, str]:
     if not path.is_dir():
         return {".safetensors": digest_file(path)}
-    return {file.relative_to(path).as_posix(): digest_file(file) for file in list_files(path)}
+    files = (file for file in list_files(path) if not file.name.startswith("._"))  # a Mac's
+    return {file.relative_to(path).as_posix(): digest_file(file) for file in files}

@@ -14,6 +14,7 @@ from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.canonical import same_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import is_repeatable
+from harness.receipts.omissions import hidden_inputs
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review import scores
@@ -52,16 +53,36 @@ def comparable_results(receipt: Receipt, *, identities: bool = False) -> dict[st
     }
 
 
-def outcome(receipt: Receipt, *, identities: bool = False) -> list[Any]:
-    results = comparable_results(receipt, identities=identities)
-    return [receipt.verdict, comparable_outputs(receipt), results]
+def on_common_terms(a: Receipt, b: Receipt) -> tuple[Receipt, Receipt]:
+    """An older receipt has fewer of the figures in its result files: only those can be compared."""
+    if ("metrics" in a.omitted) == ("metrics" in b.omitted):
+        return a, b
+    known = scores.section((b if "metrics" in a.omitted else a).results, "metrics")
+
+    def reduced(receipt: Receipt) -> Receipt:
+        if "metrics" not in receipt.omitted:
+            return receipt
+        results, figures = dict(receipt.results), scores.section(receipt.results, "metrics")
+        results["metrics"] = {key: value for key, value in figures.items() if key in known}
+        return evolve(receipt, results={k: v for k, v in results.items() if v or k != "metrics"})
+
+    return reduced(a), reduced(b)
 
 
-def is_nondeterministic(a: Receipt, b: Receipt) -> bool:
+def same_outcome(a: Receipt, b: Receipt, *, identities: bool = False) -> bool:
+    def outcome(receipt: Receipt) -> list[Any]:
+        results = comparable_results(receipt, identities=identities)
+        return [receipt.verdict, comparable_outputs(receipt), results]
+
+    return same_value(*map(outcome, on_common_terms(a, b)))
+
+
+def is_unexplained(a: Receipt, b: Receipt) -> bool:
+    """Do the receipts have the same inputs, and other outputs?"""
     if a.id == b.id or not (is_repeatable(a) and is_repeatable(b)):
         return False
     if a.input_id == b.input_id:
-        return not same_value(outcome(a, identities=True), outcome(b, identities=True))
+        return not same_outcome(a, b, identities=True)
     # A harmless change upstream moves every id below it, and must not hide this.
     reads = [asdict(evolve(side.inputs, upstream={}), recurse=False) for side in (a, b)]
     same_files = comparable_outputs(a) == comparable_outputs(b)
@@ -70,6 +91,13 @@ def is_nondeterministic(a: Receipt, b: Receipt) -> bool:
         and same_value(*reads)
         and not same_files
     )
+
+
+def unexplained(receipt: Receipt, name: str, expected: str, found: str) -> Finding:
+    """It is nondeterminism only if the receipt leaves none of its inputs out."""
+    hidden = [*hidden_inputs(receipt), *receipt.omitted.get("code", ())]
+    kind, details = ("unexplained", {"hidden": hidden}) if hidden else ("nondeterministic", {})
+    return Finding(kind, receipt.stage, name, expected, found, details)
 
 
 def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> None:
@@ -95,7 +123,7 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         report.findings += list(_compare_scores(old, new, pair, prefix, report))
         worded += tuple(f"{prefix}scores.{h}." for one in pair for h in scores.head_scores(one))
     told = [(f.expected, f.found) for f in report.findings if f.kind in ("adapter", "output")]
-    for change in differences("result", b.stage, comparable_results(a), comparable_results(b)):
+    for change in differences("result", b.stage, *map(comparable_results, on_common_terms(a, b))):
         if not change.name.startswith(worded) and (change.expected, change.found) not in told:
             report.findings.append(change)
 

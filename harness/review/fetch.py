@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import json
+import posixpath
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +12,9 @@ from attrs import define, field
 
 from harness.errors import HarnessError, UsageError
 from harness.identity.files import digest_file
+from harness.receipts.lockfile import LOCK_FILE, POINTER_SUFFIX, Lock, parse_pointer, with_parents
+from harness.receipts.project import is_outside, is_within
 from harness.review.git import Git
-from harness.review.lock import LOCK_FILE, Lock
 from harness.review.stores import Stores
 
 
@@ -26,7 +27,8 @@ class Fetcher:
     corrupt: list[str] = field(factory=list)
     """Objects of DVC's that are not what their names say."""
     _places: dict[tuple[str, str, str | None], str] = field(factory=dict)
-    _locks: dict[str | None, Lock] = field(factory=dict)
+    _locks: dict[tuple[str, str | None], Lock] = field(factory=dict)
+    _contents: dict[tuple[str, str | None], bytes] = field(factory=dict)
 
     def find(
         self, name: str, sha256: str, commit: str | None, *, remote: bool = False
@@ -73,37 +75,69 @@ class Fetcher:
                 yield "remote", downloaded
                 self.corrupt.append(f"{name} in DVC's remote")
 
+    def folders(self, name: str, commit: str | None) -> Iterator[Path]:
+        """Each version of a folder that DVC has whole, as links. The caller has to check it."""
+        for md5, within in self._holding(name, commit):
+            listing = self._listing(md5, remote=True) if md5.endswith(".dir") else {}
+            files = {
+                posixpath.relpath(path, within or "."): self._object(entry, remote=True)
+                for path, entry in listing.items()
+                if is_within(path, [within or "."])
+            }
+            if files and all(source and not is_outside(path) for path, source in files.items()):
+                folder = Path(tempfile.mkdtemp(dir=self.scratch))
+                for path, source in files.items():
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / path).symlink_to(str(source))
+                yield folder
+
     def _hashes(self, name: str, commit: str | None, *, remote: bool) -> Iterator[str]:
-        for md5, within in dict.fromkeys(self._lock(commit).holding(name)):
+        for md5, within in self._holding(name, commit):
             if not within:
-                yield md5
-                continue
-            found = self._listed(self.stores.cached(md5), within)
-            if not found and remote:
-                found = self._listed(self.stores.download(md5, self.scratch), within)
-            yield from found
+                yield from [] if md5.endswith(".dir") else [md5]
+            elif entry := self._listing(md5, remote=remote).get(within):
+                yield entry
 
-    def _listed(self, listing: Path | None, within: str) -> list[str]:
-        try:
-            entries = json.loads(listing.read_bytes()) if listing else []
-            return [str(entry["md5"]) for entry in entries if entry["relpath"] == within]
-        except (ValueError, KeyError, TypeError):
-            self.corrupt.append(f"DVC's listing of the folder of {within}")
-            return []
-
-    def _lock(self, commit: str | None) -> Lock:
-        if commit not in self._locks:
-            path = self.git.root / LOCK_FILE
-            if commit:
-                content = self.git.read(commit, LOCK_FILE)
-            else:
-                content = path.read_bytes() if path.is_file() else None
+    def _holding(self, name: str, commit: str | None) -> list[tuple[str, str]]:
+        """The MD5 of each entry that may be the path or a folder above it, and the path within."""
+        found = list(self._lock(LOCK_FILE, commit).holding(name))
+        for above in with_parents(name):
+            within, pointer = name.removeprefix(above).lstrip("/"), above + POINTER_SUFFIX
             try:
-                self._locks[commit] = Lock.parse(content or b"")
+                outs = parse_pointer(self._content(pointer, commit), pointer)
             except UsageError:
-                self.corrupt.append(f"{LOCK_FILE} at {commit or 'the working tree'}")
-                self._locks[commit] = Lock({}, {})
-        return self._locks[commit]
+                self.corrupt.append(f"{pointer} at {commit or 'the working tree'}")
+            else:
+                found += [(out.md5, within) for out in outs if out.md5 and out.path == above]
+            if within:
+                found += self._lock(f"{above}/{LOCK_FILE}", commit).holding(within)
+        return list(dict.fromkeys(found))
+
+    def _listing(self, md5: str, *, remote: bool) -> dict[str, str]:
+        path = self._object(md5, remote=remote)
+        if (listing := self.stores.listing(path)) is None and path:
+            self.corrupt.append(f"DVC's listing {md5}")
+        return listing or {}
+
+    def _object(self, md5: str, *, remote: bool) -> Path | None:
+        cached = self.stores.cached(md5)
+        return self.stores.download(md5, self.scratch) if remote and not cached else cached
+
+    def _lock(self, name: str, commit: str | None) -> Lock:
+        if (name, commit) not in self._locks:
+            try:
+                self._locks[name, commit] = Lock.parse(self._content(name, commit), name)
+            except UsageError:
+                self.corrupt.append(f"{name} at {commit or 'the working tree'}")
+                self._locks[name, commit] = Lock({}, {})
+        return self._locks[name, commit]
+
+    def _content(self, name: str, commit: str | None) -> bytes:
+        if (name, commit) not in self._contents:
+            path = self.git.root / name
+            here = path.read_bytes() if not commit and path.is_file() else None
+            self._contents[name, commit] = (self.git.read(commit, name) if commit else here) or b""
+        return self._contents[name, commit]
 
 
 @contextmanager

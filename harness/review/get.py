@@ -1,19 +1,26 @@
 """Bringing an artifact back by its digest."""
 
+import contextlib
 import os
+import posixpath
 import shutil
 import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from harness.errors import CannotTell, HarnessError, UsageError
-from harness.identity.files import digest_file
+from harness.identity.artifacts import identify
+from harness.identity.base import identify_base
+from harness.identity.files import digest_file, list_files
 from harness.receipts.codec import encode
-from harness.receipts.project import Project
+from harness.receipts.lockfile import LOCK_FILE, POINTER_SUFFIX, md5_of, with_parents
+from harness.receipts.named import BASE, identity_of
+from harness.receipts.project import Project, is_outside
 from harness.receipts.receipt import Receipt
 from harness.review.fetch import Fetcher, open_fetcher
 from harness.review.history import DIGEST_PREFIX, History, Sighting
-from harness.review.lock import LOCK_FILE, md5_of
+from harness.review.names import input_names
 from harness.review.reading import files_of
 from harness.review.report import Report
 
@@ -32,27 +39,47 @@ def get(project: Project, given: str, target: Path, remote: str | None) -> tuple
     digest = history.expand(prefix[1].lower())
     sightings = history.containing(digest) if digest else []
     offers = [(seen, wanted) for seen in sightings if (wanted := _files(seen.receipt, str(digest)))]
-    if not digest or not offers:
-        shallow = "; this clone is shallow" if history.is_partial() else ""
+    roles = [(seen, role) for seen in sightings for role in _roles(seen.receipt, str(digest))]
+    if sightings and not (offers or roles):
+        raise CannotTell(
+            f"{given} is no file's, weights' or adapter's: try `harness audit {given}`"
+        )
+    if not digest or not sightings:
+        shallow = "; this clone is shallow: `git fetch --unshallow`" if history.is_partial() else ""
         raise CannotTell(f"no receipt names an artifact with the digest {given}{shallow}")
     # The run that wrote a folder knows all of its files.
     offers.sort(key=lambda offer: -len(offer[1]))
     with open_fetcher(history.git, remote) as fetcher:
+        missing = ""
         for seen, wanted in offers:
             paths = {within: locate(fetcher, seen, *file) for within, file in wanted.items()}
-            if found := {
-                within: path for within, path in paths.items() if all(paths.values()) and path
-            }:
-                _copy(found, wanted, target)
+            if not (lacking := [wanted[within][0] for within in paths if not paths[within]]):
+                _copy({within: path for within, path in paths.items() if path}, wanted, target)
                 return digest, wanted
+            missing = missing or lacking[0]
+        for seen, role in roles:
+            if found := locate_role(fetcher, seen, role):
+                files = {
+                    "" if file == found else file.relative_to(found).as_posix(): file
+                    for file in list_files(found)
+                }
+                wanted = {within: (role, fetcher.digest(file)) for within, file in files.items()}
+                _copy(files, wanted, target)
+                return digest, wanted
+            missing = missing or _role_path(project, seen.receipt, role)
         if fetcher.corrupt:
-            raise HarnessError(f"{fetcher.corrupt[0]} is corrupt: it does not match its receipt")
-    missing = next(wanted[within][0] for within, path in paths.items() if not path)
-    raise CannotTell(f"{missing} with that digest is not in the tree, git, DVC's cache or remote")
+            raise HarnessError(
+                f"{fetcher.corrupt[0]} is corrupt: it does not match its receipt; "
+                "remove it, and `dvc push` from a machine that has a good copy"
+            )
+    raise CannotTell(
+        f"{missing} with that digest is not in the tree, git, DVC's cache or remote: "
+        "ask whoever ran it to `dvc push`, or name another remote with -r"
+    )
 
 
 def locate(fetcher: Fetcher, seen: Sighting, name: str, sha256: str) -> Path | None:
-    for commit in _lock_commits(fetcher, seen):
+    for commit in _likely_commits(fetcher, seen, name):
         if found := fetcher.find(name, sha256, commit, remote=True):
             return found[1]
     # A kept receipt outlives the dvc.lock that gave the MD5.
@@ -60,12 +87,48 @@ def locate(fetcher: Fetcher, seen: Sighting, name: str, sha256: str) -> Path | N
     return next((path for path in cached if fetcher.digest(path) == sha256), None)
 
 
-def _lock_commits(fetcher: Fetcher, seen: Sighting) -> Iterator[str | None]:
+def locate_role(fetcher: Fetcher, seen: Sighting, role: str) -> Path | None:
+    """The file or the folder that a param or a flag named, checked against the receipt."""
+    recorded = seen.receipt.inputs.artifacts[role]
+    name = _role_path(Project(fetcher.git.root), seen.receipt, role)
+    if "sha256" in recorded and (file := locate(fetcher, seen, name, recorded["sha256"])):
+        return file
+    commits = _likely_commits(fetcher, seen, name)
+    copies = (folder for commit in commits for folder in fetcher.folders(name, commit))
+    for folder in chain(filter(Path.is_dir, [fetcher.git.root / name]), copies):
+        with contextlib.suppress(UsageError):  # it is no model, so it is not the one
+            found = identify_base(folder) if role == BASE else identify(folder)
+            if identity_of(found) == identity_of(recorded):
+                return folder
+    return None
+
+
+def _role_path(project: Project, receipt: Receipt, role: str) -> str:
+    """Where it lay in the project. If it lay outside, the receipt has only its last name."""
+    name = input_names(receipt).get("base" if role == BASE else role, role)
+    declared = project.stages.get(receipt.stage) if receipt.from_dvc else None
+    path = posixpath.normpath(posixpath.join(declared.wdir if declared else ".", name))
+    return role if is_outside(path) else path
+
+
+def _likely_commits(fetcher: Fetcher, seen: Sighting, name: str) -> Iterator[str | None]:
     yield None if seen.current else seen.commit
     if not fetcher.git.problem:
         versions = {change.blob: change.commit for change in fetcher.git.changes([LOCK_FILE])}
         own = md5_of(encode(seen.receipt)).encode()
         yield from (versions[oid] for oid, lock in fetcher.git.blobs(versions) if own in lock)
+        # `dvc add` may have come after the run.
+        pointers = [above + POINTER_SUFFIX for above in with_parents(name)]
+        yield from dict.fromkeys(change.commit for change in fetcher.git.changes(pointers))
+
+
+def _roles(receipt: Receipt, digest: str) -> list[str]:
+    return [
+        role
+        for role, digests in receipt.inputs.artifacts.items()
+        if digests.get("outside") is True
+        and digest in map(digests.get, ("sha256", "weights", "adapter"))
+    ]
 
 
 def _files(receipt: Receipt, digest: str) -> Wanted:
@@ -91,7 +154,7 @@ def _copy(paths: dict[str, Path], wanted: Wanted, target: Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".harness-") as scratch:
         draft = Path(scratch) / "draft"
         for within, path in paths.items():
-            (draft / within).parent.mkdir(exist_ok=True)
+            (draft / within).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, draft / within)
             if digest_file(draft / within) != wanted[within][1]:
                 raise HarnessError(f"{wanted[within][0]} changed while it was copied")

@@ -5,13 +5,15 @@ import hashlib
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from attrs import define, field
 
 from harness.errors import UsageError
+from harness.receipts.places import git_top
+from harness.receipts.project import Project, is_within
 
 _CHANGE = re.compile(rb"\x01([0-9a-f]+) (\S+)\0|:+[^\0]* ([0-9a-f]{40,64}) [A-Z]+\0([^\0]*)\0")
 _SIGNATURES = {
@@ -30,6 +32,15 @@ def plain_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in local}
 
 
+def is_in_empty_submodule(project: Project, name: str) -> bool:
+    """Git leaves an empty folder for a submodule that it has not fetched."""
+    nearest = next(above for above in (project.root / name).parents if above.is_dir())
+    if any(nearest.iterdir()) or (top := git_top(nearest)) is None:
+        return False
+    modules, path = top / ".gitmodules", re.escape(os.fsencode(nearest.relative_to(top)))
+    return modules.is_file() and bool(re.search(rb"path *= *%s\s" % path, modules.read_bytes()))
+
+
 class Change(NamedTuple):
     commit: str
     date: str
@@ -42,13 +53,18 @@ class Git:
     """Paths are relative to `root`, which may lie below the top of the repository."""
 
     root: Path
+    borrowed: tuple[str, ...] = ()
+    """Folders of objects to read besides the repository's own."""
     _sha256: dict[str, str] = field(factory=dict)
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
         command = ["git", "--literal-pathspecs", *arguments]
+        environment = plain_environment()
+        if self.borrowed:
+            environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = os.pathsep.join(self.borrowed)
         try:
             done = subprocess.run(
-                command, cwd=self.root, input=stdin, env=plain_environment(), capture_output=True
+                command, cwd=self.root, input=stdin, env=environment, capture_output=True
             )
         except FileNotFoundError as error:
             raise UsageError("git is not installed") from error
@@ -104,12 +120,42 @@ class Git:
         own = re.compile(r"refs/exps/[0-9a-f]{2}/")
         return {ref: oid for ref, oid in self.refs.items() if own.match(ref)}
 
+    @functools.cached_property
+    def submodules(self) -> dict[str, str]:
+        """The folder of objects of each one that is checked out, by its path."""
+        top = git_top(self.root)
+        if top is None or not (top / ".gitmodules").is_file() or self.problem:
+            return {}
+        where = r'printf "%s\0%s/objects\0" "$displaypath" "$(git rev-parse --absolute-git-dir)"'
+        listed = self.run("submodule", "foreach", "--quiet", "--recursive", where)
+        fields = list(map(os.fsdecode, listed.split(b"\0")[:-1]))
+        return dict(zip(fields[::2], fields[1::2], strict=True))
+
     def tree(self, commit: str, paths: Iterable[str]) -> dict[str, str]:
-        """The blob of each file at or below the paths."""
+        """The blob of each file at or below the paths, and of all in a submodule that has one."""
         paths = list(paths)
-        listed = self.run("ls-tree", "-r", "-z", commit, "--", *_few(paths)) if paths else b""
-        entries = (os.fsdecode(line).split("\t", 1) for line in listed.split(b"\0")[:-1])
-        return {path: head.split()[2] for head, path in entries if head.split()[1] == "blob"}
+        entries = self.entries(commit, [*_few(paths), *self.holding(paths)]) if paths else []
+        return {path: oid for kind, oid, path in entries if kind == "blob"}
+
+    def holding(self, paths: Collection[str]) -> list[str]:
+        return [one for one in self.submodules if any(is_within(path, [one]) for path in paths)]
+
+    def entries(
+        self, commit: str, paths: list[str], prefix: str = ""
+    ) -> Iterator[tuple[str, str, str]]:
+        """Kind, object and path. A submodule is followed by its files, if its commit is here."""
+        whole = ["--full-tree"] if prefix else []
+        for line in self.run("ls-tree", "-r", "-z", *whole, commit, "--", *paths).split(b"\0")[:-1]:
+            head, path = os.fsdecode(line).split("\t", 1)
+            _, kind, oid = head.split()
+            yield kind, oid, prefix + path
+            if kind == "commit" and self._with_submodules.commit(oid):
+                yield from self._with_submodules.entries(oid, [], f"{prefix}{path}/")
+
+    @functools.cached_property
+    def _with_submodules(self) -> "Git":
+        folders = () if self.borrowed else tuple(self.submodules.values())
+        return Git(self.root, folders) if folders else self
 
     def read(self, commit: str, path: str) -> bytes | None:
         blob = self.tree(commit, [path]).get(path)
@@ -117,7 +163,8 @@ class Git:
 
     def blobs(self, oids: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         request = "".join(f"{oid}\n" for oid in oids).encode()
-        reply = self.run("cat-file", "--batch", "--buffer", stdin=request) if request else b""
+        ask = self._with_submodules.run
+        reply = ask("cat-file", "--batch", "--buffer", stdin=request) if request else b""
         position = 0
         while position < len(reply):
             start = reply.index(b"\n", position) + 1

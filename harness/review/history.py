@@ -19,6 +19,7 @@ from harness.receipts.store import KEPT, current_paths, kept_paths
 from harness.review.git import Change, Git
 from harness.review.reading import decode_or_find
 from harness.review.report import Report
+from harness.review.scores import OF_OUR_STAGES, is_score
 
 DIGEST_PREFIX = re.compile(r"(?:sha256:)?([0-9a-f]{6,64})", re.IGNORECASE)
 _OWN_ID = re.compile(rb'"id"\s*:\s*"([0-9a-f]{64})"')
@@ -81,6 +82,18 @@ class History:
         """Those that hold any of these texts, newest first."""
         needles = [text.encode() for text in wanted]
         return self._sight(t for t in self._texts if any(needle in t.content for needle in needles))
+
+    def scores(self) -> list[Sighting]:
+        """Newest first. Those of the bundled stages that score nothing are not decoded."""
+        ours = [b'"%s":' % key.encode() for key in OF_OUR_STAGES]
+        likely = (
+            text
+            for text in self._texts
+            if b'"scores"' in text.content
+            or b'"metrics"' in text.content
+            or not any(key in text.content for key in ours)
+        )
+        return [seen for seen in self._sight(likely) if is_score(seen.receipt)]
 
     def by_id(self, wanted: str) -> Sighting | None:
         if not self._by_id:

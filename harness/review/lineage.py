@@ -1,6 +1,6 @@
 """Everything behind one receipt, as plain values."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -8,9 +8,11 @@ from attrs import frozen
 
 from harness.errors import HarnessError
 from harness.receipts.finding import Finding
-from harness.receipts.named import SPLITS, identity_of
+from harness.receipts.meaning import Meaning
+from harness.receipts.named import BASE, SPLITS, identity_of
+from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
-from harness.receipts.store import adapters_made
+from harness.receipts.store import adapters_made, has_made
 from harness.review import scores
 from harness.review.circumstances import (
     describe_gates,
@@ -23,6 +25,7 @@ from harness.review.circumstances import (
 from harness.review.commits import find_commit
 from harness.review.fetch import Fetcher
 from harness.review.history import History, Sighting
+from harness.review.names import input_names, main_settings
 from harness.review.reading import files_of, in_order
 from harness.review.report import Report
 from harness.review.scores import section
@@ -51,7 +54,7 @@ def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
         "adapter_observed": observed,
         "scores": scores.head_scores(receipt),
         "validation": scores.validation_scores(receipt),
-        "metrics": section(receipt.results, "metrics"),
+        "metrics": scores.figures(receipt),
         "gated": _gated(receipt, known),
         "current": seen.current,
         "kept": seen.kept,
@@ -107,10 +110,6 @@ def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], li
     return found, list(lost.values())
 
 
-def makers(history: History, adapter: str) -> list[Sighting]:
-    return [seen for seen in history.containing(adapter) if adapter in adapters_made(seen.receipt)]
-
-
 @frozen
 class Tracer:
     history: History
@@ -121,7 +120,7 @@ class Tracer:
         chain, lost = ancestry(self.history, start)
         receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
         summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
-        made_by = self._maker(summary["adapter"], chain)
+        made_by = self._maker(receipt, summary["adapter"], chain)
         if made_by and made_by.receipt.id not in chain:
             more, more_lost = ancestry(self.history, made_by)
             chain, lost = more | chain, lost + more_lost
@@ -134,10 +133,14 @@ class Tracer:
         own = next(stage for stage in stages if stage["id"] == receipt.id)
         workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
         near = in_order(nearest(cited))
+        self.report.remarks += [remark for worker in workers for remark in omissions(worker)]
         return summary | {
             "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
             "base": _base(receipt),
             "data": _named_data(near) | {k: v for w in workers for k, v in _data(w).items()},
+            "names": {k: v for one in (*near, receipt) for k, v in input_names(one).items()},
+            "commands": {worker.stage: worker.inputs.command for worker in workers},
+            "settings": {worker.stage: main_settings(worker) for worker in workers},
             "runtime": receipt.inputs.runtime,
             "backends": {w.stage: b for w in workers if (b := section(w.results, "backends"))},
             "gates": {gate.stage: gate_statuses(gate) for gate in near if is_gate(gate)},
@@ -160,9 +163,17 @@ class Tracer:
             "stretches": stretches,
         }
 
-    def _maker(self, adapter: str | None, chain: Mapping[str, Sighting]) -> Sighting | None:
-        cited = [seen for seen in chain.values() if adapter in adapters_made(seen.receipt)]
-        return next(iter(cited or (makers(self.history, adapter) if adapter else ())), None)
+    def _maker(
+        self, receipt: Receipt, adapter: str | None, chain: Mapping[str, Sighting]
+    ) -> Sighting | None:
+        if adapter is None:
+            return None
+        meaning = Meaning.in_receipt(receipt, adapter)
+
+        def first(sightings: Iterable[Sighting]) -> Sighting | None:
+            return next((s for s in sightings if has_made(s.receipt, adapter, meaning)), None)
+
+        return first(chain.values()) or first(self.history.containing(adapter))
 
     def _stage(self, seen: Sighting, likely: str | None) -> dict[str, Any]:
         receipt, git = seen.receipt, self.history.git
@@ -217,13 +228,18 @@ def _base(receipt: Receipt) -> dict[str, Any]:
     adapters = {
         _folder(n) for n, digests in receipt.inputs.artifacts.items() if "adapter" in digests
     }
-    return section(receipt.results, "base") or {
-        name: digests["weights"]
-        for name, digests in receipt.inputs.artifacts.items()
-        if "weights" in digests
-        and "adapter" not in digests
-        and _folder(name) not in adapters - {"."}
-    }
+    named = {k: v for k, v in receipt.inputs.artifacts.get(BASE, {}).items() if k != "outside"}
+    return (
+        section(receipt.results, "base")
+        or named
+        or {
+            name: digests["weights"]
+            for name, digests in receipt.inputs.artifacts.items()
+            if "weights" in digests
+            and "adapter" not in digests
+            and _folder(name) not in adapters - {"."}
+        }
+    )
 
 
 def _data(receipt: Receipt) -> dict[str, Any]:

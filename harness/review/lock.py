@@ -1,98 +1,110 @@
-"""dvc.lock, which says what `dvc pull` and `dvc checkout` will bring."""
+"""Would DVC bring the files that a receipt names?"""
 
-import hashlib
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 
-import yaml  # type: ignore[import-untyped]
 from attrs import frozen
 
-from harness.errors import UsageError
-from harness.identity.files import list_files
+from harness.receipts.checks import declaration_of
 from harness.receipts.codec import encode
 from harness.receipts.finding import Finding
-from harness.receipts.project import Declaration, Project
+from harness.receipts.lockfile import LOCK_FILE, md5_of
+from harness.receipts.named import named_roles
+from harness.receipts.omissions import ignored_outs, leftovers_of
+from harness.receipts.params import select_params
+from harness.receipts.project import Declaration, is_within
 from harness.receipts.receipt import Receipt
+from harness.receipts.tracking import Place, Tracking, folder_hash
+from harness.review.stores import Stores
 
-LOCK_FILE = "dvc.lock"
-_MOST_BRACKETS = 10_000
+UNCHECKED = "lock-unchecked"
 
 
 @frozen
-class Lock:
-    """The MD5 of each path, by stage. Paths are as the stage's `wdir` sees them."""
+class LockCheck:
+    tracking: Tracking
+    stores: Stores
+    receipts: Mapping[str, Receipt]
 
-    outs: dict[str, dict[str, str]]
-    deps: dict[str, dict[str, str]]
-
-    @classmethod
-    def parse(cls, content: bytes) -> "Lock":
-        def hashes(kind: str) -> dict[str, dict[str, str]]:
-            return {
-                name: {str(item["path"]): str(item.get("md5")) for item in stage.get(kind) or ()}
-                for name, stage in stages.items()
+    def check(self, receipt: Receipt, found: Sequence[Finding]) -> Iterator[Finding]:
+        """`found` is what does not hold of its files. The kind `lock-unchecked` is a remark."""
+        declared = declaration_of(self.tracking.project, receipt)
+        verdicts = {
+            place: self._holds(receipt, place, found) for place in self._places(receipt, declared)
+        }
+        if declared.address and not self._is_locked(receipt, declared, verdicts):
+            yield Finding(
+                "lock", receipt.stage, LOCK_FILE, *self._receipt_hashes(declared, receipt)
+            )
+            verdicts = {
+                p: holds for p, holds in verdicts.items() if p.tracked.stage != receipt.stage
             }
+        for place, holds in verdicts.items():
+            if not holds:
+                kind, tracked = UNCHECKED if holds is None else "lock", place.tracked
+                hashes, details = (receipt.dvc.get(place.key), tracked.md5), {"path": place.path}
+                yield Finding(kind, receipt.stage, tracked.listed_in, *hashes, details)
 
-        # The C reader recurses, and would crash on nesting that no lock has.
-        if content.count(b"[") + content.count(b"{") + content.count(b"- - ") > _MOST_BRACKETS:
-            raise UsageError(f"{LOCK_FILE} is not as DVC writes it: it has too many brackets")
-        # Only text is wanted, so YAML's version does not matter, and this reader is far faster.
-        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        try:
-            stages: Any = (yaml.load(content, loader) or {}).get("stages") or {}
-            return cls(hashes("outs"), hashes("deps"))
-        except yaml.YAMLError as error:
-            raise UsageError(f"{LOCK_FILE} is not YAML: {' '.join(str(error).split())}") from error
-        except (AttributeError, KeyError, TypeError) as error:
-            raise UsageError(f"{LOCK_FILE} is not as DVC writes it: {error!r}") from error
+    def _places(self, receipt: Receipt, declared: Declaration) -> Iterator[Place]:
+        project, skipped = self.tracking.project, ignored_outs(receipt)
+        paths = {name: name for name in (*declared.file_outs, *declared.file_deps)}
+        paths |= declared.outside_deps
+        for role, value in select_params(project.root, named_roles(receipt)).items():
+            if isinstance(value, str):
+                paths[role] = project.relative(project.root / declared.wdir / value)
+        for key, path in paths.items():
+            for place in () if key in skipped else self.tracking.places(key, path):
+                maker = self.receipts.get(place.tracked.stage or "", receipt)
+                # Another stage's output is held to that stage's receipt, and so to this one.
+                claimed = any(is_within(name, [place.path]) for name in maker.outputs)
+                if maker is receipt or not claimed:
+                    yield place
 
-    def holding(self, name: str) -> Iterator[tuple[str, str]]:
-        """The MD5 of each entry that may be the file or a folder above it, and the path within."""
-        for entries in (*self.outs.values(), *self.deps.values()):
-            for path, md5 in entries.items():
-                tail = "/".join(part for part in path.split("/") if part not in (".", ".."))
-                _, found, within = f"/{name}/".partition(f"/{tail}/")
-                if found:
-                    yield md5, within.rstrip("/")
+    def _is_locked(
+        self, receipt: Receipt, declared: Declaration, verdicts: Mapping[Place, bool | None]
+    ) -> bool:
+        """Is the stage's entry from this run, or from one that wrote the same files?"""
+        if not self.tracking.lock.outs.get(declared.address):
+            return False
+        written, locked = self._receipt_hashes(declared, receipt)
+        saved = md5_of(self.tracking.project.receipt_path(receipt.stage).read_bytes())
+        same = {place.path for place, holds in verdicts.items() if holds}
+        return locked in (written, saved) or same >= {*declared.file_outs} - {
+            *ignored_outs(receipt)
+        }
 
+    def _receipt_hashes(self, declared: Declaration, receipt: Receipt) -> tuple[str, str | None]:
+        places = self.tracking.places(declared.receipt, declared.receipt)
+        return md5_of(encode(receipt)), next((place.tracked.md5 for place in places), None)
 
-def md5_of(content: bytes) -> str:
-    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+    def _holds(self, receipt: Receipt, place: Place, found: Sequence[Finding]) -> bool | None:
+        recorded, brought = receipt.dvc.get(place.key), self._brought(place)
+        if recorded and recorded == brought:
+            return True
+        kinds = {f.kind for f in found if is_within(f.name, [place.key, place.path])}
+        if kinds - {"absent", "dangling"} and place.tracked.stage != receipt.stage:
+            return True  # the input itself has changed, which is a finding of its own
+        if not kinds and (self.tracking.project.root / place.tracked.path).exists():
+            # The files here are the receipt's, so they can stand in for it.
+            here = self.tracking.hash_of(place.path if brought else place.tracked.path)
+            if here == (brought or place.tracked.md5):
+                return True
+            has_more = receipt.inputs.declaration.get("ignored") or leftovers_of(receipt)
+            if brought and not (has_more and brought.endswith(".dir")):
+                return False
+        return False if recorded and brought else None
 
-
-def check_lock(
-    project: Project, lock: Lock, declared: Declaration, receipt: Receipt
-) -> Iterator[Finding]:
-    """A lock from another run would bring other files than the receipt names."""
-    locked = {
-        project.relative(project.root / declared.wdir / path): md5
-        for path, md5 in lock.outs.get(declared.address, {}).items()
-    }
-    written = (encode(receipt), project.receipt_path(receipt.stage).read_bytes())
-    same_run = locked.get(declared.receipt) in set(map(md5_of, written))
-    if not locked or not (same_run or _same_files(project, declared, locked)):
-        yield Finding(
-            "lock", receipt.stage, LOCK_FILE, md5_of(written[0]), locked.get(declared.receipt)
-        )
-
-
-def _same_files(project: Project, declared: Declaration, locked: dict[str, str]) -> bool:
-    paths = {name: project.root / name for name in declared.file_outs}
-    return all(
-        path.exists() and _dvc_hash(path) == locked.get(name) for name, path in paths.items()
-    )
-
-
-def _dvc_hash(path: Path) -> str:
-    if not path.is_dir():
-        with path.open("rb") as stream:
-            return hashlib.file_digest(
-                stream, lambda: hashlib.md5(usedforsecurity=False)
-            ).hexdigest()
-    listing = [
-        {"md5": _dvc_hash(file), "relpath": file.relative_to(path).as_posix()}
-        for file in list_files(path)
-    ]
-    return md5_of(json.dumps(listing).encode()) + ".dir"
+    def _brought(self, place: Place) -> str | None:
+        """None if that takes a folder's listing, and DVC's cache lacks it."""
+        md5 = place.tracked.md5
+        if md5 is None or place.path == place.tracked.path:
+            return md5
+        if (listing := self.stores.listing(self.stores.cached(md5))) is None:
+            return None
+        within = posixpath.relpath(place.path, place.tracked.path)
+        below = {
+            name.removeprefix(f"{within}/"): entry
+            for name, entry in listing.items()
+            if is_within(name, [within])
+        }
+        return listing.get(within) or folder_hash(below)

@@ -1,25 +1,21 @@
 """Running a revision's stages again, in a scratch checkout, and comparing the bits."""
 
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from attrs import define, field, frozen
 
 from harness.errors import UsageError
-from harness.identity.canonical import same_value
 from harness.receipts.finding import Finding
 from harness.receipts.frozen import is_finished, is_repeatable
 from harness.receipts.project import RECEIPTS, Declaration, Project, is_within
 from harness.receipts.store import keep_receipt
 from harness.review.diff import compare
-from harness.review.effects import outcome
+from harness.review.effects import same_outcome
 from harness.review.fetch import open_fetcher
-from harness.review.git import Git, plain_environment
+from harness.review.git import Git
 from harness.review.here import runtime_differences
 from harness.review.report import Report
+from harness.review.rerunning import not_on_record, run_again, steps_outside_dvc
 from harness.review.restoring import bring_inputs, check_out
 from harness.review.sides import Side, at_revision, in_folder
 
@@ -51,8 +47,9 @@ def replay(
         if report.findings:
             return report
         scratch = check_out(fetcher, commit)
-        targets = _targets(scratch, old, stage)
-        needed = _with_ancestors(scratch, targets)
+        known = [*scratch.stages.values(), *steps_outside_dvc(scratch, old.receipts)]
+        targets = _targets(known, old, stage, report)
+        needed = _with_ancestors(known, targets)
         held = _held(scratch, old, needed, targets, stage)
         skipped = [step for step in targets if step in held]
         targets = [step for step in targets if step not in held]
@@ -72,24 +69,29 @@ def replay(
         announce(Plan(commit, [step.name for step in steps], runtime))
         for receipt in old.receipts.values() if held else ():
             keep_receipt(scratch, receipt)
-        status = _run(scratch, steps, held, fetcher.scratch)
+        status = run_again(scratch, steps, held, old.receipts, fetcher.scratch)
         new = in_folder(fetcher, scratch.root / RECEIPTS, "the replay")
         _judge(old, new, [step.name for step in steps if _ran(step, old)], status, report)
     return report
 
 
-def _targets(scratch: Project, old: Side, stage: str | None) -> list[Declaration]:
+def _targets(
+    known: list[Declaration], old: Side, stage: str | None, report: Replay
+) -> list[Declaration]:
     recorded = [
         step
-        for step in scratch.stages.values()
-        if step.name in old.receipts and old.receipts[step.name].from_dvc
+        for step in known
+        if _ran(step, old) and old.receipts[step.name].from_dvc == bool(step.address)
     ]
+    if stage is None and any(step.address for step in recorded):
+        report.remarks += [Finding("left-out", s.name, s.name) for s in recorded if not s.address]
+        return [step for step in recorded if step.address]
     targets = [s for s in recorded if stage in (None, s.name, s.address, s.address.split("@")[0])]
     if not targets:
-        known = ", ".join(step.name for step in recorded) or "none"
+        names = ", ".join(step.name for step in recorded) or "none"
         raise UsageError(
-            f"{old.label} has no stage {stage or ''} in dvc.yaml with a committed receipt "
-            f"(it has: {known})".replace("  ", " ")
+            f"{old.label} has no committed receipt {f'of {stage} ' if stage else ''}from a stage "
+            f"of dvc.yaml or from `harness run` (it has: {names}); commit it, or name another"
         )
     return targets
 
@@ -114,24 +116,28 @@ def _held(
         step
         for step, receipt in receipts.items()
         if not is_repeatable(receipt)
+        or (not step.address and not_on_record(receipt))
         or (step in finished and (step not in targets or (moved_on and stage is None)))
     ]
 
 
 def _report_skipped(old: Side, skipped: list[Declaration], report: Replay) -> None:
     for step in skipped:
-        if is_repeatable(old.receipts[step.name]):
+        if not step.address and (lacking := not_on_record(old.receipts[step.name])):
+            details = {"hidden": lacking}
+            report.findings.append(Finding("unrepeatable", step.name, "command", details=details))
+        elif is_repeatable(old.receipts[step.name]):
             report.remarks.append(Finding("left-frozen", step.name, step.address))
         else:
             report.findings.append(Finding("unrepeatable", step.name, "stretches"))
 
 
-def _with_ancestors(project: Project, targets: Iterable[Declaration]) -> list[Declaration]:
+def _with_ancestors(known: list[Declaration], targets: Iterable[Declaration]) -> list[Declaration]:
     ordered: list[Declaration] = []
 
     def visit(step: Declaration, path: tuple[Declaration, ...]) -> None:
         if step not in ordered and step not in path:
-            for other in project.stages.values():
+            for other in known:
                 feeds = any(is_within(dep, other.outs) for dep in step.deps)
                 if feeds or any(is_within(out, step.deps) for out in other.outs):
                     visit(other, (*path, step))
@@ -148,40 +154,16 @@ def _lacks_outputs(scratch: Project, step: Declaration, old: Side) -> bool:
     )
 
 
-def _run(scratch: Project, steps: list[Declaration], held: list[Declaration], state: Path) -> int:
-    ours, path = str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)
-    activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
-    environment = {k: v for k, v in plain_environment().items() if not k.startswith("DVC_")} | {
-        "PATH": os.pathsep.join((path, ours) if activated else (ours, path)),
-        "DVC_SITE_CACHE_DIR": str(state / "dvc"),
-        "DVC_NO_ANALYTICS": "1",
-    }
-    environment.pop("HARNESS_CHECKPOINTS", None)  # a replay neither resumes nor removes those
-    # A receipt that was checked out must not pass for one that the replay wrote.
-    for step in steps:
-        scratch.receipt_path(step.name).unlink(missing_ok=True)
-    commands = [
-        ["unfreeze", *(step.address for step in steps if step.frozen)],
-        ["freeze", *(step.address for step in held if not step.frozen)],
-    ]
-    commands = [command for command in commands if command[1:]]
-    commands.append(["repro", "-f", "-s", "--no-commit", *(step.address for step in steps)])
-    for command in commands:
-        dvc = [sys.executable, "-m", "dvc", *command]
-        if status := subprocess.run(dvc, cwd=scratch.root, env=environment, stdout=2).returncode:
-            return status
-    return 0
-
-
 def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay) -> None:
     for side in (old, new):
         side.receipts = {name: side.receipts[name] for name in stages if name in side.receipts}
     for name in stages:
         a, b = old.receipts[name], new.receipts.get(name)
         if b is None:
-            report.findings.append(Finding("not-replayed", name, "dvc repro", 0, status))
+            command = "dvc repro" if a.from_dvc else "harness run"
+            report.findings.append(Finding("not-replayed", name, command, 0, status))
             del old.receipts[name]
-        elif same_value(outcome(a), outcome(b)):
+        elif same_outcome(a, b):
             report.same.append(name)
         else:
             report.parted = report.parted or name

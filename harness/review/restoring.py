@@ -16,8 +16,8 @@ from harness.receipts.places import ORIGIN_NOTE
 from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 from harness.review.fetch import Fetcher
-from harness.review.get import locate
-from harness.review.git import Git
+from harness.review.get import locate, locate_role
+from harness.review.git import Git, is_in_empty_submodule
 from harness.review.history import Sighting
 from harness.review.reading import files_of
 from harness.review.report import Report
@@ -31,12 +31,22 @@ def check_out(fetcher: Fetcher, commit: str) -> Project:
     folder.mkdir()
     clone = Git(folder)
     clone.run("init", "-q", f"--object-format={git.text('rev-parse', '--show-object-format')}")
-    (folder / ".git/objects/info/alternates").write_text(f"{objects.resolve()}\n")
+    borrowed = [objects.resolve(), *git.submodules.values()]
+    (folder / ".git/objects/info/alternates").write_text("".join(f"{one}\n" for one in borrowed))
     (folder / ORIGIN_NOTE).write_bytes(os.fsencode(git.text("rev-parse", "--show-toplevel")))
     if git.shallow:
         shutil.copy(git.root / git.text("rev-parse", "--git-path", "shallow"), folder / ".git")
     clone.run("checkout", "-q", "--detach", commit)
+    _check_out_submodules(clone, commit)
     return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
+
+
+def _check_out_submodules(clone: Git, commit: str) -> None:
+    """As plain files. One whose commit is not here stays empty, which `bring_inputs` reports."""
+    for kind, oid, path in list(clone.entries(commit, [])):
+        if kind == "commit" and clone.commit(oid):
+            clone.run("update-index", "--force-remove", path)
+            clone.run("read-tree", "-u", f"--prefix={path}/", oid)
 
 
 def bring_inputs(
@@ -55,7 +65,8 @@ def bring_inputs(
     for receipt in (old.receipts[name] for name in sorted(names & old.receipts.keys())):
         files = receipt.outputs if receipt.stage in as_recorded else files_of(receipt)
         if receipt.stage not in as_recorded:
-            report.remarks += _other_sources(scratch, receipt, producible)
+            for finding in _other_sources(scratch, receipt, producible):
+                (report.findings if finding.kind == "absent" else report.remarks).append(finding)
         for name, digests in files.items():
             if is_within(name, remade) or os.path.lexists(scratch.root / name):
                 continue
@@ -73,16 +84,18 @@ def bring_inputs(
 def _other_sources(scratch: Project, receipt: Receipt, producible: list[str]) -> Iterator[Finding]:
     for name, sha256 in receipt.inputs.sources.items():
         source = scratch.root / name
-        if not (
-            is_within(name, producible) or (source.is_file() and digest_file(source) == sha256)
-        ):
+        if is_within(name, producible) or (source.is_file() and digest_file(source) == sha256):
+            continue
+        if is_in_empty_submodule(scratch, name):
+            yield Finding("absent", receipt.stage, name, sha256, details={"submodule": True})
+        else:
             yield Finding("other-source", receipt.stage, name, sha256)
 
 
 def _bring_named(
     scratch: Project, old: Side, receipt: Receipt, producible: list[str]
 ) -> Iterator[Finding]:
-    """They are read where they lie. A file that has changed there may still be in DVC's cache."""
+    """They are read where they lie. One that is absent or has changed there may be DVC's."""
     declared = scratch.stages[receipt.stage]
     on_hub = flatten(receipt.inputs.config).get("model.revision") is not None
     for finding in check_named(scratch, receipt, declared, Reader.of_cache()):
@@ -90,20 +103,31 @@ def _bring_named(
         if path is None or (finding.kind, finding.name, on_hub) == ("absent", BASE, True):
             continue  # the diff tells of other params, and the stage fetches a hub model
         name = posixpath.normpath(posixpath.join(declared.wdir, path))
-        inside = not (is_outside(name) or name.startswith("~") or finding.name == BASE)
+        inside = not (is_outside(name) or name.startswith("~"))
         if inside and is_within(name, producible):
             continue
-        if not (inside and _restore(scratch, old, receipt, name, finding.expected)):
+        seen = Sighting(receipt, commit=old.commit)
+        if not (inside and _place(scratch, name, locate_role(old.fetcher, seen, finding.name))):
             details = {"path": path, "other": finding.kind != "absent"}
             yield Finding("absent", receipt.stage, finding.name, finding.expected, None, details)
 
 
 def _restore(scratch: Project, old: Side, receipt: Receipt, name: str, sha256: str) -> bool:
-    copy: Path = scratch.root / name
-    if not copy.resolve().is_relative_to(scratch.root):
-        raise UsageError(f"{name} leaves the project through a link")
-    path = locate(old.fetcher, Sighting(receipt, commit=old.commit), name, sha256)
-    if path:
+    seen = Sighting(receipt, commit=old.commit)
+    return _place(scratch, name, locate(old.fetcher, seen, name, sha256))
+
+
+def _place(scratch: Project, name: str, source: Path | None) -> bool:
+    copy = inside_checkout(scratch, name)
+    if source and source.is_dir():
+        shutil.copytree(source, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    elif source:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
-    return path is not None
+        shutil.copyfile(source, copy)
+    return source is not None
+
+
+def inside_checkout(scratch: Project, name: str) -> Path:
+    if not (path := scratch.root / name).resolve().is_relative_to(scratch.root):
+        raise UsageError(f"{name} leaves the project through a link")
+    return path

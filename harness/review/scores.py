@@ -14,9 +14,13 @@ from harness.identity.strict_json import load_object
 from harness.metrics import Prediction, score_head
 from harness.receipts.finding import Finding, differences
 from harness.receipts.receipt import Receipt
+from harness.receipts.reported import Figures
 
 HEADLINES = ("accuracy", "perplexity")
 VALIDATION = "validation."
+OF_OUR_STAGES = ("gates", "chain", "head_counts", "shared_rows", "install")
+"""Keys of results by which the bundled stages are known: their other figures are no scores."""
+_NO_SCORES = ("metrics", "backends", "failures", "leftovers", "format", "truncated", "base")
 _NOT_FROM_ROWS = ("identity", "label")
 
 
@@ -45,8 +49,26 @@ def validation_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
     return head_scores(validation) if validation else {}
 
 
+def figures(receipt: Receipt) -> dict[str, Any]:
+    """Its metrics; and of a user's own stage, each other figure that it reported."""
+    results = receipt.results
+    if any(key in results for key in OF_OUR_STAGES):
+        return section(results, "metrics")
+    own = {key: value for key, value in results.items() if key not in _NO_SCORES}
+    shown = tuple(
+        f"{prefix}scores.{head}."
+        for prefix, split in splits(receipt).items()
+        for head, score in head_scores(split).items()
+        if "accuracy" in score
+    )
+    found = {key: value for key, value in Figures().of(own).items() if not key.startswith(shown)}
+    if not isinstance(metrics := results.get("metrics", {}), dict):
+        metrics = Figures().of({"metrics": metrics})
+    return found | metrics
+
+
 def is_score(receipt: Receipt) -> bool:
-    return bool(section(receipt.results, "scores") or section(receipt.results, "metrics"))
+    return bool(section(receipt.results, "scores") or figures(receipt))
 
 
 def predictions_name(receipt: Receipt) -> str | None:

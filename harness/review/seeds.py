@@ -17,7 +17,6 @@ from harness.receipts.receipt import Receipt
 from harness.review import scores
 from harness.review.circumstances import is_gate
 from harness.review.lineage import LookUp
-from harness.review.scores import section
 
 _SEED_KEY = re.compile(r"(^|[.:_])seed$")
 _SEED_ARGUMENT = re.compile(r"(?<![\w-])(-{0,2}(?:\w+[_.-])?seed)[ =](\d+)")
@@ -102,7 +101,7 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
 
 
 def _figures(run: Receipt) -> Iterator[tuple[str, float]]:
-    figures = dict(section(run.results, "metrics"))
+    figures = dict(scores.figures(run))
     for prefix, split in scores.splits(run).items():
         for head, score in scores.head_scores(split).items():
             figures |= {f"{prefix}{head}.{key}": score.get(key) for key in scores.HEADLINES}

@@ -1,6 +1,7 @@
 """DVC's cache and remote, where a file lies under its MD5."""
 
 import functools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from attrs import define
 
 from harness.errors import CannotTell
+from harness.receipts.dvcignore import dvc_root
 
 _MD5 = re.compile(r"[0-9a-f]{32}(\.dir)?")
 
@@ -26,6 +28,15 @@ class Stores:
         if not path.is_file() and self._cache:
             path = self._cache / md5[:2] / md5[2:]
         return path if path.is_file() else None
+
+    @staticmethod
+    def listing(path: Path | None) -> dict[str, str] | None:
+        """The MD5 of each file in a folder, from the object that DVC stores for it."""
+        try:
+            entries = json.loads(path.read_bytes()) if path else None
+            return entries and {str(entry["relpath"]): str(entry["md5"]) for entry in entries}
+        except (ValueError, KeyError, TypeError):
+            return None
 
     def everything_cached(self) -> Iterator[Path]:
         return self._cache.glob("??/" + "?" * 30) if self._cache else iter(())
@@ -49,8 +60,7 @@ class Stores:
 
     @functools.cached_property
     def _dvc_folder(self) -> Path | None:
-        folders = (folder / ".dvc" for folder in (self.root, *self.root.parents))
-        return next((folder for folder in folders if folder.is_dir()), None)
+        return top / ".dvc" if (top := dvc_root(self.root)) else None
 
     @functools.cached_property
     def _config(self) -> Any:

@@ -9,24 +9,31 @@ from attrs import evolve
 
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_tensors
+from harness.identity.canonical import digest_value
 from harness.identity.files import read_limited
 from harness.identity.strict_json import load_object
-from harness.programs.reported import read_reported
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import stretches_of
+from harness.receipts.lockfile import LOCK_FILE
 from harness.receipts.named import identity_of, named_roles
+from harness.receipts.omissions import omissions
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
+from harness.receipts.reported import read_figures
 from harness.receipts.store import current_paths, kept_paths
+from harness.receipts.tracking import Tracking
 from harness.review import scores
 from harness.review.commits import find_commit
-from harness.review.git import Git
+from harness.review.git import Git, is_in_empty_submodule
 from harness.review.here import runtime_differences
-from harness.review.lock import LOCK_FILE, Lock, check_lock
+from harness.review.lock import UNCHECKED, LockCheck
 from harness.review.reading import files_of, in_order, read_or_find, with_other_line_endings
 from harness.review.report import Report
+from harness.review.stores import Stores
+
+_OF_AN_ADAPTER = ("weights", "adapter", "note", "tokenizer")
 
 
 def verify(
@@ -37,8 +44,9 @@ def verify(
     unread = {path.stem for path in current_paths(project)} - receipts.keys()
     report.findings += _check_declared(project, receipts.keys() | unread)
     read, tensors = Reader.of_bytes(), functools.cache(identify_tensors)
+    of_files = {}
     for receipt in receipts.values():
-        found = [
+        found = of_files[receipt.stage] = [
             _explain(project, finding)
             for finding in check_receipt(project, receipt, receipts, read)
             if not (finding.kind == "upstream" and finding.name in unread)
@@ -50,9 +58,10 @@ def verify(
             receipt.stage, _check_tensors(project, receipt, intact, tensors)
         )
         report.findings += _guarded(receipt.stage, _check_results(project, receipt, intact))
-        report.remarks += _unchecked(project, receipt, intact)
+        report.remarks += [*_unchecked(project, receipt, intact), *omissions(receipt)]
     report.findings += list(_check_absent_agree(report.findings))
-    report.findings += _guarded("", _check_locks(project, receipts.values()))
+    for finding in _guarded("", _check_locks(project, receipts, of_files)):
+        (report.remarks if finding.kind == UNCHECKED else report.findings).append(finding)
     report.remarks += runtime_differences(receipts.values())
     allowed = {"absent": allow_missing, "dangling": allow_missing, "stale": allow_stale}
     report.findings = [
@@ -98,6 +107,9 @@ def _guarded(stage: str, findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 def _explain(project: Project, finding: Finding) -> Finding:
+    is_gone = finding.kind in ("source", "absent") and finding.found is None
+    if is_gone and is_in_empty_submodule(project, finding.name):
+        return evolve(finding, details=finding.details | {"submodule": True})
     if finding.kind not in ("source", "artifact") or not (finding.expected and finding.found):
         return finding
     if "path" in finding.details:
@@ -134,7 +146,7 @@ def _check_tensors(
         beside = [other for other in files_of(receipt) if PurePosixPath(other).parent == folder]
         found = read(project.root / name)
         # The adapter digest also covers the files beside it, which have findings of their own.
-        for kind in ("weights", "adapter") if intact.issuperset(beside) else ("weights",):
+        for kind in _OF_AN_ADAPTER if intact.issuperset(beside) else ("weights",):
             if kind in digests and digests[kind] != found.get(kind):
                 where = f"{name} ({kind})"
                 yield Finding("digest", receipt.stage, where, digests[kind], found.get(kind))
@@ -153,7 +165,11 @@ def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iter
     reported = [name for name, digests in receipt.outputs.items() if "metrics" in digests]
     if reported and intact.issuperset(reported):
         claimed = scores.section(receipt.results, "metrics")
-        yield from differences("score", receipt.stage, read_reported(project, reported), claimed)
+        ignored = receipt.inputs.declaration.get("ignored_metrics", ())
+        figures = read_figures(project, reported, ignored).figures
+        if "metrics" not in receipt.omitted:  # an older receipt has only some of them
+            figures = {key: value for key, value in figures.items() if key in claimed}
+        yield from differences("score", receipt.stage, figures, claimed)
 
 
 def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
@@ -166,12 +182,20 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     if stretches_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
         yield Finding("resumed", receipt.stage, "stretches", found=len(stretches_of(receipt)))
-    here = {digests.get("adapter") for digests in files_of(receipt).values()} - {None}
     for role, digests in receipt.inputs.artifacts.items():
-        if digests.get("adapter") in here:  # it is a dep as well, and was checked as one
-            continue
-        if digests.get("outside") is True and role not in checked:
+        is_role = digests.get("outside") is True
+        if is_role and role not in checked and not _is_also_a_dep(receipt, digests):
             yield Finding("outside", receipt.stage, role, identity_of(digests))
+
+
+def _is_also_a_dep(receipt: Receipt, digests: Mapping[str, Any]) -> bool:
+    """Then it was checked under its path. A folder's digest follows from those of its files."""
+    files = receipt.inputs.sources | {name: d["sha256"] for name, d in files_of(receipt).items()}
+    for dep in receipt.inputs.declaration.get("deps", ()):
+        below = {n.removeprefix(f"{dep}/"): files[n] for n in files if n.startswith(f"{dep}/")}
+        if digests.get("sha256") == files.get(dep, digest_value(below)):
+            return True
+    return False
 
 
 def _check_absent_agree(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -184,10 +208,10 @@ def _check_absent_agree(findings: Iterable[Finding]) -> Iterator[Finding]:
             yield Finding("conflict", absent.stage, absent.name, *digests, details)
 
 
-def _check_locks(project: Project, receipts: Iterable[Receipt]) -> Iterator[Finding]:
-    path = project.root / LOCK_FILE
-    lock = Lock.parse(read_limited(path, MAX_RECEIPT_BYTES) if path.exists() else b"")
-    for receipt in receipts:
-        declared = project.stages.get(receipt.stage)
-        if declared and receipt.from_dvc and receipt.verdict == "pass":
-            yield from check_lock(project, lock, declared, receipt)
+def _check_locks(
+    project: Project, receipts: Mapping[str, Receipt], of_files: Mapping[str, list[Finding]]
+) -> Iterator[Finding]:
+    locks = LockCheck(Tracking(project), Stores(project.root), receipts)
+    for stage, receipt in receipts.items():
+        if receipt.verdict == "pass":
+            yield from locks.check(receipt, of_files[stage])

@@ -37,9 +37,9 @@ def die_at_nth_change(event, arguments):
             os.kill(os.getpid(), 9)
 
 sys.addaudithook(die_at_nth_change)
-if fault.startswith("full"):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (int(fault[4:]),) * 2)
 with harness.stage(packages=()) as run:
+    if fault.startswith("full"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(fault[4:]),) * 2)
     text = run.input("in.txt").read_text()
     run.output("out/a").write_text(text)
     if fault == "wait":

@@ -1,0 +1,60 @@
+"""Log each file of code that this process runs, unless it is an installed package's.
+
+`harness run` puts this folder on its child's PYTHONPATH, so every Python that the command starts
+imports it first. That interpreter may be old, and has none of our packages.
+"""
+# Importing pathlib would slow each start.
+# ruff: noqa: PTH100, PTH112, PTH116, PTH118, PTH120, PTH123
+
+import os
+import sys
+
+_LOG = os.path.join(os.environ.get("HARNESS_CODE_LOG", ""), str(os.getpid()))
+_PROJECT = os.environ.get("HARNESS_PROJECT", "") + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_INSTALLATIONS = tuple(os.path.realpath(path) + os.sep for path in (sys.prefix, sys.base_prefix))
+_seen = {__file__}
+
+
+def _observe(event: str, arguments: "tuple[object, ...]") -> None:
+    if event == "exec":
+        _note(getattr(arguments[0], "co_filename", None))
+    elif event == "import":  # it names a file only for an extension module
+        _note(arguments[1])
+
+
+def _note(name: object) -> None:
+    if not isinstance(name, str) or name in _seen or "site-packages" in name:
+        return
+    _seen.add(name)
+    try:
+        folder, last = os.path.split(os.path.abspath(name))
+        path = os.path.join(os.path.realpath(folder), last)
+        # A project may itself lie in an installation's folder, as under /usr/src.
+        for installation in _INSTALLATIONS:
+            inside = path.startswith(_PROJECT) and _PROJECT.startswith(installation)
+            if path.startswith(installation) and not inside:
+                return
+        entry = b"%d %s\0" % (os.stat(path).st_ctime_ns, os.fsencode(path))
+        with open(_LOG, "ab") as log:
+            log.write(entry)
+    except (OSError, ValueError):  # it is no file, as "<string>"; or the run has ended
+        return
+
+
+def _import_the_one_that_we_hide() -> None:
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _OWN_FOLDER]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if os.path.isdir(os.path.dirname(_LOG)):  # not on another host, nor after the run has ended
+    open(_LOG, "ab").close()
+    sys.addaudithook(_observe)
+_import_the_one_that_we_hide()

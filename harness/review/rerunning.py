@@ -1,0 +1,112 @@
+"""Starting recorded runs again in a scratch checkout: by DVC, or by `harness run`."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from attrs import evolve
+
+from harness.receipts.checks import declaration_of
+from harness.receipts.command import OUTSIDE, altered_arguments
+from harness.receipts.project import Declaration, Project, is_within, receipt_name
+from harness.receipts.receipt import Receipt
+from harness.receipts.redaction import REDACTED
+from harness.receipts.reported import without_timestamp
+from harness.review.git import plain_environment
+from harness.review.restoring import inside_checkout
+
+
+def steps_outside_dvc(scratch: Project, receipts: Mapping[str, Receipt]) -> list[Declaration]:
+    """Each run of `harness run`, as if it were a stage: it has no address."""
+    steps = []
+    for receipt in receipts.values():
+        if receipt.is_of_a_child and not receipt.from_dvc:
+            declared = declaration_of(scratch, receipt)
+            deps = (*declared.deps, *map(receipt_name, receipt.inputs.upstream))
+            steps.append(evolve(declared, deps=deps, outs=(*declared.outs, declared.receipt)))
+    return steps
+
+
+def not_on_record(receipt: Receipt) -> list[str]:
+    """What a run outside DVC was given, and its receipt cannot give again."""
+    command, artifacts = receipt.inputs.command, receipt.inputs.artifacts
+    hidden = [one for mark in (REDACTED, OUTSIDE) for one in altered_arguments(command, mark)]
+    return hidden + [role for role, digests in artifacts.items() if "outside" in digests]
+
+
+def run_again(
+    scratch: Project,
+    steps: Sequence[Declaration],
+    held: Sequence[Declaration],
+    receipts: Mapping[str, Receipt],
+    state: Path,
+) -> int:
+    """The status of the first command that fails."""
+    # What was checked out must not pass for what the replay wrote.
+    for step in steps:
+        scratch.receipt_path(step.name).unlink(missing_ok=True)
+        for name in receipts[step.name].outputs if step.name in receipts else ():
+            inside_checkout(scratch, name).unlink(missing_ok=True)
+    for folder, command in _commands(scratch, steps, held, receipts):
+        folder.mkdir(parents=True, exist_ok=True)
+        done = subprocess.run(command, cwd=folder, env=_environment(state), stdout=2)
+        if done.returncode:
+            return done.returncode
+    return 0
+
+
+def _commands(
+    scratch: Project,
+    steps: Sequence[Declaration],
+    held: Sequence[Declaration],
+    receipts: Mapping[str, Receipt],
+) -> Iterator[tuple[Path, list[str]]]:
+    dvc = [sys.executable, "-m", "dvc"]
+    if frozen := [step.address for step in steps if step.frozen]:
+        yield scratch.root, [*dvc, "unfreeze", *frozen]
+    if thawed := [step.address for step in held if step.address and not step.frozen]:
+        yield scratch.root, [*dvc, "freeze", *thawed]
+    for by_dvc, group in groupby(steps, lambda step: bool(step.address)):
+        if by_dvc:
+            addresses = (step.address for step in group)
+            yield scratch.root, [*dvc, "repro", "-f", "-s", "--no-commit", *addresses]
+        else:
+            yield from (_harness_run(scratch, step, receipts[step.name]) for step in group)
+
+
+def _harness_run(scratch: Project, step: Declaration, receipt: Receipt) -> tuple[Path, list[str]]:
+    folder, inputs = inside_checkout(scratch, step.wdir), receipt.inputs
+    reported = [name for name, digests in receipt.outputs.items() if "metrics" in digests]
+    sources = [dep for dep in step.deps if _holds_only_sources(receipt, dep)]
+    paths = {
+        "source": sources,
+        "input": [dep for dep in step.deps if dep not in sources],
+        "output": step.file_outs,
+        "metrics": list(map(without_timestamp, reported)),
+    }
+    flags = [f"--name={step.name}", *(f"--ignore={pattern}" for pattern in step.ignored)]
+    flags += [f"--ignore-metric={key}" for key in inputs.declaration.get("ignored_metrics", ())]
+    for flag, names in paths.items():
+        flags += [f"--{flag}={os.path.relpath(scratch.root / name, folder)}" for name in names]
+    return folder, [sys.executable, "-P", "-m", "harness", "run", *flags, "--", *inputs.command]
+
+
+def _holds_only_sources(receipt: Receipt, dep: str) -> bool:
+    kinds = (receipt.inputs.sources, receipt.inputs.artifacts)
+    has_sources, has_artifacts = (any(is_within(name, [dep]) for name in kind) for kind in kinds)
+    return has_sources and not has_artifacts
+
+
+def _environment(state: Path) -> dict[str, str]:
+    ours, path = str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)
+    activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
+    environment = {k: v for k, v in plain_environment().items() if not k.startswith("DVC_")} | {
+        "PATH": os.pathsep.join((path, ours) if activated else (ours, path)),
+        "DVC_SITE_CACHE_DIR": str(state / "dvc"),
+        "DVC_NO_ANALYTICS": "1",
+    }
+    environment.pop("HARNESS_CHECKPOINTS", None)  # a replay neither resumes nor removes those
+    return environment
