@@ -49,6 +49,7 @@ train:
   precision: fp32  # fp32, or on a GPU bf16
   delta: peft  # peft, or on a GPU fused
   gradient_checkpointing: false  # less memory for more time; the same bits
+  memory_gib: null  # or a budget, and only as much is recomputed as it takes; the same bits
   ranks: 1  # processes under torchrun; the same bits
   seed: 0
 

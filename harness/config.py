@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from attrs import field, frozen
+from attrs.validators import optional
 
 from harness.structuring import Invalid
 
@@ -150,11 +151,17 @@ class Train:
     delta: Literal["peft", "fused"] = "peft"
     packing: bool = True
     gradient_checkpointing: bool = False
+    memory_gib: float | None = field(default=None, validator=optional(_POSITIVE))
     checkpoint_every: int = field(default=50, validator=_POSITIVE)
 
     def __attrs_post_init__(self) -> None:
         if self.delta == "fused" and self.precision != "bf16":
             raise Invalid("delta", "the fused layer needs train.precision: bf16")
+        if self.memory_gib and self.gradient_checkpointing:
+            raise Invalid(
+                "memory_gib",
+                "it chooses what to recompute: set train.gradient_checkpointing: false",
+            )
         if self.ranks > (parts := math.ceil(self.batch / self.micro_batch)):
             raise Invalid("ranks", f"a step has only {parts} micro-batches to share out")
 

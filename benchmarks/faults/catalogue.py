@@ -50,11 +50,13 @@ SPLIT_CONV = Site(
     ("x", "weight", "widths", "positions"),
 )
 LORA = Site("harness.kernels.lora", "adapted_linear", "lora", "fused")
+FUSED_LOSS = Site("harness.kernels.loss", "linear_cross_entropy", "lora", "fused")
 PACKED_FACTORS = Site("harness.kernels.delta_fused", "pack_in_one_launch", "lora", "fused")
 PACKED_ATTENTION = Site("harness.kernels.backends", "packed_attention", "attention", "flash")
 PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
 BATCHES = Site("harness.training.step", "collate", "model", "torch")
 RECOMPUTE = Site("harness.training.recompute", "checkpoint", "model", "torch")
+BUDGET = Site("harness.kernels.recomputing", "checkpoint", "model", "torch")
 DROPOUT = Site("torch.nn.functional", "dropout", "model", "torch")
 WIRING = Site("harness.kernels.qwen_layers", "_attention", "model", "fla")
 SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
@@ -220,6 +222,7 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("norm: dgate of one head 0.1% off", NORM, wrong_gradient("gate", scaled(1.001, 2, 1))),
         ("glu: dgate 0.1% too large", GLU, wrong_gradient("gate", scaled(1.001))),
         ("LoRA: dA of one rank 0.1% off", LORA, wrong_gradient("a", scaled(1.001, 0, 1))),
+        ("loss: dx of one token 0.1% off", FUSED_LOSS, wrong_gradient("x", scaled(1.001, 0, 1))),
     ],
     "strides assumed": [
         (
@@ -285,6 +288,7 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("the fused layer gives the keys the queries' norm", WIRING, _one_norm_for_both),
         ("the prompt is trained on too", BATCHES, _prompt_trained_too),
         ("recomputing draws another dropout", RECOMPUTE, _another_dropout),
+        ("recomputing for a budget draws another dropout", BUDGET, _another_dropout),
         ("every GDN back end is bound with q and k swapped", TORCH_GDN, _q_and_k_swapped),
     ],
     "checkpoint incomplete": [

@@ -20,7 +20,7 @@ from harness.gates.subject import (
 from harness.kernels.qwen import as_shipped
 from harness.models.classifier import PLACES_AT_ONCE
 from harness.training.lora import trainable
-from harness.training.recompute import recompute_layers
+from harness.training.recompute import layers_of, recompute_layers, set_recomputing
 from harness.training.step import loss_and_gradient
 
 _IGNORED = -100
@@ -46,18 +46,25 @@ def packing(variant: Variant) -> Report:
 
 
 def recomputing(variant: Variant) -> Report:
-    """Gradient checkpointing changes no bit, dropout included; and that dropout is there."""
+    """No way of recomputing changes a bit, dropout included; and that dropout is there."""
     model, parts = adapted_model(variant, dropout=0.1), [draw_rows(20, 9)]
     with bound_kernels(variant):
         _, kept = loss_and_gradient(model, parts, packed=True, stream="gate")
         _, other = loss_and_gradient(model, parts, packed=True, stream="another")
         recompute_layers(model)
         _, again = loss_and_gradient(model, parts, packed=True, stream="gate")
+        # As under a memory budget. Every kind of layer has its cheap parts among the later ones.
+        layers = range(len(layers_of(model)))
+        set_recomputing(model, ["selective" if layer else "full" for layer in layers])
+        _, budgeted = loss_and_gradient(model, parts, packed=True, stream="gate")
     if not kept.isfinite().all() or not kept.any():
         return Report([fault("gradients", "they are not finite, or all zero")])
     if torch.equal(kept, other):
         return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
-    return Report([bit_difference("gradients", kept.cpu(), again.cpu(), "the recomputed layers")])
+    return Report(
+        bit_difference(name, kept.cpu(), found.cpu(), "the recomputed layers")
+        for name, found in {"gradients": again, "gradients under a budget": budgeted}.items()
+    )
 
 
 def completion_loss(variant: Variant) -> Report:

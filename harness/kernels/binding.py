@@ -15,13 +15,14 @@ from attrs import define, field, frozen
 from torch import Tensor
 
 from harness.errors import HarnessError, KernelDidNotRun
-from harness.kernels import backends, conv_fused, lora, pointwise
+from harness.kernels import backends, conv_fused, lora, loss, pointwise
 from harness.kernels.backends import Function
 from harness.kernels.launches import Launches, pinned_launches
 from harness.kernels.packages import require_triton
 from harness.kernels.packing import Packing
 from harness.kernels.qwen import qwen_module
 from harness.kernels.qwen_layers import LayerKernels, fused_layers
+from harness.kernels.recomputing import is_recomputing_for_a_budget
 
 _EVIDENCE = {"fla": backends.LAUNCH_EVIDENCE, "fused": backends.FUSED_EVIDENCE}
 
@@ -46,6 +47,8 @@ class Usage:
     backends: Mapping[str, str]
     calls: Counter[str] = field(factory=Counter)
     launches: Launches = field(factory=Launches)
+    for_a_budget: Counter[str] = field(factory=Counter)
+    """Those of `calls` that a memory budget added. They depend on the allocator."""
 
     def require_ran(self, *, backward: bool) -> None:
         for kernel, backend in self.backends.items():
@@ -54,17 +57,22 @@ class Usage:
             if backend in _EVIDENCE:
                 self._require_launches(kernel, backward=backward)
 
+    def count(self, kernel: str) -> None:
+        self.calls[kernel] += 1
+        self.for_a_budget[kernel] += is_recomputing_for_a_budget()
+
     def counting(self, kernel: str, function: Function) -> Function:
         def counted(*args: Any, **kwargs: Any) -> Any:
-            self.calls[kernel] += 1
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            self.count(kernel)  # afterwards, for recomputing may stop a call before its launch
+            return result
 
         return counted
 
     def summary(self) -> dict[str, Any]:
         """For a receipt's `backends`."""
         return {
-            kernel: {"backend": backend, "calls": self.calls[kernel]}
+            kernel: {"backend": backend, "calls": self.calls[kernel] - self.for_a_budget[kernel]}
             for kernel, backend in self.backends.items()
         }
 
@@ -155,6 +163,7 @@ def _bound_lora(usage: Usage) -> Iterator[None]:
     with (
         patch.object(Linear, "forward", usage.counting("lora", lora.peft_forward)),
         patch.object(lora, "project_logits", usage.counting("lora", lora.fused_logits)),
+        patch.object(loss, "output_loss", usage.counting("lora", loss.fused_output_loss)),
     ):
         yield
 
@@ -162,7 +171,7 @@ def _bound_lora(usage: Usage) -> Iterator[None]:
 def _run_gdn(
     usage: Usage, gdn: _Mixer, *qkv: Tensor, g: Tensor, beta: Tensor, **given: Any
 ) -> tuple[Tensor, None]:
-    usage.calls["gdn"] += 1
+    usage.count("gdn")
     _refuse_options("gdn", given, "initial_state", "cu_seqlens")
     return gdn(given, *qkv, g, beta), None
 
@@ -175,7 +184,7 @@ def _run_conv(
     bias: Tensor | None = None,
     **given: Any,
 ) -> Tensor:
-    usage.calls["conv"] += 1
+    usage.count("conv")
     if given.get("activation") != "silu":
         raise HarnessError(f"the conv is gated with SiLU, not {given.get('activation')}")
     return _by_rows(given, lambda rows: conv(rows, weight, bias=bias)[0], x.mT).mT
@@ -191,7 +200,7 @@ def _attend(
     attention_mask: Any,
     **given: Any,
 ) -> tuple[Tensor, None]:
-    usage.calls["attention"] += 1
+    usage.count("attention")
     _refuse_options("attention", {"mask": attention_mask, "dropout": given.get("dropout") or None})
     _refuse_options("attention", given, "softcap", "s_aux", "position_bias")
     if not getattr(layer, "is_causal", True):

@@ -27,7 +27,17 @@ def adapted_linear(
 ) -> Tensor:
     """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given."""
     require_frozen("lora", weight, bias)
-    return _AdaptedLinear.apply(x, dropped, a, b, weight, bias, scale)
+    with torch.no_grad():
+        rows = x.reshape(-1, x.shape[-1])
+        source = rows if dropped is None else as_rows(dropped)
+        # The optimizer may write the factors where no version counter sees it, so pack each time.
+        packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
+        saved = (source, *delta_fused.high_halves(packed, len(a)), weight)
+    out = _AdaptedLinear.apply(x, dropped, a, b, saved, scale)
+    # Filled only now: recomputing stops at the last tensor that is saved, and so skips the
+    # product of its last linear layer, which the backward never reads.
+    delta_fused.fused(rows, weight, packed, bias, out.detach().view(-1, len(weight)), source=source)
+    return out
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,7 +50,7 @@ def peft_forward(layer: Any, x: Tensor) -> Tensor:
     """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
     (name,), base = layer.active_adapters, layer.base_layer
     weight = base.weight.T if layer.fan_in_fan_out else base.weight
-    _require_bf16(x, weight)
+    require_bf16(x, weight)
     dropout = layer.lora_dropout[name]
     dropped = dropout(x) if dropout.training and isinstance(dropout, torch.nn.Dropout) else None
     a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
@@ -53,11 +63,11 @@ def project_logits(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def fused_logits(layer: Any, hidden: Tensor) -> Tensor:
-    _require_bf16(hidden, layer.weight)
+    require_bf16(hidden, layer.weight)
     return wide_linear(hidden, layer.weight, layer.bias)
 
 
-def _require_bf16(x: Tensor, weight: Tensor) -> None:
+def require_bf16(x: Tensor, weight: Tensor) -> None:
     if x.is_cuda and not x.dtype == weight.dtype == torch.bfloat16:
         raise UsageError(
             f"the fused layer multiplies BF16 by BF16, and this base has {x.dtype} by "
@@ -81,6 +91,8 @@ class _WideLinear(torch.autograd.Function):
 
 
 class _AdaptedLinear(torch.autograd.Function):
+    """The backward of an output that the caller fills."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -88,20 +100,13 @@ class _AdaptedLinear(torch.autograd.Function):
         dropped: Tensor | None,
         a: Tensor,
         b: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        saved: tuple[Tensor, ...],
         scale: float,
     ) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        source = rows if dropped is None else as_rows(dropped)
-        out = x.new_empty(*x.shape[:-1], len(weight))
-        # The optimizer may write the factors where no version counter sees it, so pack each time.
-        packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
-        delta_fused.fused(rows, weight, packed, bias, out.view(-1, len(weight)), source=source)
-        ctx.save_for_backward(source, *delta_fused.high_halves(packed, len(a)), weight)
+        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
         ctx.scale, ctx.shape = scale, x.shape
         ctx.has_dropout = dropped is not None
-        return out
+        return x.new_empty(*x.shape[:-1], len(b))
 
     @staticmethod
     @once_differentiable
@@ -116,7 +121,7 @@ class _AdaptedLinear(torch.autograd.Function):
             ddropped = (dlow @ a).view(ctx.shape) if ctx.needs_input_grad[1] else None
         elif ctx.needs_input_grad[0]:
             dx = (dlow @ a).addmm_(dy, weight).view(ctx.shape)
-        return dx, ddropped, da, db, None, None, None
+        return dx, ddropped, da, db, None, None
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:

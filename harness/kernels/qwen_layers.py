@@ -12,6 +12,7 @@ from torch.nn.functional import softplus
 
 from harness.errors import HarnessError
 from harness.kernels.qwen import qwen_module
+from harness.kernels.recomputing import cheap_part
 
 _NO_USE = ("attention_mask", "cache", "cache_params", "past_key_values", "cu_seq_lens_q")
 
@@ -46,7 +47,11 @@ def _norm(layer: Any, kernels: LayerKernels, x: Tensor) -> Tensor:
 
 def _mlp(layer: Any, kernels: LayerKernels, x: Tensor) -> Tensor:
     _require_silu(layer.config.hidden_act)
-    return layer.down_proj(kernels.glu(layer.gate_proj(x), layer.up_proj(x), silu=True))
+
+    def project_down(gate: Tensor, up: Tensor) -> Tensor:
+        return layer.down_proj(kernels.glu(gate, up, silu=True))
+
+    return cheap_part(project_down, layer.gate_proj(x), layer.up_proj(x))
 
 
 def _attention(
@@ -78,22 +83,25 @@ def _delta_net(layer: Any, kernels: LayerKernels, hidden_states: Tensor, **given
     _require_silu(layer.activation)
     if layer.conv1d.bias is not None:
         raise HarnessError("the fused conv takes no bias: set kernels.use: torch")
-    x, packing = hidden_states, given.get("packing")
-    q, k, v = kernels.conv(
-        layer.in_proj_qkv(x),
-        layer.conv1d.weight.squeeze(1),
-        (layer.key_dim, layer.key_dim, layer.value_dim),
-        packing.positions if packing else None,
-    )
-    by_head = (-1, layer.head_v_dim)
-    gate = layer.in_proj_z(x).unflatten(-1, by_head)
+    x, packing, by_head = hidden_states, given.get("packing"), (-1, layer.head_v_dim)
+
+    def mix(qkv: Tensor, gate: Tensor, beta: Tensor, decay: Tensor) -> Tensor:
+        q, k, v = kernels.conv(
+            qkv,
+            layer.conv1d.weight.squeeze(1),
+            (layer.key_dim, layer.key_dim, layer.value_dim),
+            packing.positions if packing else None,
+        )
+        # The kernel reads each key head for its group of value heads, so none is repeated.
+        q, k = (keys.unflatten(-1, (-1, layer.head_k_dim)) for keys in (q, k))
+        mixed, _ = kernels.gdn(q, k, v.unflatten(-1, by_head), g=decay, beta=beta, packing=packing)
+        normed = kernels.norm(mixed, layer.norm.weight, layer.norm.variance_epsilon, gate=gate)
+        return layer.out_proj(normed.flatten(2))
+
+    qkv, gate = layer.in_proj_qkv(x), layer.in_proj_z(x).unflatten(-1, by_head)
     beta = layer.in_proj_b(x).sigmoid()
     decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(x).float() + layer.dt_bias)
-    # The kernel reads each key head for its group of value heads, so none is repeated.
-    q, k = (keys.unflatten(-1, (-1, layer.head_k_dim)) for keys in (q, k))
-    mixed, _ = kernels.gdn(q, k, v.unflatten(-1, by_head), g=decay, beta=beta, packing=packing)
-    normed = kernels.norm(mixed, layer.norm.weight, layer.norm.variance_epsilon, gate=gate)
-    return layer.out_proj(normed.flatten(2))
+    return cheap_part(mix, qkv, gate, beta, decay)
 
 
 def _require_whole_rows(given: Mapping[str, Any]) -> None:

@@ -22,7 +22,7 @@ from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
 from harness.training.stretches import Stretch, combine, extend, manner
 
-_NO_BEARING = ("ranks", "checkpoint_every")
+_NO_BEARING = ("ranks", "checkpoint_every", "memory_gib")
 
 
 class Resumable:

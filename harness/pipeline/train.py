@@ -28,6 +28,7 @@ from harness.receipts.project import Project
 from harness.receipts.recording import Run, exiting_on_error, stage
 from harness.receipts.volume import receipt_md5, settle_finished
 from harness.training.ahead import compile_ahead
+from harness.training.budget import describe_choice, fit_budget
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.loop import train_lora
@@ -96,7 +97,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
     note |= {"base": inputs.stored_identity(run) | base.identify(), "root": base.root}
     model = _adapt(base, note.get("labels"), config)
 
-    with _bound(run, model, encoded.rows) as usage:
+    with _bound(run, team, model, encoded.rows) as usage:
         trains_on = {key: note[key] for key in ("base", "format")}
         job = Resumable(run, team, usage, trains_on | {"rows": run.inputs.artifacts[ROWS]})
         steps = train_lora(
@@ -126,13 +127,18 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
 
 
 @contextmanager
-def _bound(run: Run[Config], model: Classifier, rows: Sequence[Row]) -> Iterator[Usage]:
+def _bound(run: Run[Config], team: Team, model: Classifier, rows: Sequence[Row]) -> Iterator[Usage]:
     train = run.config.train
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     with planned(inputs.planned_configs(run, train.precision)):
         first = shuffled_steps(rows, train.batch, train.seed)(1)
         part, *_ = micro_batches(first, train.micro_batch, packed=train.packing)
         compile_ahead(model, part, backends, packed=train.packing)
+        if train.memory_gib:
+            with bind_kernels(backends, run.config.runtime.device):  # so that it is not counted
+                choice = fit_budget(model, rows, train, train.memory_gib)
+            if team.leads:
+                print(f"train: in {train.memory_gib:g} GiB, {describe_choice(choice)}")
         with bind_kernels(backends, run.config.runtime.device) as usage:
             yield usage
 
@@ -143,6 +149,6 @@ def _adapt(base: Base, labels: Mapping[str, Sequence[str]] | None, config: Confi
     torch.manual_seed(train.seed)  # loading may have drawn from it
     classes = None if labels is None else {head: len(names) for head, names in labels.items()}
     model = add_lora(base, classes, rank=train.rank, alpha=train.alpha, dropout=train.dropout)
-    if train.gradient_checkpointing:
+    if train.gradient_checkpointing or train.memory_gib:  # a budget starts from the least
         recompute_layers(model)
     return model

@@ -20,7 +20,7 @@ Stretch = dict[str, Any]
 TINY_MODEL = "artifacts/build"
 _TRAIN_ROWS = "artifacts/data/train.jsonl"
 _HELD_OUT = ("artifacts/data/test.jsonl", "artifacts/data/validation.jsonl")
-_SAME_BITS = ("train.ranks", "train.checkpoint_every")
+_SAME_BITS = ("train.ranks", "train.checkpoint_every", "train.memory_gib")
 _THROUGH_THE_ROWS = {
     *SPLITS,
     *(f"data.{key}" for key in ("encoding", "text", "labels", "prompt", "completion")),

@@ -7,10 +7,10 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 
 from harness.data.batches import MISSING, Batch, Row, collate
-from harness.models.classifier import PLACES_AT_ONCE, Classifier
+from harness.kernels import loss as loss_kernel
+from harness.models.classifier import PLACES_AT_ONCE, Classifier, NextToken
 from harness.models.ranks import ALONE, Team
 from harness.training.lora import trainable
 
@@ -91,16 +91,14 @@ def summed_loss(
 
 def _batch_loss(model: Classifier, batch: Batch, counts: Counter[str]) -> Tensor:
     hidden = model.hidden_at(batch.tokens, batch.places, batch.packing)
-    if len(hidden) <= PLACES_AT_ONCE:
-        return summed_loss(model.heads(hidden), batch.labels, counts)
-
-    def of_piece(piece: Tensor, start: int) -> Tensor:
-        labels = {head: each[start : start + len(piece)] for head, each in batch.labels.items()}
-        return summed_loss(model.heads(piece), labels, counts)
-
-    # Each piece's logits are made again for the backward, so that only one is held at a time.
-    losses = [
-        checkpoint(of_piece, piece, index * PLACES_AT_ONCE, use_reentrant=False)
-        for index, piece in enumerate(hidden.split(PLACES_AT_ONCE))
-    ]
+    heads, losses = model.heads, []
+    # In pieces, so that only one piece's logits over a vocabulary are held at a time.
+    for index, piece in enumerate(hidden.split(PLACES_AT_ONCE)):
+        places = slice(index * PLACES_AT_ONCE, (index + 1) * PLACES_AT_ONCE)
+        labels = {head: each[places] for head, each in batch.labels.items()}
+        if isinstance(heads, NextToken):
+            name = heads.name
+            losses.append(loss_kernel.output_loss(heads.layer, piece, labels[name], counts[name]))
+        else:
+            losses.append(summed_loss(heads(piece), labels, counts))
     return torch.stack(losses).sum()

@@ -42,6 +42,11 @@ CONTROLS = [
         "packed rows",
     ),
     ("recomputing draws another dropout", "parity/recompute/torch/fp32/recompute", "gradients"),
+    (
+        "recomputing for a budget draws another dropout",
+        "parity/recompute/torch/fp32/recompute",
+        "under a budget",
+    ),
     ("dropout never happens", "parity/recompute/torch/fp32/recompute", "gradients"),
     ("the prompt is trained on too", "parity/completion/torch/fp32/against-transformers", "loss"),
     (
@@ -55,6 +60,7 @@ CONTROLS = [
     ("fused conv: positions ignored", "parity/conv/fused/fp32/packed", "dx"),
     ("attention: packed rows run together", "parity/attention/flash/fp32/packed", "output"),
     ("LoRA: dA of one rank 0.1% off", "parity/lora/fused/fp32/few-tokens", "da"),
+    ("loss: dx of one token 0.1% off", "parity/lora/fused/fp32/loss", "dx"),
     (
         "LoRA: training packs other low halves than scoring",
         "parity/lora/fused/fp32/few-tokens",

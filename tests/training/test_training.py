@@ -84,7 +84,7 @@ def test_the_rate_rises_to_its_peak_and_never_reaches_zero():
 
 
 def test_a_saved_adapter_has_sorted_targets_and_no_path(base, tmp_path):
-    save_adapter(train(base, evolve(CONFIG, steps=1))[0], tmp_path, {})
+    save_adapter(train(base, evolve(CONFIG, steps=1))[0], tmp_path, {"root": "model."})
     text = (tmp_path / "adapter_config.json").read_text()
     targets = json.loads(text)["target_modules"]
     assert targets == sorted(targets)

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from attrs import frozen
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from harness.gates.execution import Layout, relayout
 from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference
 from harness.gates.report import Report
-from harness.kernels import delta_fused, lora
+from harness.kernels import delta_fused, lora, loss
 from harness.kernels.backends import FUSED_EVIDENCE
 from harness.kernels.delta import Factors
 
 _SCALE = 1.7
+_VOCABULARY = 248_320  # Qwen3.5's
 _AXES = {"x": "btc", "output": "btc", "a": "hc", "b": "ch"}
 
 
@@ -108,18 +110,48 @@ def _check_output_layer(variant: Variant) -> Report:
     return check_parity(lora.wide_linear, lambda x, weight, bias: x @ weight.T + bias, inputs)
 
 
+def _draw_loss(vocabulary: int, spread: float, variant: Variant) -> dict[str, Any]:
+    """The first token and the last are labels, and so is one row's likeliest."""
+    drawn = _draw(_Case(4, vocabulary, 64, 1, bias=True), variant)
+    x, weight, bias = spread * drawn["x"].detach().flatten(0, 1), drawn["weight"], drawn["bias"]
+    labels = torch.randint(vocabulary, (len(x),)).to(x.device)
+    labels[0], labels[1], labels[2] = 0, vocabulary - 1, (weight @ x[2]).argmax()
+    return {"x": x.requires_grad_(), "weight": weight, "bias": bias, "labels": labels, "count": 11}
+
+
+def _check_loss(vocabulary: int, spread: float, variant: Variant) -> Report:
+    def reference(x: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, count: int) -> Tensor:
+        return cross_entropy(x @ weight.T + bias, labels, reduction="none").sum() / count
+
+    inputs = _draw_loss(vocabulary, spread, variant)
+    return check_parity(loss.linear_cross_entropy, reference, inputs, gradient_layouts=["dense"])
+
+
+def _losses(variant: Variant) -> dict[str, tuple[int, float]]:
+    """The vocabulary, and a factor on the logits: at 32, their exponential would overflow."""
+    cases = {"loss": (203, 1.0), "loss-large-logits": (203, 32.0)}
+    return cases | ({"loss-wide": (_VOCABULARY, 2.0)} if variant.device == "cuda" else {})
+
+
 def _parity(variant: Variant) -> ParityCases:
     adapted = {name: partial(_check, case) for name, case in _cases(variant).items()}
-    return {**adapted, "output-layer": _check_output_layer}
+    losses = {name: partial(_check_loss, *case) for name, case in _losses(variant).items()}
+    return {**adapted, "output-layer": _check_output_layer, **losses}
 
 
 def _workload(case: _Case, variant: Variant) -> Workload:
     return Workload(lora.adapted_linear, _draw(case, variant))
 
 
+def _loss_workload(vocabulary: int, spread: float, variant: Variant) -> Workload:
+    return Workload(loss.linear_cross_entropy, _draw_loss(vocabulary, spread, variant))
+
+
 def _repeat(variant: Variant) -> RepeatCases:
     names = ("large", "large-narrow") if variant.device == "cuda" else ("few-tokens",)
-    return {name: partial(_workload, _cases(variant)[name]) for name in names}
+    adapted = {name: partial(_workload, _cases(variant)[name]) for name in names}
+    name = "loss-wide" if variant.device == "cuda" else "loss"
+    return {**adapted, name: partial(_loss_workload, *_losses(variant)[name])}
 
 
 def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
