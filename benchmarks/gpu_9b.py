@@ -1,78 +1,196 @@
-"""A few steps at Qwen3.5-9B's real shapes, with random weights, in an 80 GB card's memory.
+"""A step at Qwen3.5-9B's real shapes, with random weights: ours against Unsloth and Liger.
 
 The loss is on every token but the first of 8 rows of 2048, which is the most that the vocabulary
-can cost. Without gradient checkpointing the same step is expected not to fit.
+can cost. Our weights must end with the same bits under every memory budget.
 """
 
+import argparse
 import gc
-import time
+import os
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from benchmarks import gpu_peers
+from benchmarks.gpu_peers import ALPHA, LR, RANK, Step, Timing
 from harness.config import Runtime, Train
 from harness.data.batches import Row
+from harness.gates.workers import fresh_processes
 from harness.kernels.binding import bind_kernels, model_backends, route_attention
-from harness.kernels.qwen import qwen_module
-from harness.models.classifier import Classifier
+from harness.kernels.launches import planned
+from harness.kernels.plan import read_plan
+from harness.kernels.qwen import hide_fla, qwen_module
 from harness.models.determinism import set_determinism
 from harness.models.loading import Base
 from harness.models.tiny import PRESETS, tiny_config
+from harness.startup import spare_the_collector
 from harness.training.ahead import compile_ahead
-from harness.training.loop import train_lora
+from harness.training.budget import GIB, describe_choice, fit_budget
+from harness.training.chain import Chain
 from harness.training.lora import add_lora
 from harness.training.recompute import recompute_layers
+from harness.training.step import make_optimizer, train_step, weights_of
 
-SHAPES = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "vocab_size": 248_320,
-    "num_hidden_layers": 32,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
-}
-TRAIN = Train(steps=4, batch=8, micro_batch=8, lr=1e-4, precision="bf16", checkpoint_every=1)
-CARD_BYTES, LENGTH = 78 << 30, 2048
+VOCABULARY, ROWS, LENGTH, CARD_GIB = 248_320, 8, 2048, 78
+BUDGETS = (24.7, 48, CARD_GIB)
+BACKENDS = model_backends("fla", "cuda", "bf16", delta="fused")
 
 
-def build() -> Classifier:
+def draw_base(layers: int) -> Any:
+    shapes = {
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "vocab_size": VOCABULARY,
+        "num_hidden_layers": layers,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+    }
+    hide_fla()
     qwen = qwen_module()
-    config = qwen.Qwen3_5TextConfig(**tiny_config(PRESETS["qwen3.5-9b"], SHAPES))
+    config = qwen.Qwen3_5TextConfig(**tiny_config(PRESETS["qwen3.5-9b"], shapes))
+    torch.manual_seed(0)
     with torch.device("cuda"):
-        model = qwen.Qwen3_5ForCausalLM._from_config(config, dtype=torch.bfloat16)
-    route_attention(model)
-    print(f"{sum(tensor.numel() for tensor in model.parameters()):,} parameters")
-    base = Base(model.requires_grad_(False), "model.", {})
-    return add_lora(base, None, rank=TRAIN.rank, alpha=TRAIN.alpha)
+        return qwen.Qwen3_5ForCausalLM._from_config(config, dtype=torch.bfloat16)
 
 
-def train(model: Classifier, rows: list[Row], backends: dict[str, str]) -> str:
+def draw_rows() -> list[list[int]]:
+    draw = random.Random(0)
+    return [draw.choices(range(VOCABULARY), k=LENGTH) for _ in range(ROWS)]
+
+
+def save_base(folder: Path, layers: int) -> None:
+    """With a tokenizer, for Unsloth loads no model without one."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    draw_base(layers).save_pretrained(folder, max_shard_size="5GB")
+    special = {f"{kind}_token": f"<{kind}>" for kind in ("pad", "eos", "unk")}
+    words = [*special.values(), *map(str, range(len(special), VOCABULARY))]
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+
+
+def time_peers(packages: Path, layers: int) -> dict[str, Timing]:
+    """They warm up side by side, which takes minutes, and are timed one at a time."""
+    search = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+    environment = {"PYTHONPATH": search, "HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        base = Path(scratch, "base")
+        with fresh_processes(1, "0") as writer:
+            writer.submit(save_base, base, layers).result()
+        pools = [stack.enter_context(fresh_processes(1, "0", environment)) for _ in gpu_peers.PEERS]
+        warming = [
+            pool.submit(gpu_peers.prepare, peer, packages, base, draw_rows())
+            for pool, peer in zip(pools, gpu_peers.PEERS, strict=True)
+        ]
+        while wait(warming, timeout=60).not_done:
+            for pool in pools:
+                pool.submit(int)  # a worker that idles for long is ended, and its model with it
+        names = [task.result() for task in warming]
+        timings = [pool.submit(gpu_peers.measure).result() for pool in pools]
+    return dict(zip(names, timings, strict=True))
+
+
+@contextmanager
+def our_step(layers: int, gib: float | None) -> Iterator[tuple[Step, Chain, int]]:
+    """As the train stage has it, with the hash chain. With no budget, gradient checkpointing."""
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    ends: list[float] = []
-    try:
-        with bind_kernels(backends, "cuda") as usage:
-            steps = train_lora(model, rows, TRAIN, save=lambda _: ends.append(time.perf_counter()))
-    except torch.OutOfMemoryError:
-        return f"does not fit in {CARD_BYTES >> 30} GiB"
+    torch.cuda.empty_cache()
+    base = draw_base(layers).requires_grad_(False)
+    route_attention(base)
+    model = add_lora(Base(base, "model.", {}), None, rank=RANK, alpha=ALPHA)
+    rows = [Row(tokens, {}, start=1) for tokens in draw_rows()]
+    recompute_layers(model)
+    compile_ahead(model, rows, BACKENDS, packed=True)
+    with bind_kernels(BACKENDS, "cuda") as usage:
+        if gib:
+            choice = fit_budget(model, rows, Train(steps=1, batch=ROWS, micro_batch=ROWS), gib)
+            print(f"in {gib:g} GiB, {describe_choice(choice)}")
+        optimizer = make_optimizer(model, LR)
+        chain = Chain(weights_of(optimizer))
+
+        def step() -> float:
+            loss = train_step(model, optimizer, [rows], packed=True)
+            chain.add(loss, LR)
+            return loss.item()
+
+        yield step, chain, len(weights_of(optimizer))
     usage.require_ran(backward=True)
-    return (
-        f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB, "
-        f"{(ends[-1] - ends[0]) / (len(ends) - 1):.2f} s a step, "
-        f"losses {', '.join(f'{step.loss:.3f}' for step in steps)}"
-    )
+
+
+def time_ours(layers: int, gib: float | None, *, profile: bool) -> tuple[Timing, str]:
+    with our_step(layers, gib) as (step, chain, trained):
+        timing = gpu_peers.warm_up(step, trained)()
+        link = chain.settle()[-1].link
+        if profile:
+            print_profile(step)
+    return timing, link
+
+
+def print_profile(step: Step) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        step()
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    print(f"{sum(kernel.self_device_time_total for kernel in kernels) / 1000:7.1f} ms in kernels")
+    for kernel in kernels:
+        if (milliseconds := kernel.self_device_time_total / 1000) >= 1:
+            print(f"{milliseconds:7.1f} ms {kernel.count:5} × {kernel.key[:130]}")
+
+
+def print_table(timings: dict[str, Timing], peers: list[str]) -> None:
+    # Not at the top: the peers' processes must import their own packages before PEFT.
+    from benchmarks.delta_timing import print_header, print_row
+
+    medians = {name: statistics.median(timing.seconds) for name, timing in timings.items()}
+    fastest = min((medians[name] for name in peers), default=None)
+    print_header("", "seconds a step", "fastest peer ÷ this", "peak GiB", "loss", "trained")
+    for name, timing in timings.items():
+        print_row(
+            name,
+            f"{medians[name]:.3f} ({min(timing.seconds):.3f}–{max(timing.seconds):.3f})",
+            f"{fastest / medians[name]:.2f}" if fastest else "",
+            f"{timing.peak_gib:.1f}",
+            f"{timing.first_loss:.3f} → {timing.last_loss:.3f}",
+            f"{timing.trained:,}",
+        )
 
 
 def main() -> None:
-    set_determinism(Runtime(device="cuda"), TRAIN.seed)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plan", type=Path, nargs="?", help="from `harness tune`")
+    parser.add_argument("--peers", type=Path, help="a folder with unsloth and liger-kernel")
+    parser.add_argument("--budgets", type=float, nargs="*", default=BUDGETS, metavar="GIB")
+    parser.add_argument("--layers", type=int, choices=range(4, 33, 4), default=32)
+    parser.add_argument("--profile", action="store_true", help="list our kernels by their time")
+    given = parser.parse_args()
+    # The peers come first, so that they inherit none of our settings.
+    timings = time_peers(given.peers.resolve(), given.layers) if given.peers else {}
+    peers, links = list(timings), set()
+    spare_the_collector()  # as in a stage, and in the peers' processes
+    set_determinism(Runtime(device="cuda"), seed=0)
     card = torch.cuda.get_device_properties(0)
-    torch.cuda.set_per_process_memory_fraction(min(1.0, CARD_BYTES / card.total_memory))
-    print(card.name)
-    model, backends = build(), model_backends("fla", "cuda", "bf16", delta="fused")
-    tokens = torch.randint(SHAPES["vocab_size"], (TRAIN.batch, LENGTH)).tolist()
-    rows = [Row(row, {}, start=1) for row in tokens]
-    compile_ahead(model, rows[:1], backends, packed=True)
-    print("without gradient checkpointing:", train(model, rows, backends))
-    recompute_layers(model)
-    print("with gradient checkpointing:", train(model, rows, backends))
+    torch.cuda.set_per_process_memory_fraction(min(1.0, CARD_GIB * GIB / card.total_memory))
+    print(f"{card.name}, torch {torch.__version__}, {gpu_peers.TIMED_STEPS} timed steps")
+    try:
+        with planned(read_plan(given.plan, "cuda")):
+            for gib in (None, *given.budgets):
+                name = f"ours, memory_gib: {gib:g}" if gib else "ours, gradient_checkpointing"
+                timings[name], link = time_ours(given.layers, gib, profile=given.profile)
+                links.add(link)
+                if gib and timings[name].peak_gib > gib:
+                    sys.exit(f"{name}: over its budget")
+    finally:
+        print_table(timings, peers)
+    if len(links) > 1:
+        sys.exit("our weights differ between the budgets")
+    print(f"\nEach of our runs ends its hash chain at {links.pop()[:16]}.")
 
 
 if __name__ == "__main__":
