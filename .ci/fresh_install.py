@@ -14,7 +14,7 @@ NOISE = re.compile(r"warn|deprecat|leak|traceback|error|exception", re.IGNORECAS
 SMALL = """\
 runtime: {threads: 2}
 kernels: {backends: [torch]}
-data: {train: rows.csv, test: 0.2, text: text, labels: [parity]}
+data: {task: classify, train: rows.csv, test: 0.2, text: text, labels: [parity]}
 model: {base: tiny}
 parity: {}
 repeat: {}
@@ -48,7 +48,8 @@ def main(pins: list[str]) -> None:
         os.environ["HARNESS_CACHE"] = str(place / "cache")
         os.environ.pop("PYTHONPATH", None)
         # Most modules are never imported, so compiling them all would only cost time.
-        run(place, "pip", "install", "--no-compile", *pins, f"{CHECKOUT}[train]")
+        installed = run(place, "pip", "install", "--no-compile", *pins, f"{CHECKOUT}[train]")
+        print(*re.findall("Successfully installed .*", installed))
         run_quietly(place, "harness", "init", "project")
         project = place / "project"
         (project / "params.yaml").write_text(SMALL)
