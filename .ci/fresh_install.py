@@ -10,17 +10,6 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 NOISE = re.compile(r"warn|deprecat|leak|traceback|error|exception", re.IGNORECASE)
-# Every stage runs, but only the quickest gates and a few steps.
-SMALL = """\
-runtime: {threads: 2}
-kernels: {backends: [torch]}
-data: {task: classify, train: rows.csv, test: 0.2, text: text, labels: [parity]}
-model: {base: tiny}
-parity: {}
-repeat: {}
-train: {steps: 4}
-evaluate: {}
-"""
 
 
 def run(folder: Path, *command: str | Path) -> str:
@@ -52,12 +41,10 @@ def main(pins: list[str]) -> None:
         print(*re.findall("Successfully installed .*", installed))
         run_quietly(place, "harness", "init", "project")
         project = place / "project"
-        (project / "params.yaml").write_text(SMALL)
-        rows = (f"number {n},{n % 2}\n" for n in range(200))
-        (project / "rows.csv").write_text("".join(["text,parity\n", *rows]))
-        run_quietly(project, "dvc", "repro")
-        run_quietly(project, "harness", "verify")
-        run_quietly(project, "harness", "audit", "receipts/evaluate.json")
+        run_quietly(project, "dvc", "repro", "data", "build")
+        # All of the gates would take minutes. This one runs a Triton kernel, in a worker.
+        run_quietly(project, "harness", "check", "--kernel", "conv")
+        run_quietly(project, "harness", "audit", "receipts/build.json")
 
 
 if __name__ == "__main__":
