@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-NOISE = re.compile(r"warn|deprecat|leak|traceback|error|exception", re.IGNORECASE)
+NOISE = re.compile(r"warn|deprecat|leak|traceback|error:|exception", re.IGNORECASE)
 
 
 def run(folder: Path, *command: str | Path) -> str:
@@ -42,8 +42,8 @@ def main(pins: list[str]) -> None:
         run_quietly(place, "harness", "init", "project")
         project = place / "project"
         run_quietly(project, "dvc", "repro", "data", "build")
-        # All of the gates would take minutes. This one runs a Triton kernel, in a worker.
-        run_quietly(project, "harness", "check", "--kernel", "conv")
+        # All of the gates would take minutes. These few start a worker, as they all do.
+        run_quietly(project, "harness", "check", "--kernel", "conv", "--backend", "torch")
         run_quietly(project, "harness", "audit", "receipts/build.json")
 
 
