@@ -148,6 +148,9 @@ def _check(
     naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
     text = text_part(naming, settings, adapter.tensors)
+    if text.left_out and not text.tensors:
+        reasons.add("it adapts the vision tower alone, so a text would get the base's score")
+        reasons.raise_if_any()
     selection = select(model, modules, text.settings, text.tensors, reasons)
     plan = make_plan(modules, selection, text.settings, text.tensors, reasons)
     for name in adapter.other_weight_files:

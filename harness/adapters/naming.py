@@ -11,6 +11,7 @@ PEFT_PREFIX = "base_model.model."
 _QWEN_ROOTS = ("model.language_model.", "language_model.", "model.", "")
 _QWEN_TEXT_MODELS = ("Qwen3_5TextModel", "Qwen3_5MoeTextModel")
 _QWEN_PARTS = ("layers.", "embed_tokens.", "norm.")
+_QWEN_TOWERS = {"model.visual.": "model.language_model.", "visual.": "language_model."}
 
 
 @frozen
@@ -55,6 +56,11 @@ def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = No
         for candidate in _QWEN_ROOTS
         for part in _QWEN_PARTS
         if any(key.startswith(PEFT_PREFIX + candidate + part) for key in keys)
+    }
+    roots = roots or {
+        root
+        for tower, root in _QWEN_TOWERS.items()
+        if any(key.startswith(PEFT_PREFIX + tower) for key in keys)
     }
     if len(text_models) != 1 or len(roots) != 1 or roots == set(text_models):
         return Naming()

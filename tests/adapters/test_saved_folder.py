@@ -21,7 +21,7 @@ from harness.models.tiny import Shapes, build_tiny, save_tiny
 from harness.models.twin import write_twin
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.bench import evaluate, predictions, results
-from tests.models.checkpoints import write_checkpoint
+from tests.models.checkpoints import edit_config, write_checkpoint
 
 pytestmark = [pytest.mark.usefixtures("isolated"), pytest.mark.filterwarnings("ignore")]
 BASE, ADAPTER = Path("base"), Path("adapter")
@@ -55,6 +55,8 @@ def classifier(name="llama", steps=0, place=BASE, **options):
 
 def generator(name, template, answers=ANSWERS, steps=0, **options):
     write_checkpoint(BASE, name)
+    if name == "llama-bare":  # with no head stored, it generates through its embedding
+        edit_config(BASE, tie_word_embeddings=True)
     form = GenerateFormat(load_tokenizer(BASE), 96, template)
     rows = [Exchange(prompt, prompt, answer) for prompt, answer in answers.items()]
     train(BASE, ADAPTER, form, rows, steps=steps, **options)
@@ -71,7 +73,11 @@ def test_the_readme_of_a_classifier_gives_our_predictions(name):
 
 @pytest.mark.parametrize(
     ("name", "template", "answers"),
-    [("llama", None, ANSWERS), ("wrapper", THINKS, ANSWERS), ("llama", DATED + THINKS, THOUGHTS)],
+    [
+        ("llama-bare", None, ANSWERS),
+        ("wrapper", THINKS, ANSWERS),
+        ("llama", DATED + THINKS, THOUGHTS),
+    ],
     ids=["plain", "chat", "thinking"],
 )
 def test_the_readme_of_a_generator_gives_its_answers(name, template, answers):
@@ -101,6 +107,7 @@ def on(auto_class):
         ("wrapper", on(hf.AutoModel), False),
         ("wrapper", hf.AutoModelForCausalLM.from_pretrained, False),
         ("wrapper", hf.AutoModel.from_pretrained, False),
+        ("llama-bare", peft.AutoPeftModelForCausalLM.from_pretrained, False),
         ("qwen", peft.AutoPeftModelForCausalLM.from_pretrained, True),
         ("qwen", hf.AutoModelForCausalLM.from_pretrained, True),
         ("qwen", on(hf.AutoModelForCausalLM), True),

@@ -10,7 +10,7 @@ import torch
 
 from harness import install_adapter
 from harness.errors import AdapterRefused, HarnessError
-from tests.adapters.zoo import PREFIX, adapt, base, edit_config, edit_tensors, run
+from tests.adapters.zoo import PREFIX, adapt, base, edit_config, edit_tensors, refusal, run
 from tests.evaluation.bench import results
 from tests.evaluation.families import DECODERS, FAMILIES, SAVES, error, prepare, scored
 
@@ -106,6 +106,11 @@ def test_a_copy_that_went_through_fp16_is_still_the_bases():
     copy = {f"{PREFIX}lm_head.weight": model.lm_head.weight.data.half()}
     edit_tensors(ADAPTER, lambda tensors: tensors | copy)
     assert install_adapter(model, ADAPTER).details["copies_of_base"] == list(copy)
+
+
+def test_an_adapter_of_the_tower_alone_is_refused_for_that():
+    adapt(base("qwen-wrapper"), ADAPTER, target_modules=["qkv"])
+    assert "vision tower alone" in refusal(base("qwen"), ADAPTER)
 
 
 def test_a_tower_may_stay_idle_only_as_a_whole():
