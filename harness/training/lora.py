@@ -104,9 +104,10 @@ def save_adapter(
         # On the usual class these keys fit nothing, of which PEFT only warns. It does raise if no
         # target fits.
         config["target_modules"] = _anchored_targets(list(factors))
-    if root == _WRAPPED_ROOT and config["task_type"]:
-        # PEFT's Auto classes load the class named here, but only when there is no task type.
-        config |= {"task_type": None, "auto_mapping": _WRAPPER}
+        # CAUSAL_LM would name that class, and PEFT would not put it on a model with no head.
+        config["task_type"] = None
+    if root == _WRAPPED_ROOT and isinstance(model.heads, NextToken):
+        config["auto_mapping"] = _WRAPPER  # what PEFT's Auto classes load, given no task type
     if trained_on:
         form = trained_on.format
         template = form.chat_template if isinstance(form, GenerateFormat) else None

@@ -116,7 +116,9 @@ def on(auto_class):
 def test_another_loader_applies_every_factor_or_raises(name, load, loads):
     generator(name, THINKS, steps=2, hub={"base_model_name_or_path": "base"})
     if not loads:
-        with pytest.raises(ValueError, match="not found in the base model"):
+        with pytest.raises(
+            ValueError, match=r"not found in the base model|Cannot infer the auto class"
+        ):
             load("adapter")
         return
     found = [tensor for key, tensor in load("adapter").named_parameters() if "lora_B" in key]
