@@ -17,6 +17,7 @@ _NOT_DIFFERENCES = (
     "no-receipts",
     "absent",
     "not-replayed",
+    "live-code",
     "unrepeatable",
 )
 _NONDETERMINISTIC = "SAME INPUTS, OTHER OUTPUTS: nondeterminism, or an input that is not declared"
@@ -69,6 +70,8 @@ def _cause(finding: Finding) -> str:
 
 
 def _file(finding: Finding) -> str:
+    if finding.details.get("leftover"):
+        return f"{finding.name}   not written by this run, but left from an older one"
     if finding.expected is None or finding.found is None:
         return f"{finding.name}   {'removed' if finding.found is None else 'added'}"
     if finding.details.get("line_endings"):

@@ -47,6 +47,7 @@ def score_row(run: Values) -> Row:
         f"{head} {brief_score(score)}"
         + (f" (validation {brief_score(held)})" if (held := run["validation"].get(head)) else "")
         for head, score in run["scores"].items()
+        if "accuracy" in score  # or its figures are among the metrics
     ]
     heads += [f"{name} {shown(value)}" for name, value in run["metrics"].items()]
     place = run["experiment"] or (run["commit"] or "")[:8]

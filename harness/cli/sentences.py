@@ -21,6 +21,8 @@ _SENTENCES = {
     "kept-failed": "it ran on the receipt {expected} of {name}, whose verdict is fail",
     "left-frozen": "it is frozen, so its outputs were taken as recorded: name it to replay it",
     "left-out": "it ran outside DVC, and was not replayed: name it to replay it",
+    "live-code": "it ran {found} from outside the scratch checkout, so this is no test of the "
+    "revision: take the project off PYTHONPATH, or uninstall its editable install",
     "lock": "dvc.lock is not from this run, so DVC may bring other files: "
     "restore dvc.lock from git, or run it again",
     "lock-unchecked": "whether DVC would bring {path} as recorded was not checked: "
@@ -81,7 +83,7 @@ def _sentence(finding: Finding) -> str:
     text = _special(finding)
     if text is None:
         # An error's own message is given whole.
-        whole = finding.kind in ("unreadable", "dangling", "no-history", "stretch")
+        whole = finding.kind in ("unreadable", "dangling", "no-history", "stretch", "live-code")
         text = _SENTENCES[finding.kind].format(
             name=finding.name,
             expected=finding.expected if finding.kind == "misnamed" else shown(finding.expected),
@@ -159,6 +161,8 @@ def _special(finding: Finding) -> str | None:
                 f"its receipt lacks {some(details['hidden'])}, so it cannot be run from there: "
                 "repeat its command yourself, then run `harness diff`"
             )
+        case "not-recomputed" if finding.expected is None:
+            return f"its {name} were not recomputed: for that, write a predictions.jsonl too"
         case "altered":
             fields = f" at {some(details['fields'])}" if details.get("fields") else ""
             return f"{name} was changed after it was written{fields}: restore it from git"

@@ -25,6 +25,7 @@ Trace = Mapping[str, Any]
 _DOUBTS = {
     "truncated": "cut short",
     "shared_rows": "in two splits",
+    "repeated_rows": "repeating an earlier row",
     "unseen_labels": "with a label unseen in training",
 }
 _PLACES = {
@@ -40,7 +41,8 @@ _PLACES = {
 def trace_rows(trace: Trace) -> list[Row]:
     rows: list[Row] = [("receipt", f"{trace['stage']} {shown(trace['id'])}, {_where(trace)}")]
     for label, scores in (("score", trace["scores"]), ("validation", trace["validation"])):
-        rows += [(label, describe_score(head, score)) for head, score in scores.items()]
+        heads = {head: score for head, score in scores.items() if "accuracy" in score}
+        rows += [(label, describe_score(head, score)) for head, score in heads.items()]
     rows += [("metric", f"{name} {shown(value)}") for name, value in trace["metrics"].items()]
     if trace["adapter"]:
         rows.append(("adapter", _adapter(trace)))

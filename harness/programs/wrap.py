@@ -13,16 +13,14 @@ from attrs import evolve, frozen
 from harness.errors import GateFailed, HarnessError, UsageError
 from harness.programs.child import run_child
 from harness.programs.environment import describe_environment, find_python
-from harness.programs.sources import Imported, logging_imports, named_scripts
+from harness.programs.scripts import find_scripts, named_files
+from harness.receipts.child_imports import logging_imports
+from harness.receipts.finishing import declared_metrics, record_child_imports, report_metrics
 from harness.receipts.locking import HELD_BY_PARENT, lock_path
+from harness.receipts.outputs import is_redirected
+from harness.receipts.params import PARAMS_FILE
 from harness.receipts.project import Declaration, Project, is_outside, is_within
-from harness.receipts.recording import (
-    Run,
-    declared_metrics,
-    find_declaration,
-    record,
-    report_metrics,
-)
+from harness.receipts.recording import Run, find_declaration, record
 from harness.receipts.reported import require_readable
 from harness.receipts.snapshot import stamp_each
 
@@ -41,13 +39,17 @@ class Options:
 
 def wrap(project: Project, command: Sequence[str], options: Options) -> int:
     """The child's status, negative for a signal. Only 0 leaves a passing receipt."""
+    declared = _declare(project, options)
+    scripts = find_scripts(project, command, declared.outs)
     declared = evolve(
-        _declare(project, command, options),
+        declared,
+        deps=tuple(dict.fromkeys((*declared.deps, *scripts.names))),
+        sources=(*declared.sources, *scripts.names),
         ignored=tuple(options.ignored),
         ignored_metrics=tuple(options.ignored_metrics),
+        metrics_patterns=tuple(_metrics_pattern(project, one) for one in options.metrics),
     )
     python = find_python(command, options.python)
-    patterns = [_metrics_pattern(project, pattern) for pattern in options.metrics]
     status = 0
     run: Run[None]
     with (
@@ -59,7 +61,6 @@ def wrap(project: Project, command: Sequence[str], options: Options) -> int:
             command,
             (),
             child_runtime=lambda: describe_environment(*python),
-            also_writes=patterns,
         ) as run,
         logging_imports(project) as log,
     ):
@@ -69,13 +70,15 @@ def wrap(project: Project, command: Sequence[str], options: Options) -> int:
         if status:
             how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
             raise GateFailed(f"the command ended with {how}")
-        imported = log.read(declared, {*run.inputs.sources, *run.inputs.artifacts})
-        _record_code(run, imported)
-        if declared.address:
-            _advise_deps(project.stages[declared.name], [*run.inputs.sources, *imported.untracked])
-        names = _new_files(project, options, before) if patterns else declared_metrics(run)
+        record_child_imports(run, log)
+        if log.has_reports and not scripts.hide_imports:
+            declaration = run.inputs.declaration | {"imports": "observed"}
+            run.inputs = evolve(run.inputs, declaration=declaration)
+        names = _new_files(project, options, before) if options.metrics else declared_metrics(run)
         if names:
             report_metrics(run, names)
+        if files := _undeclared_files(project, declared, command, run):
+            run.omitted["files"] = files
     return status
 
 
@@ -89,7 +92,7 @@ def _execute(command: Sequence[str], lock: int | None, variables: dict[str, str]
     return status or -(stopped_by or 0)
 
 
-def _declare(project: Project, command: Sequence[str], options: Options) -> Declaration:
+def _declare(project: Project, options: Options) -> Declaration:
     if stage := os.environ.get("DVC_STAGE"):
         if options.name or options.sources or options.inputs or options.outputs:
             raise UsageError(
@@ -99,35 +102,34 @@ def _declare(project: Project, command: Sequence[str], options: Options) -> Decl
         declared = find_declaration(project, stage)
         if len(declared.command) > 1:
             raise UsageError(f"{stage} has several commands, and a receipt covers one: split it")
-        scripts = named_scripts(project, command, declared.outs)
-        return evolve(declared, deps=(*declared.deps, *scripts), sources=tuple(scripts))
-    sources = [project.relative(path) for path in options.sources]
+        return declared
+    sources = tuple(map(project.relative, options.sources))
     outs = tuple(map(project.relative, options.outputs))
-    sources += named_scripts(project, command, outs)
-    deps = dict.fromkeys([*sources, *map(project.relative, options.inputs)])
+    claimed = [
+        name for name in (*outs, *_matching(project, options.metrics)) if not is_outside(name)
+    ]
+    redirected = (n for n in project.files_under(claimed) if is_redirected(project.root / n, (1,)))
     return Declaration(
         "run" if options.name is None else options.name,
-        deps=tuple(deps),
+        deps=(*sources, *map(project.relative, options.inputs)),
         outs=outs,
         wdir=project.relative("."),
-        sources=tuple(sources),
+        sources=sources,
+        stdout=next(redirected, ""),
     )
 
 
-def _record_code(run: Run[None], imported: Imported) -> None:
-    untracked = {name: {"sha256": sha256} for name, sha256 in imported.untracked.items()}
-    sources, artifacts = run.inputs.sources | imported.sources, run.inputs.artifacts | untracked
-    declaration = run.inputs.declaration | ({"imports": "observed"} if imported.observed else {})
-    run.inputs = evolve(run.inputs, sources=sources, artifacts=artifacts, declaration=declaration)
-    if imported.unrecorded:
-        run.omitted["code"] = sorted(imported.unrecorded)
-
-
-def _advise_deps(declared: Declaration, code: Sequence[str]) -> None:
-    if lacking := [name for name in code if not is_within(name, declared.deps)]:
-        lines = "".join(f"\n      - {name}" for name in sorted(lacking))
-        advice = "DVC will not run it again when this code changes. In dvc.yaml, add to its deps:"
-        print(f"{declared.name}: note: {advice}{lines}", file=sys.stderr)
+def _undeclared_files(
+    project: Project, declared: Declaration, command: Sequence[str], run: Run[None]
+) -> list[str]:
+    """A folder counts as declared if anything in it is."""
+    params = [key.rpartition(":")[0] or PARAMS_FILE for key in declared.params]
+    known = [*declared.deps, *declared.outs, *run.inputs.sources, *run.annotated, *params]
+    return [
+        name
+        for name in named_files(project, command)
+        if not (is_within(name, known) or any(is_within(one, [name]) for one in known))
+    ]
 
 
 def _metrics_pattern(project: Project, pattern: str) -> str:

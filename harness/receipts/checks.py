@@ -144,7 +144,7 @@ def _check_files(
             recorded[name] = digests["sha256"]
     for role, name in declared.outside_deps.items():
         recorded[name] = receipt.inputs.artifacts.get(role, {}).get("sha256", "")
-    inputs = project.input_files(declared, recorded)
+    inputs, sources = project.input_files(declared, recorded), receipt.committable_sources
     unclaimed = ignored_outs(receipt)
     outputs = {
         name for name in project.output_files(declared, recorded) if not is_within(name, unclaimed)
@@ -156,12 +156,12 @@ def _check_files(
             found = digest(path) if os.path.lexists(path) else None
         except UsageError as error:
             kind = "unreadable" if path.exists() else "dangling"
-            details = {"source": name in receipt.inputs.sources}
+            details = {"source": name in sources}
             yield Finding(kind, receipt.stage, name, recorded.get(name), str(error), details)
             continue
         if found != recorded.get(name):
             added_source = name not in recorded and name in inputs and declared.is_source(name)
-            is_source = name in receipt.inputs.sources or added_source
+            is_source = name in sources or added_source
             kind = "source" if is_source else "artifact" if found else "absent"
             yield Finding(kind, receipt.stage, name, recorded.get(name), found)
     # A dep or an out that dvc.yaml has gained since, and that is not here to be listed above.

@@ -24,13 +24,13 @@ MAX_RECEIPT_BYTES = 16 << 20
 _STATEMENT = {"_type": str, "predicateType": str, "subject": list, "predicate": dict}
 _PREDICATE = {"stage": str, "verdict": str, "inputs": dict, "results": dict, "input_id": str}
 _OPTIONAL = {"dvc": dict, "omitted": dict}
-_OMITTED = {"code": list, "metrics": list}
+_OMITTED = {"code": list, "files": list, "metrics": list}
 _INPUTS = {"command": list} | dict.fromkeys(
     ("sources", "params", "config", "artifacts", "runtime", "upstream", "declaration"), dict
 )
 _SUBJECT = {"name": str, "digest": dict, "annotations": dict}
-_DECLARATION = dict.fromkeys(("by", "cmd", "imports", "wdir"), str) | dict.fromkeys(
-    ("deps", "outs", "ignored", "ignored_metrics"), list
+_DECLARATION = dict.fromkeys(("by", "cmd", "imports", "wdir", "stdout"), str) | dict.fromkeys(
+    ("deps", "outs", "ignored", "ignored_metrics", "metrics"), list
 )
 _STAGE_NAME = re.compile(r"[^/\\\0]{1,200}")
 
@@ -110,7 +110,8 @@ def _require_safe_names(statement: dict[str, Any]) -> None:
     paths = [subject["name"] for subject in statement["subject"]]
     paths += [*inputs["sources"], *inputs["artifacts"]]
     paths += [*declaration.get("deps", ()), *declaration.get("outs", ())]
-    paths += [*predicate.get("dvc", ()), declaration.get("wdir", ".")]
+    paths += [*predicate.get("dvc", ()), *declaration.get("metrics", ())]
+    paths += [declaration[key] for key in ("wdir", "stdout") if key in declaration]
     patterns = [*declaration.get("ignored", ()), *declaration.get("ignored_metrics", ())]
     _require_text([*paths, *patterns, *inputs["command"]], "a name")
     for path in paths:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.receipts.project import Project, is_outside
-from harness.receipts.redaction import REDACTED, is_secret, redact
+from harness.receipts.redaction import REDACTED, is_secret, may_name_a_secret, redact
 
 OUTSIDE = "<outside>/"
 
+_USER_FLAGS = ("-u", "--user")  # curl's USER:PASSWORD
+_PLAIN_WORDS = ("key", "keys", "pass", "signature")
 _FLAG = re.compile(r"-[\w.-]+")
 _SHELL_FLAG = re.compile(r"-[a-z]*c")
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(=|\\?["']\s*[:=]\s*|:(?!//)\s*| +(?!--))""")
@@ -50,7 +52,7 @@ def altered_arguments(described: Sequence[str], mark: str) -> Iterator[str]:
 
 
 def _takes_a_secret(flag: str, value: str) -> bool:
-    if flag in ("-u", "--user"):  # curl's USER:PASSWORD
+    if flag in _USER_FLAGS:
         return ":" in value
     if flag == "login":  # `wandb login KEY`
         return not value.startswith("-")
@@ -68,11 +70,19 @@ def _hide_values(text: str, is_script: bool) -> str:
             pattern = _IN_A_SCRIPT if is_script or joint.isspace() else _IN_AN_ARGUMENT
         kept, position = kept + text[position : named.end()], named.end()
         asks = _takes_a_secret if joint.isspace() else is_secret
-        # Only a name that may be a secret's has its value read, or a long script would be slow.
-        value = pattern.match(text, position) if asks(name, "a:b") else None
+        value = pattern.match(text, position) if _is_suspect(named) else None
         if value and asks(name, value[0].strip("'\", ")):
             kept, position = kept + REDACTED, value.end()
     return kept + text[position:]
+
+
+def _is_suspect(named: re.Match[str]) -> bool:
+    """Only then is the value read, or a long script would be slow."""
+    name, joint = named.groups()
+    follows_a_word = re.fullmatch(r"[a-z] ", named.string[: named.start()][-2:])
+    if joint.startswith(":") and follows_a_word and name.lower() in _PLAIN_WORDS:
+        return False  # prose, as "Answer key: B"
+    return name in (*_USER_FLAGS, "login") or may_name_a_secret(name)
 
 
 def _portable(text: str, project: Project) -> str:

@@ -14,7 +14,7 @@ from importlib.util import cache_from_source
 from pathlib import Path
 
 from harness.errors import HarnessError
-from harness.receipts.project import Project
+from harness.receipts.project import Declaration, Project
 
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -58,7 +58,10 @@ def modules_from_elsewhere(project: Project, packages: Collection[str]) -> list[
 
 
 def require_declared_imports(
-    project: Project, stage: str, covered: Collection[str], packages: Collection[str] = ()
+    project: Project,
+    declared: Declaration,
+    covered: Collection[str],
+    packages: Collection[str] = (),
 ) -> None:
     """`packages` are in the receipt's runtime by their content, wherever they lie."""
     undeclared = set()
@@ -74,10 +77,8 @@ def require_declared_imports(
                 "`python -m` in the project, so that the recorded code is the code that runs"
             )
     if undeclared:
-        lines = "".join(f"\n      - {name}" for name in sorted(undeclared))
         raise HarnessError(
-            f"it imported code that its deps do not cover. In dvc.yaml, add to the deps of "
-            f"{stage}:{lines}"
+            f"it imported code that its deps do not cover. {declared.deps_to_add(undeclared)}"
         )
 
 

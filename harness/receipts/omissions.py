@@ -18,11 +18,14 @@ SENTENCES = {
     "remove what is old, and run it again",
     "no-sources": "no source was recorded, so an edit to its code would not show; "
     "name the code with --source, or among the deps",
-    "unobserved": "no Python reported its imports, so only the sources that were named are "
-    "recorded; if it starts one, avoid -I, -E and -S, and add to PYTHONPATH without replacing it",
+    "unobserved": "its Python imports, if any, were not all seen, so code may be missing from its "
+    "sources; name it with --source, or run it again without -I, -E, -S or a new PYTHONPATH",
+    "undeclared-files": "its command names {found}, which it does not record; "
+    "declare each as an input or an output",
     "unrecorded-code": "it ran code that is not among its sources: {found}; "
     "name the code with --source, or among the deps",
-    "unread-metrics": "text, timings and ignored keys are left out of its metrics: {found}",
+    "unread-metrics": "its metrics leave out text, timings, ignored keys, and files with no figure "
+    "in JSON, YAML or TOML: {found}",
 }
 
 _SHORTENED = re.compile(re.escape(OUTSIDE) + r"""([^,'"]*)""")
@@ -34,6 +37,7 @@ def omissions(receipt: Receipt) -> Iterator[Finding]:
         "hidden": hidden_inputs(receipt),
         "ignored": ignored_outs(receipt),
         "leftovers": leftovers_of(receipt),
+        "undeclared-files": receipt.omitted.get("files"),
         "unrecorded-code": receipt.omitted.get("code"),
         "unread-metrics": receipt.omitted.get("metrics"),
     }

@@ -19,9 +19,21 @@ from harness.receipts.store import read_if_intact
 
 @frozen
 class Outputs:
-    written: dict[str, Digests]
+    written: list[str]
     leftovers: list[str]
     """Older files among its outs, which it left alone."""
+
+    def require_complete(self, project: Project, declared: Declaration) -> None:
+        for out in declared.file_outs:
+            if declared.ignores(out) or any(is_within(name, [out]) for name in self.written):
+                continue
+            if any(is_within(name, [out]) for name in self.leftovers):
+                raise HarnessError(
+                    f"it did not write {out}, which is among its outputs: what is there is older "
+                    "than this run. Remove it and run again, or do not declare it if it is a cache"
+                )
+            if not (project.root / out).exists():
+                raise HarnessError(f"it did not write {out}, which is among its outputs")
 
 
 def require_writable(project: Project, name: str) -> None:
@@ -52,41 +64,35 @@ def clear_outputs(project: Project, declared: Declaration, *, waited: bool) -> d
         if waited or (last and name in last.outputs):
             _remove(project, name, removed)
     names = project.output_files(declared)
-    return stamp_each(project, (name for name in names if not _is_redirected(project.root / name)))
+    # A file that the shell has just emptied for the command is the run's, even if it stays empty.
+    emptied = (n for n in names if is_redirected(project.root / n) and not _size(project.root / n))
+    return stamp_each(project, {*names} - {*emptied})
 
 
-def written_files(project: Project, declared: Declaration, old: Mapping[str, str]) -> list[str]:
+def find_outputs(project: Project, declared: Declaration, old: Mapping[str, str]) -> Outputs:
     names = project.output_files(declared)
+    require_plain_names(names)
     now = stamp_each(project, (name for name in names if name in old))
-    return [name for name in names if name not in old or old[name] != now[name]]
+    leftovers = {name for name in now if now[name] == old[name]}
+    return Outputs([name for name in names if name not in leftovers], sorted(leftovers))
 
 
-def digest_outputs(
-    project: Project, declared: Declaration, old: Mapping[str, str], *, complete: bool
-) -> Outputs:
-    written = written_files(project, declared, old)
-    require_plain_names(written)
-    if not complete:  # a file may be cut short, and is evidence all the same
-        files = [name for name in written if (project.root / name).is_file()]
-        return Outputs({name: {"sha256": digest_file(project.root / name)} for name in files}, [])
-    leftovers = sorted({*project.output_files(declared)} - {*written})
-    for out in declared.file_outs:
-        if declared.ignores(out) or any(is_within(name, [out]) for name in written):
-            continue
-        if any(is_within(name, [out]) for name in leftovers):
-            raise HarnessError(
-                f"it did not write {out}, which is among its outputs: what is there is older than "
-                "this run. Remove it and run again; or, if it is only a cache, do not declare it"
-            )
-        if not (project.root / out).exists():
-            raise HarnessError(f"it did not write {out}, which is among its outputs")
-    return Outputs({name: identify_cached(project.root / name) for name in written}, leftovers)
+def digest_outputs(project: Project, names: list[str], *, complete: bool) -> dict[str, Digests]:
+    if complete:
+        return {name: identify_cached(project.root / name) for name in names}
+    # A file may be cut short, and is evidence all the same.
+    files = [name for name in names if (project.root / name).is_file()]
+    return {name: {"sha256": digest_file(project.root / name)} for name in files}
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size
 
 
 def _remove(project: Project, name: str, outs: list[str]) -> None:
     path = project.root / name
     # A link leads to files that are not the stage's, and an empty file may be open in a pipeline.
-    if path.resolve() != path or not path.stat().st_size or _is_redirected(path):
+    if path.resolve() != path or not _size(path) or is_redirected(path):
         return
     path.unlink()
     with contextlib.suppress(OSError):  # it ends at the first folder that holds more
@@ -95,9 +101,9 @@ def _remove(project: Project, name: str, outs: list[str]) -> None:
                 folder.rmdir()
 
 
-def _is_redirected(path: Path) -> bool:
+def is_redirected(path: Path, descriptors: tuple[int, ...] = (1, 2)) -> bool:
     """Has the shell opened it as the command's standard output or error?"""
-    for descriptor in (1, 2):
+    for descriptor in descriptors:
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(descriptor), path.stat()):
                 return True

@@ -77,6 +77,10 @@ class Declaration:
     """Patterns for outputs, such as logs, that the receipt leaves out."""
     ignored_metrics: tuple[str, ...] = ()
     """Patterns for the keys of result files that it leaves out."""
+    metrics_patterns: tuple[str, ...] = ()
+    """For result files that it claims besides its outs."""
+    stdout: str = ""
+    """The output that the shell sends its standard output to, outside DVC."""
 
     @property
     def receipt(self) -> str:
@@ -112,6 +116,11 @@ class Declaration:
     def is_source(self, name: str) -> bool:
         return is_code(name) or is_within(name, self.sources)
 
+    def deps_to_add(self, names: Iterable[str]) -> str:
+        paths = (posixpath.relpath(f"/{name}", f"/{self.wdir}") for name in sorted(names))
+        lines = "".join(f"\n      - {path}" for path in paths)
+        return f"In dvc.yaml, add to the deps of {self.name}:{lines}"
+
     def ignores(self, name: str) -> bool:
         """A pattern that matches a folder above the out, as `runs` does, is for what is in it."""
         out = max((out for out in self.outs if is_within(name, [out])), key=len, default=name)
@@ -130,8 +139,13 @@ class Declaration:
             described["ignored_metrics"] = sorted(self.ignored_metrics)
         if self.address:
             return described | {"by": PIPELINE_FILE, "cmd": digest_value(self.command)}
-        if self.wdir != ".":
-            described["wdir"] = self.wdir
+        # What `replay` needs, to repeat the command.
+        optional = {
+            "wdir": self.wdir != "." and self.wdir,
+            "metrics": list(self.metrics_patterns),
+            "stdout": self.stdout,
+        }
+        described |= {key: value for key, value in optional.items() if value}
         return described | {"by": "caller", "deps": sorted(self.file_deps)}
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from attrs import asdict, field, frozen
 
 from harness.identity.canonical import digest_value
+from harness.receipts.project import is_within
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:harness:receipt:v1"
@@ -47,7 +48,7 @@ class Receipt:
     dvc: dict[str, str] = field(factory=dict)
     """The hash by which DVC knows each out, and each input that it tracks: see `dvc_hashes`."""
     omitted: dict[str, list[str]] = field(factory=dict)
-    """The names of `code` that ran, and of `metrics` that were written, and are not recorded."""
+    """The names of `code`, `files` and `metrics` that had a part in the run, and no record."""
 
     @functools.cached_property
     def input_id(self) -> str:
@@ -65,6 +66,11 @@ class Receipt:
     def is_of_a_child(self) -> bool:
         """Did `harness run` write it, for a program that knows nothing of us?"""
         return "python_from" in self.inputs.runtime
+
+    @property
+    def committable_sources(self) -> dict[str, str]:
+        """Code that comes from DVC, as with a model, is in no commit."""
+        return {k: v for k, v in self.inputs.sources.items() if not is_within(k, self.dvc)}
 
     def statement(self) -> dict[str, Any]:
         statement = self._statement_without_id()

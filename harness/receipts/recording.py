@@ -6,25 +6,23 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
-from attrs import define, evolve, field
+from attrs import evolve
 
 from harness.config import Runtime
 from harness.errors import GateFailed, HarnessError, UsageError
-from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
+from harness.receipts.child_imports import logging_imports
 from harness.receipts.codec import (
-    MAX_RECEIPT_BYTES,
-    encode,
     is_stage_name,
     read_receipt,
-    write_receipt,
 )
 from harness.receipts.command import describe_command
 from harness.receipts.finding import differences
+from harness.receipts.finishing import finish, record_child_imports, require_room
 from harness.receipts.frozen import require_kept
 from harness.receipts.imports import (
     belongs_to,
@@ -34,89 +32,25 @@ from harness.receipts.imports import (
 )
 from harness.receipts.locking import claim_places, is_running, locked
 from harness.receipts.named import roles_on_record
-from harness.receipts.notices import say_after, say_before
-from harness.receipts.outputs import clear_outputs, digest_outputs, require_writable, written_files
+from harness.receipts.notices import say_before
+from harness.receipts.outputs import clear_outputs
 from harness.receipts.params import flatten, nest, select_params
 from harness.receipts.places import portable
-from harness.receipts.project import Declaration, Project, is_within
-from harness.receipts.receipt import Digests, Inputs, Receipt, Verdict
+from harness.receipts.project import Declaration, Project
+from harness.receipts.receipt import Inputs
 from harness.receipts.redaction import redact
-from harness.receipts.reported import has_figures, read_figures
+from harness.receipts.run import ConfigT, MeasureRuntime, Run
 from harness.receipts.snapshot import (
     require_paths,
-    require_plain_names,
     take_snapshot,
-    too_many_files,
 )
-from harness.receipts.tracking import dvc_hashes
 from harness.receipts.upstream import require_upstream
 from harness.structuring import structure, unstructure
 
-ConfigT = TypeVar("ConfigT")
-MeasureRuntime = Callable[[], dict[str, Any]]
+__all__ = ["Run", "exiting_on_error", "find_declaration", "record", "stage"]
+
 _OF_A_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 _INSTALLED = ("packages", "distributions")
-
-
-@define
-class Run(Generic[ConfigT]):
-    """What the work of a stage sees."""
-
-    config: ConfigT
-    upstream: dict[str, Receipt]
-    inputs: Inputs
-    """As digested before the work began."""
-    runtime: MeasureRuntime
-    """The runtime, with the numeric settings that the work has made by now."""
-    _measure_again: MeasureRuntime
-    """As `runtime`, but it also looks at the packages' files anew, which takes longer."""
-    _project: Project
-    _declared: Declaration
-    results: dict[str, Any] = field(factory=dict)
-    receipt: Receipt | None = None
-    """Once it is written."""
-    lock: int | None = None
-    outside: dict[str, Path] = field(factory=dict)
-    """Where each input that is named by its role lies."""
-    annotated: dict[str, Digests] = field(factory=dict)
-    """Further outputs, or further annotations of the declared ones."""
-    omitted: dict[str, list[str]] = field(factory=dict)
-    _old: dict[str, str] = field(factory=dict)
-    """The stamps of the files that lay among the outs before the work."""
-
-    def input(self, path: str | Path) -> Path:
-        """A path to read, relative to the working directory. The deps must cover it."""
-        name = self._project.relative(path)
-        if not is_within(name, self._declared.deps):
-            raise UsageError(f"{name} is read, but is not among the stage's deps in dvc.yaml")
-        return Path(path).absolute()
-
-    def output(self, path: str | Path) -> Path:
-        """A path to write, with its folder made. The outs must cover it."""
-        name = self._project.relative(path)
-        if not is_within(name, self._declared.file_outs):
-            raise UsageError(f"{name} is written, but is not among the stage's outs in dvc.yaml")
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        return Path(path).absolute()
-
-    def report(self, **results: Any) -> None:
-        """Put JSON values into the receipt's results."""
-        self.results |= redact(jsonable(results))
-
-
-def report_metrics(run: Run[Any], names: Sequence[str]) -> None:
-    """Put the figures of these files into the receipt, where they stand for the files' bytes."""
-    reported = read_figures(run._project, names, run._declared.ignored_metrics)
-    run.results["metrics"], run.omitted["metrics"] = reported.figures, reported.left_out
-    for name in names:
-        run.annotated[name] = identify_cached(run._project.root / name) | {"metrics": "reported"}
-
-
-def declared_metrics(run: Run[Any]) -> list[str]:
-    """The `metrics` files of dvc.yaml that this run wrote, and that hold figures."""
-    project, declared = run._project, run._declared
-    written = written_files(project, declared, run._old)
-    return [n for n in written if is_within(n, declared.metrics) and has_figures(project, n)]
 
 
 @contextmanager
@@ -140,7 +74,13 @@ def stage(
         declared = find_declaration(project, name)
         options: dict[str, Any] = {"accept": accept, "outside": outside}
         with record(project, declared, config_type, sys.orig_argv, packages, **options) as run:
-            yield run
+            # The bundled stages' workers run only our own code.
+            if getattr(config_type, "__module__", "").startswith("harness."):
+                yield run
+                return
+            with logging_imports(project) as log, log.in_environment():
+                yield run
+                record_child_imports(run, log)
 
 
 @contextmanager
@@ -188,7 +128,6 @@ def record(
     outside: Mapping[str, Path] | Callable[[ConfigT], Mapping[str, Path]] | None = None,
     child_runtime: MeasureRuntime | None = None,
     accept: Callable[[Run[ConfigT]], None] | None = None,
-    also_writes: Sequence[str] = (),
 ) -> Iterator[Run[ConfigT]]:
     """Nothing of the last run is touched until the config and the upstream have been accepted.
 
@@ -198,8 +137,7 @@ def record(
     `config` is a ready attrs value, used in place of params; its `runtime` field, if it has one,
     names the device and threads. `outside` maps a role, such as "adapter", to a file or folder
     anywhere: its digests go into `inputs.artifacts[role]` with `outside: true`, and are checked
-    again after the work. `child_runtime` is for work that another process does. `also_writes` has
-    patterns for the files that it claims besides its outs.
+    again after the work. `child_runtime` is for work that another process does.
     """
     if not is_stage_name(declared.name):
         raise UsageError(f"{declared.name!r} cannot name a receipt: give a plain file name")
@@ -231,12 +169,12 @@ def record(
         if leads:
             require_kept(project, declared.name)
             # A child may have rights that we lack, as in a container.
-            _require_room(run, () if child_runtime else declared.file_outs)
-            claim_places(project, declared.name, [*declared.file_outs, *also_writes])
+            require_room(run, () if child_runtime else declared.file_outs)
+            claim_places(project, declared.name, [*declared.file_outs, *declared.metrics_patterns])
         if accept:
             accept(run)
         if leads:
-            say_before(project, declared, run.inputs)
+            say_before(project, declared, run.inputs, run.upstream)
             run._old = clear_outputs(project, declared, waited=waited)
         failure = None
         try:
@@ -249,12 +187,12 @@ def record(
         _require_unchanged(run, written, inputs, changed)
         if child_runtime is None:
             watched = inputs.runtime["packages"]
-            require_declared_imports(project, declared.name, inputs.sources, watched)
+            require_declared_imports(project, declared, inputs.sources, watched)
             require_loaded_as_on_disk(project, inputs.sources)
             if code := modules_from_elsewhere(project, watched):
-                run.omitted["code"] = code
+                run.omitted["code"] = [*code, *run.omitted.get("code", ())]
         if leads:
-            _write(run, inputs, roles, passed=failure is None)
+            finish(run, inputs, roles, passed=failure is None)
         if failure:
             raise failure
 
@@ -309,37 +247,3 @@ def _require_unchanged(
             f"{', '.join(sorted(changed))} changed while the stage ran, so it has no receipt; "
             "run it again"
         )
-
-
-def _require_room(run: Run[Any], outs: Sequence[str]) -> None:
-    """What would keep the receipt from being written is found before the work is done."""
-    project, declared = run._project, run._declared
-    for name in (declared.receipt, *outs):
-        require_writable(project, name)
-    present = project.output_files(declared)
-    require_plain_names(present)
-    draft = Receipt(declared.name, "pass", run.inputs, {}, {"leftovers": present})
-    if len(encode(draft)) > MAX_RECEIPT_BYTES:
-        raise too_many_files(len(run.inputs.sources) + len(run.inputs.artifacts) + len(present))
-
-
-def _write(run: Run[Any], inputs: Inputs, roles: Mapping[str, Path], *, passed: bool) -> None:
-    project, declared = run._project, run._declared
-    found = digest_outputs(project, declared, run._old, complete=passed)
-    outputs = found.written
-    for name, annotations in run.annotated.items():
-        outputs[name] = annotations | outputs.get(name, {})
-    results = run.results | ({"leftovers": found.leftovers} if found.leftovers else {})
-    if (
-        passed
-        and results.keys().isdisjoint(("scores", "metrics"))
-        and (own := declared_metrics(run))
-    ):
-        # Nothing is omitted, for these files are compared by their bytes as well.
-        results["metrics"], run.omitted["metrics"] = read_figures(project, own).figures, []
-    hashes = dvc_hashes(project, declared, roles, outputs) if passed else {}
-    verdict: Verdict = "pass" if passed else "fail"
-    receipt = Receipt(declared.name, verdict, inputs, outputs, results, hashes, run.omitted)
-    write_receipt(project.receipt_path(declared.name), receipt)
-    run.receipt = receipt
-    say_after(project, declared, receipt)

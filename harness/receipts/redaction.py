@@ -15,17 +15,21 @@ _ALWAYS_SECRET = re.compile(
 )
 _OFTEN_SECRET = re.compile(r"\w*token|keys?|auth|pat|pass|pwd|sig|signature")
 # In machine learning, a token is mostly a piece of text, and a key a column or a part of attention.
-_BEFORE_A_SETTING = re.compile(
+_BEFORE_A_TOKEN = re.compile(
     r"[be]o[st]|pad(ding)?|unk|sep|cls|mask|stop|start|end|special|image|video|audio|think(ing)?"
-    r"|per|next|first|last|new|num|max|min|text|label|input|output|prompt|completion|question"
-    r"|answer|response|instruction|context|messages?|chat|role|content|source|target|chosen"
-    r"|rejected|metric|sort|group|id|data(set)?|column|query|head|forward|backward|single|multi"
+    r"|per|next|first|last|new|num|max|min|lang(uage)?|label|prompt|answer|sentinel|prefix"
+)
+_BEFORE_ANOTHER = re.compile(
+    r"num|text|label|input|output|prompt|completion|question|answer|response|instruction|context"
+    r"|messages?|role|content|source|target|chosen|rejected|metric|sort|group|id|column|query"
+    r"|head|forward|backward|single|multi"
 )
 _AFTER_A_SETTING = re.compile(
-    r"ids?|dim|heads?|len(gth)?|size|budget|limit|count|type|at|column|field|name|file|path|dir"
-    r"|dropout|level|rate|index|sock"
+    r"ids?|dim|heads?|len(gth)?|size|budget|limit|count|type|at|k|column|field|name|file|path|dir"
+    r"|dropout|level|rate|index|sock|weight|threshold"
 )
-_NO_SECRET = re.compile(r"|\d{1,3}|true|false|none|null|<[^<>]*>", re.IGNORECASE)
+_NO_SECRET = re.compile(r"|\d{1,3}([.,]\d{1,3})*|true|false|none|null|<[^<>]*>", re.IGNORECASE)
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{20,}")
 _SECRET_SHAPES = re.compile(
     # A URL's password may hold `@` and `/`, so it runs to the last `@`.
     r"""(?<=://)([^\s/@:'"]*:[^\s'"]*|[^\s/'"]+)(?=@)|(?<=[Bb]earer )[\w.~+/=-]+"""
@@ -36,6 +40,11 @@ _LIKE_A_KEY = re.compile(r"(?=.*\d)[\w.+/=-]{8,}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
+def may_name_a_secret(name: str) -> bool:
+    words = map(str.lower, _WORD.findall(name))
+    return bool(_ALWAYS_SECRET.search(name) or any(map(_OFTEN_SECRET.fullmatch, words)))
+
+
 def is_secret(name: str, value: str) -> bool:
     """`name` is that of a flag, a variable, a header or a key."""
     if _ALWAYS_SECRET.search(name):
@@ -43,10 +52,14 @@ def is_secret(name: str, value: str) -> bool:
     words = ["", *map(str.lower, _WORD.findall(name)), ""]
     return not _NO_SECRET.fullmatch(value) and any(
         _OFTEN_SECRET.fullmatch(word)
-        and not _BEFORE_A_SETTING.fullmatch(before)
-        and not _AFTER_A_SETTING.fullmatch(after)
+        and (_RANDOM.fullmatch(value) or not _is_a_setting(before, word, after))
         for before, word, after in zip(words, words[1:], words[2:], strict=False)
     )
+
+
+def _is_a_setting(before: str, word: str, after: str) -> bool:
+    leading = _BEFORE_A_TOKEN if word.endswith("token") else _BEFORE_ANOTHER
+    return bool(leading.fullmatch(before) or _AFTER_A_SETTING.fullmatch(after))
 
 
 def redact(value: Any) -> Any:

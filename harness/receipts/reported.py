@@ -1,15 +1,18 @@
 """The figures in a program's own result files. Whatever is not taken as one is listed."""
 
+import codecs
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value, jsonable
-from harness.receipts.params import read_mapping
+from harness.identity.files import read_limited
+from harness.receipts.params import MAX_PARAMS_BYTES, parse_mapping
 from harness.receipts.project import Project
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml")
@@ -44,7 +47,7 @@ def read_figures(project: Project, names: Sequence[str], ignored: Sequence[str] 
         if prefixes.count(prefix) > 1:
             raise UsageError(f"{name} and another metrics file differ only in their timestamps")
         reading = Figures(prefix, ignored)
-        found = reading.of_file(read_mapping(project.root / name))
+        found = reading.of_file(_read(project.root / name))
         if not found:
             raise UsageError(f"the metrics file {name} holds no number")
         figures |= found
@@ -110,7 +113,7 @@ class Figures:
                 for figure in self._walk(item, _join(key, index), _join(general, "*"))
             ]
             if len(items) > _LONGEST_LIST:
-                items = [(key, f"{len(items):,} figures, digest {digest_value(items)}")]
+                items = [(key or "*", f"{len(items):,} figures, digest {digest_value(items)}")]
             yield from items
         elif _is_figure(value) and not _TIMING_KEY.search(key):
             yield key, jsonable(value)
@@ -119,6 +122,14 @@ class Figures:
 
     def _is_ignored(self, key: str) -> bool:
         return any(fnmatchcase(key, pattern) for pattern in self._ignored)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """A JSON list goes under the empty key, so that its items go by their numbers."""
+    content = read_limited(path, MAX_PARAMS_BYTES)
+    bare = content.removeprefix(codecs.BOM_UTF8).lstrip()
+    is_list = path.suffix == ".json" and bare.startswith(b"[")
+    return parse_mapping(b'{"": %s}' % bare if is_list else content, path.name)
 
 
 def _is_figure(value: Any) -> bool:

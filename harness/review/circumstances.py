@@ -10,7 +10,7 @@ from harness.receipts.receipt import Receipt
 from harness.review.history import History
 from harness.review.scores import section
 
-_COUNTS = ("truncated", "shared_rows", "untrained_turns", "unseen_labels")
+_COUNTS = ("truncated", "shared_rows", "repeated_rows", "untrained_turns", "unseen_labels")
 
 
 def is_gate(receipt: Receipt) -> bool:

@@ -33,7 +33,7 @@ from harness.review.report import Report
 from harness.review.sides import WORKING_TREE, Side, open_sides
 from harness.review.tensors import compare_tensors
 
-_BLIND = ("hidden", "ignored", "no-sources", "unrecorded-code")
+_BLIND = ("hidden", "ignored", "no-sources", "undeclared-files", "unrecorded-code")
 
 
 @define(kw_only=True)

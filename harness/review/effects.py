@@ -14,7 +14,7 @@ from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.canonical import same_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import is_repeatable
-from harness.receipts.omissions import hidden_inputs
+from harness.receipts.omissions import hidden_inputs, leftovers_of
 from harness.receipts.params import flatten
 from harness.receipts.receipt import Receipt
 from harness.review import scores
@@ -57,14 +57,22 @@ def on_common_terms(a: Receipt, b: Receipt) -> tuple[Receipt, Receipt]:
     """An older receipt has fewer of the figures in its result files: only those can be compared."""
     if ("metrics" in a.omitted) == ("metrics" in b.omitted):
         return a, b
-    known = scores.section((b if "metrics" in a.omitted else a).results, "metrics")
+    older = b if "metrics" in a.omitted else a
+    known, by_bytes = scores.section(older.results, "metrics"), comparable_files(older)
 
     def reduced(receipt: Receipt) -> Receipt:
         if "metrics" not in receipt.omitted:
             return receipt
         results, figures = dict(receipt.results), scores.section(receipt.results, "metrics")
         results["metrics"] = {key: value for key, value in figures.items() if key in known}
-        return evolve(receipt, results={k: v for k, v in results.items() if v or k != "metrics"})
+        results = {key: value for key, value in results.items() if value or key != "metrics"}
+        outputs = {
+            name: {
+                kind: d for kind, d in digests.items() if kind != "metrics" or name not in by_bytes
+            }
+            for name, digests in receipt.outputs.items()
+        }
+        return evolve(receipt, results=results, outputs=outputs)
 
     return reduced(a), reduced(b)
 
@@ -101,6 +109,7 @@ def unexplained(receipt: Receipt, name: str, expected: str, found: str) -> Findi
 
 
 def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> None:
+    a, b = on_common_terms(a, b)
     if a.verdict != b.verdict:
         details = {"failures": b.results.get("failures", [])}
         report.findings.append(
@@ -108,6 +117,8 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         )
     for change in differences("output", b.stage, comparable_files(a), comparable_files(b)):
         was, now = a.outputs.get(change.name, {}), b.outputs.get(change.name, {})
+        if change.name in leftovers_of(b):
+            change.details["leftover"] = True
         if "weights" in was and was["weights"] == now.get("weights"):
             change.details["same_tensors"] = True
         report.findings.append(mark_line_endings(old, new, change))
@@ -123,7 +134,7 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         report.findings += list(_compare_scores(old, new, pair, prefix, report))
         worded += tuple(f"{prefix}scores.{h}." for one in pair for h in scores.head_scores(one))
     told = [(f.expected, f.found) for f in report.findings if f.kind in ("adapter", "output")]
-    for change in differences("result", b.stage, *map(comparable_results, on_common_terms(a, b))):
+    for change in differences("result", b.stage, comparable_results(a), comparable_results(b)):
         if not change.name.startswith(worded) and (change.expected, change.found) not in told:
             report.findings.append(change)
 

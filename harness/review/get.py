@@ -16,6 +16,7 @@ from harness.identity.files import digest_file, list_files
 from harness.receipts.codec import encode
 from harness.receipts.lockfile import LOCK_FILE, POINTER_SUFFIX, md5_of, with_parents
 from harness.receipts.named import BASE, identity_of
+from harness.receipts.places import git_top
 from harness.receipts.project import Project, is_outside
 from harness.receipts.receipt import Receipt
 from harness.review.fetch import Fetcher, open_fetcher
@@ -104,11 +105,13 @@ def locate_role(fetcher: Fetcher, seen: Sighting, role: str) -> Path | None:
 
 
 def _role_path(project: Project, receipt: Receipt, role: str) -> str:
-    """Where it lay in the project. If it lay outside, the receipt has only its last name."""
+    """Where it lay in the repository. If it lay outside, the receipt has only its last name."""
     name = input_names(receipt).get("base" if role == BASE else role, role)
     declared = project.stages.get(receipt.stage) if receipt.from_dvc else None
     path = posixpath.normpath(posixpath.join(declared.wdir if declared else ".", name))
-    return role if is_outside(path) else path
+    path = declared.outside_deps.get(role, path) if declared else path
+    repository = Project(git_top(project.root) or project.root)
+    return role if is_outside(repository.relative(project.root / path)) else path
 
 
 def _likely_commits(fetcher: Fetcher, seen: Sighting, name: str) -> Iterator[str | None]:

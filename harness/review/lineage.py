@@ -133,7 +133,7 @@ class Tracer:
         own = next(stage for stage in stages if stage["id"] == receipt.id)
         workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
         near = in_order(nearest(cited))
-        self.report.remarks += [remark for worker in workers for remark in omissions(worker)]
+        self.report.remarks += [remark for seen in ordered for remark in omissions(seen.receipt)]
         return summary | {
             "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
             "base": _base(receipt),
@@ -177,8 +177,8 @@ class Tracer:
 
     def _stage(self, seen: Sighting, likely: str | None) -> dict[str, Any]:
         receipt, git = seen.receipt, self.history.git
-        code, never = find_commit(git, receipt.inputs.sources, [likely, seen.commit])
-        if receipt.inputs.sources and not code:
+        code, never = find_commit(git, receipt.committable_sources, [likely, seen.commit])
+        if receipt.committable_sources and not code:
             details = {"files": never}
             self.report.remarks.append(
                 Finding("uncommitted", receipt.stage, "sources", details=details)
@@ -220,7 +220,9 @@ class Tracer:
                 return
         except HarnessError as error:
             yield Finding("unreadable", receipt.stage, str(name), found=str(error))
-        self.report.remarks.append(Finding("not-recomputed", receipt.stage, f"{prefix}scores"))
+        self.report.remarks.append(
+            Finding("not-recomputed", receipt.stage, f"{prefix}scores", name)
+        )
 
 
 def _base(receipt: Receipt) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from harness.errors import UsageError
 from harness.receipts.finding import Finding
 from harness.receipts.frozen import is_finished, is_repeatable
 from harness.receipts.project import RECEIPTS, Declaration, Project, is_within
+from harness.receipts.receipt import Receipt
 from harness.receipts.store import keep_receipt
 from harness.review.diff import compare
 from harness.review.effects import same_outcome
@@ -163,6 +164,8 @@ def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay)
             command = "dvc repro" if a.from_dvc else "harness run"
             report.findings.append(Finding("not-replayed", name, command, 0, status))
             del old.receipts[name]
+        elif live := _live_code(a, b):
+            report.findings.append(Finding("live-code", name, "sources", found=", ".join(live)))
         elif same_outcome(a, b):
             report.same.append(name)
         else:
@@ -172,3 +175,9 @@ def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay)
         listed = report.findings if report.parted or new.problems else report.harmless
         listed += difference.findings
         report.remarks += difference.remarks
+
+
+def _live_code(old: Receipt, new: Receipt) -> list[str]:
+    """The run's sources that the replay imported from elsewhere, as from the working tree."""
+    lost = [name for name in old.inputs.sources if name not in new.inputs.sources]
+    return lost if {*new.omitted.get("code", ())} - {*old.omitted.get("code", ())} else []

@@ -4,19 +4,28 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from attrs import evolve
 
 from harness.receipts.checks import declaration_of
 from harness.receipts.command import OUTSIDE, altered_arguments
+from harness.receipts.places import origin_of
 from harness.receipts.project import Declaration, Project, is_within, receipt_name
 from harness.receipts.receipt import Receipt
 from harness.receipts.redaction import REDACTED
 from harness.receipts.reported import without_timestamp
 from harness.review.git import plain_environment
 from harness.review.restoring import inside_checkout
+
+
+class _Command(NamedTuple):
+    folder: Path
+    words: list[str]
+    stdout: Path | None = None
 
 
 def steps_outside_dvc(scratch: Project, receipts: Mapping[str, Receipt]) -> list[Declaration]:
@@ -50,9 +59,12 @@ def run_again(
         scratch.receipt_path(step.name).unlink(missing_ok=True)
         for name in receipts[step.name].outputs if step.name in receipts else ():
             inside_checkout(scratch, name).unlink(missing_ok=True)
-    for folder, command in _commands(scratch, steps, held, receipts):
-        folder.mkdir(parents=True, exist_ok=True)
-        done = subprocess.run(command, cwd=folder, env=_environment(state), stdout=2)
+    environment = _environment(scratch, state)
+    for folder, command, output in _commands(scratch, steps, held, receipts):
+        for made in (folder, output.parent) if output else (folder,):
+            made.mkdir(parents=True, exist_ok=True)
+        with output.open("wb") if output else nullcontext(2) as stdout:
+            done = subprocess.run(command, cwd=folder, env=environment, stdout=stdout)
         if done.returncode:
             return done.returncode
     return 0
@@ -63,21 +75,21 @@ def _commands(
     steps: Sequence[Declaration],
     held: Sequence[Declaration],
     receipts: Mapping[str, Receipt],
-) -> Iterator[tuple[Path, list[str]]]:
+) -> Iterator[_Command]:
     dvc = [sys.executable, "-m", "dvc"]
     if frozen := [step.address for step in steps if step.frozen]:
-        yield scratch.root, [*dvc, "unfreeze", *frozen]
+        yield _Command(scratch.root, [*dvc, "unfreeze", *frozen])
     if thawed := [step.address for step in held if step.address and not step.frozen]:
-        yield scratch.root, [*dvc, "freeze", *thawed]
+        yield _Command(scratch.root, [*dvc, "freeze", *thawed])
     for by_dvc, group in groupby(steps, lambda step: bool(step.address)):
         if by_dvc:
             addresses = (step.address for step in group)
-            yield scratch.root, [*dvc, "repro", "-f", "-s", "--no-commit", *addresses]
+            yield _Command(scratch.root, [*dvc, "repro", "-f", "-s", "--no-commit", *addresses])
         else:
             yield from (_harness_run(scratch, step, receipts[step.name]) for step in group)
 
 
-def _harness_run(scratch: Project, step: Declaration, receipt: Receipt) -> tuple[Path, list[str]]:
+def _harness_run(scratch: Project, step: Declaration, receipt: Receipt) -> _Command:
     folder, inputs = inside_checkout(scratch, step.wdir), receipt.inputs
     reported = [name for name, digests in receipt.outputs.items() if "metrics" in digests]
     sources = [dep for dep in step.deps if _holds_only_sources(receipt, dep)]
@@ -85,13 +97,16 @@ def _harness_run(scratch: Project, step: Declaration, receipt: Receipt) -> tuple
         "source": sources,
         "input": [dep for dep in step.deps if dep not in sources],
         "output": step.file_outs,
-        "metrics": list(map(without_timestamp, reported)),
+        # An older receipt has only the files that the patterns matched.
+        "metrics": inputs.declaration.get("metrics") or list(map(without_timestamp, reported)),
     }
     flags = [f"--name={step.name}", *(f"--ignore={pattern}" for pattern in step.ignored)]
     flags += [f"--ignore-metric={key}" for key in inputs.declaration.get("ignored_metrics", ())]
     for flag, names in paths.items():
         flags += [f"--{flag}={os.path.relpath(scratch.root / name, folder)}" for name in names]
-    return folder, [sys.executable, "-P", "-m", "harness", "run", *flags, "--", *inputs.command]
+    words = [sys.executable, "-P", "-m", "harness", "run", *flags, "--", *inputs.command]
+    stdout = inputs.declaration.get("stdout")
+    return _Command(folder, words, inside_checkout(scratch, stdout) if stdout else None)
 
 
 def _holds_only_sources(receipt: Receipt, dep: str) -> bool:
@@ -100,7 +115,7 @@ def _holds_only_sources(receipt: Receipt, dep: str) -> bool:
     return has_sources and not has_artifacts
 
 
-def _environment(state: Path) -> dict[str, str]:
+def _environment(scratch: Project, state: Path) -> dict[str, str]:
     ours, path = str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)
     activated = "VIRTUAL_ENV" in os.environ or "CONDA_PREFIX" in os.environ
     environment = {k: v for k, v in plain_environment().items() if not k.startswith("DVC_")} | {
@@ -108,5 +123,17 @@ def _environment(state: Path) -> dict[str, str]:
         "DVC_SITE_CACHE_DIR": str(state / "dvc"),
         "DVC_NO_ANALYTICS": "1",
     }
+    if search := environment.get("PYTHONPATH"):
+        folders = (_in_checkout(scratch, folder) for folder in search.split(os.pathsep))
+        environment["PYTHONPATH"] = os.pathsep.join(folders)
     environment.pop("HARNESS_CHECKPOINTS", None)  # a replay neither resumes nor removes those
     return environment
+
+
+def _in_checkout(scratch: Project, folder: str) -> str:
+    """For a folder of the working tree, the revision's own."""
+    live, path = origin_of(scratch.root), Path(folder)
+    if live and path.is_absolute() and path.resolve().is_relative_to(live):
+        own = scratch.root / path.resolve().relative_to(live)
+        return str(own) if own.exists() else folder
+    return folder

@@ -12,7 +12,7 @@ from harness.receipts.checks import Reader, check_named
 from harness.receipts.finding import Finding
 from harness.receipts.named import BASE
 from harness.receipts.params import flatten
-from harness.receipts.places import ORIGIN_NOTE
+from harness.receipts.places import ORIGIN_NOTE, git_top
 from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 from harness.review.fetch import Fetcher
@@ -65,6 +65,9 @@ def bring_inputs(
     for receipt in (old.receipts[name] for name in sorted(names & old.receipts.keys())):
         files = receipt.outputs if receipt.stage in as_recorded else files_of(receipt)
         if receipt.stage not in as_recorded:
+            for name in receipt.inputs.sources.keys() - receipt.committable_sources.keys():
+                if not os.path.lexists(scratch.root / name):
+                    _restore(scratch, old, receipt, name, receipt.inputs.sources[name])
             for finding in _other_sources(scratch, receipt, producible):
                 (report.findings if finding.kind == "absent" else report.remarks).append(finding)
         for name, digests in files.items():
@@ -78,6 +81,7 @@ def bring_inputs(
                 report.findings.append(Finding("absent", receipt.stage, name, digests["sha256"]))
         if receipt.stage in scratch.stages:
             report.findings += _bring_named(scratch, old, receipt, producible)
+            _bring_neighbours(scratch, old, receipt)
     return complete
 
 
@@ -110,6 +114,17 @@ def _bring_named(
         if not (inside and _place(scratch, name, locate_role(old.fetcher, seen, finding.name))):
             details = {"path": path, "other": finding.kind != "absent"}
             yield Finding("absent", receipt.stage, finding.name, finding.expected, None, details)
+
+
+def _bring_neighbours(scratch: Project, old: Side, receipt: Receipt) -> None:
+    """Deps beside a project that is a subfolder of its repository."""
+    repository = Project(git_top(scratch.root) or scratch.root)
+    for role, path in scratch.stages[receipt.stage].outside_deps.items():
+        name = repository.relative(scratch.root / path)
+        is_lacking = not (is_outside(name) or os.path.lexists(repository.root / name))
+        if is_lacking and role in receipt.inputs.artifacts:
+            seen = Sighting(receipt, commit=old.commit)
+            _place(repository, name, locate_role(old.fetcher, seen, role))
 
 
 def _restore(scratch: Project, old: Side, receipt: Receipt, name: str, sha256: str) -> bool:

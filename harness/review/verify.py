@@ -123,7 +123,7 @@ def _mark_stale(git: Git, receipt: Receipt, findings: list[Finding]) -> list[Fin
     """Stale: the code that ran is still in this branch's history, and has been edited since."""
     if not any(finding.kind == "source" for finding in findings):
         return findings
-    commit, _ = find_commit(git, receipt.inputs.sources, [git.head], "HEAD")
+    commit, _ = find_commit(git, receipt.committable_sources, [git.head], "HEAD")
     if commit:
         kind, details = "stale", dict[str, Any](commit=commit)
     else:
@@ -176,7 +176,8 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     for prefix, split in scores.splits(receipt).items():
         recomputed = scores.head_scores(split) and scores.predictions_name(split) in intact
         if scores.section(split.results, "scores") and not recomputed:
-            yield Finding("not-recomputed", receipt.stage, f"{prefix}scores")
+            name = scores.predictions_name(split)
+            yield Finding("not-recomputed", receipt.stage, f"{prefix}scores", name)
     declared = project.stages.get(receipt.stage)
     checked = {*named_roles(receipt), *(declared.outside_deps if declared else ())}
     if stretches_of(receipt):

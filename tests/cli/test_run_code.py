@@ -53,7 +53,7 @@ def test_the_modules_that_ran_are_sources(project, command, scripts):
     ("command", "kind", "words"),
     [
         (["python", "-c", "import json"], "no-sources", "no source was recorded"),
-        (["python", "-E", "t.py"], "unobserved", "no Python reported its imports"),
+        (["python", "-E", "t.py"], "unobserved", "were not all seen"),
         (["sh", "-c", "cd ..; python elsewhere.py"], "unrecorded-code", "<outside>/elsewhere.py"),
     ],
 )
@@ -116,3 +116,53 @@ def test_a_stage_names_a_module_from_outside_the_project(toy, tmp_path):
         "not among its sources: 'helper'" in toy.call("python", "code/data.py", env=environment).err
     )
     assert (toy.receipt("data").omitted, toy.receipt("gate").omitted) == ({"code": ["helper"]}, {})
+
+
+@pytest.mark.parametrize(
+    ("setting", "imports"),
+    [("export PYTHONPATH=.", "unchecked"), ("export PYTHONPATH=.:$PYTHONPATH", "observed")],
+)
+def test_one_python_that_reports_does_not_vouch_for_another(project, setting, imports):
+    project.edit("job", "python t.py", f"python -c pass; {setting}; python t.py\n# ./train")
+    run(project, "./job")
+    inputs = project.receipt("run").inputs
+    assert (inputs.declaration["imports"], inputs.sources.keys() - PACKAGE) == (
+        imports,
+        {"job", "t.py"},
+    )
+
+
+def test_a_committed_module_is_a_source_whatever_git_would_ignore(project):
+    project.git("init", "-q")
+    project.commit()
+    project.write(".gitignore", "pkg/\n")
+    run(project, "python", "t.py")
+    assert project.receipt("run").inputs.sources.keys() > PACKAGE
+
+
+def test_the_deps_to_add_are_spelt_from_the_stages_own_folder(project, monkeypatch):
+    outs = "[{../receipts/job.json: {cache: false, persist: true}}]"
+    project.write("../common.py", "")
+    deps = "[train.py, ../../common.py]"
+    project.write("dvc.yaml", f"stages: {{job: {{cmd: x, wdir: pkg, deps: {deps}, outs: {outs}}}}}")
+    monkeypatch.setenv("DVC_STAGE", "job")
+    said = run(project, "sh", "-c", "python -m pkg.train; python ../common.py").err
+    assert said.endswith("deps of job:\n      - __init__.py\n      - util.py\n")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "subprocess.run([sys.executable, 'code/worker.py'])",
+        "multiprocessing.get_context('fork').Pool(1).apply(exec, ['import worker'])",
+    ],
+    ids=["subprocess", "fork"],
+)
+def test_what_a_stages_workers_import_is_recorded(toy, start):
+    toy.write("code/worker.py", "")
+    toy.edit("code/gate.py", "import harness", "import harness, multiprocessing, subprocess, sys")
+    toy.edit("code/gate.py", "    error =", f"    {start}\n    error =")
+    done = toy.call("python", "code/gate.py", env=os.environ | {"DVC_STAGE": "gate"})
+    assert done.err.endswith("deps of gate:\n      - code/worker.py\n")
+    toy.write("code/worker.py", "# edited")
+    assert ("source", "code/worker.py") in toy.verify().found()

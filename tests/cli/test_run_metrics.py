@@ -27,6 +27,7 @@ def difference(project, old, new, *flags):
     [
         (lambda n: {"f1": [0.5, n]}, "f1.1"),
         (lambda n: {"history": [{"loss": n}]}, "history.0.loss"),
+        (lambda n: [{"loss": n}], "0.loss"),
         (lambda n: {"DATE": {"f1": n}}, "DATE.f1"),
         (lambda n: {"date": n}, "date"),
         (lambda n: {"time_to_first_error": n}, "time_to_first_error"),
@@ -92,3 +93,11 @@ def test_a_score_of_a_users_stage_shows_in_the_audit(bare, monkeypatch, text, re
     bare.call(sys.executable, "fit.py")
     for target in ([], ["m.json"], ["receipts/fit.json"]):
         assert shown in bare.harness("audit", *target).out
+
+
+def test_a_declared_metrics_file_that_is_not_read_is_named(bare, monkeypatch):
+    bare.write("dvc.yaml", STAGE.format(python="x").replace("m.json", "m.csv"))
+    bare.write("fit.py", "open('m.csv', 'w').write('f1\\n0.5\\n')")
+    monkeypatch.setenv("DVC_STAGE", "fit")
+    assert "'m.csv'" in bare.harness("run", "--", "python", "fit.py").err
+    assert bare.verify().only("unread-metrics", "remarks")["found"] == ["m.csv"]

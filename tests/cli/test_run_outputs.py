@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.receipts import recording, snapshot
+from harness.receipts import finishing, snapshot
 
 STAGE = """\
 stages:
@@ -105,7 +105,7 @@ def test_two_runs_at_once_cannot_share_an_output(bare, flags, code):
     assert shell(bare, "touch out/c", "--output", "out").code == 0
 
 
-@pytest.mark.parametrize("module", [snapshot, recording], ids=["by their names", "once digested"])
+@pytest.mark.parametrize("module", [snapshot, finishing], ids=["by their names", "once digested"])
 def test_too_many_inputs_are_refused_before_the_work(bare, monkeypatch, module):
     assert shell(bare, "true").code == 0
     last = bare.receipt("run").id
@@ -156,3 +156,34 @@ def test_a_nul_in_a_path_of_the_pipeline_is_named(bare):
     bare.write("dvc.yaml", 'stages: {job: {cmd: "true", deps: ["a\\0b"]}}')
     refused = bare.harness("verify")
     assert (refused.code, "has a NUL in it" in refused.err) == (2, True)
+
+
+def test_an_old_file_that_the_shell_opens_for_appending_is_not_claimed(bare):
+    bare.write("out", "old")
+    command = f"{sys.executable} -m harness run --output out -- true >>out"
+    assert "did not write out" in bare.call("sh", "-c", command, check=False).err
+
+
+def test_the_runs_own_notes_are_in_the_log_that_it_digests(bare):
+    pipeline(bare, "true", "harness run -- sh job.sh >out 2>&1", persist="false")
+    assert ("note:" in (bare / "out").read_text(), bare.verify().code) == (True, 0)
+
+
+def test_a_score_of_a_file_that_the_cited_run_left_alone_says_so(bare):
+    bare.git("init", "-q")
+    for script in ("mkdir out; touch out/model out/log", "echo >>out/log"):
+        bare.commit()
+        shell(bare, script, "--name", "train", "--output", "out")
+    scored = shell(bare, "true", "--input", "out", "--input", "receipts/train.json")
+    assert "it reads 'out/model', which the run that it cites did not write" in scored.err
+    audited = bare.harness("audit", "receipts/run.json", "--json")
+    assert audited.only("leftovers", "remarks")["found"] == ["out/model"]
+    assert "out/model   not written by this run" in bare.harness("diff").out
+
+
+def test_a_file_that_the_command_names_and_nobody_declares_is_spoken_of(bare):
+    for name in ("model/weights", "rows", "declared", "train/old"):
+        bare.write(name, "")
+    words = ["true", "train", "--model", "model", "data=rows", "declared"]
+    assert "'model', 'rows'" in bare.harness("run", "--input", "declared", "--", *words).err
+    assert bare.verify().only("undeclared-files", "remarks")["found"] == ["model", "rows"]

@@ -1,5 +1,7 @@
 """`replay` of what `harness run` recorded outside DVC, and of code in submodules."""
 
+import sys
+
 import pytest
 
 from tests.toy.project import Scratch
@@ -78,8 +80,8 @@ def with_submodule(bare, tmp_path):
     return bare
 
 
-def code_of(project):
-    return project.harness("audit", "receipts/run.json", "--json").json["traces"][0]["code"]
+def code_of(project, stage="run"):
+    return project.harness("audit", f"receipts/{stage}.json", "--json").json["traces"][0]["code"]
 
 
 def test_code_in_a_submodule_is_committed_replayed_and_can_be_stale(with_submodule):
@@ -110,3 +112,51 @@ def test_a_submodule_that_was_not_fetched_is_named_with_the_command(with_submodu
     for command, code in ((["verify", "--allow-missing", "--allow-stale"], 1), (["replay"], 3)):
         done = clone.harness(*command)
         assert (done.code, "git submodule update --init" in done.out) == (code, True)
+
+
+def test_a_redirect_and_a_pattern_for_dated_folders_are_repeated(bare):
+    bare.git("init", "-q")
+    bare.write("job.sh", "echo '{\"n\": 1}'; mkdir -p runs/$$; echo '{\"n\": 1}' >runs/$$/m.json")
+    run = f"{sys.executable} -m harness run"
+    bare.call("sh", "-c", f"{run} --name a --metrics m.json -- sh job.sh >m.json")
+    bare.call("sh", "-c", f"{run} --name b --metrics 'runs/**/m.json' -- sh job.sh")
+    bare.commit()
+    assert bare.harness("replay", "--json").json["same"] == ["a", "b"]
+
+
+def test_a_replay_never_passes_on_the_working_trees_code(bare, monkeypatch, tmp_path):
+    bare.git("init", "-q")
+    bare.write("src/util.py", "N = 1\n")
+    monkeypatch.setenv("PYTHONPATH", str(bare / "src"))
+    script = "import util; open('out', 'w').write(str(util.N))"
+    bare.harness("run", "--output", "out", "--", "python", "-B", "-c", script)
+    bare.commit()
+    bare.write("src/util.py", "N = 2\n")
+    assert bare.harness("replay").code == 0
+    monkeypatch.delenv("PYTHONPATH")
+    (site,) = tmp_path.glob("empty-python/lib/*/site-packages")
+    (site / "editable.pth").write_text(str(bare / "src"))
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "empty-python"))
+    replayed = bare.harness("replay", "--json")
+    assert (replayed.code, replayed.only("live-code")["found"]) == (3, "src/util.py")
+
+
+def test_code_and_a_neighbouring_input_that_come_from_dvc_are_fetched(bare, tmp_path):
+    bare.git("init", "-q")
+    bare.dvc("init", "-q")
+    bare.write("rows", "1")
+    project = Scratch(bare / "project")
+    project.write("model/net.py", "N = 1\n")
+    project.write("t.py", "from model.net import N\nopen('out', 'w').write(open('../rows').read())")
+    outs = "[out, {receipts/job.json: {cache: false, persist: true}}]"
+    stage = f"cmd: harness run -- python -B t.py, deps: [t.py, model, ../rows], outs: {outs}"
+    project.write("dvc.yaml", f"stages: {{job: {{{stage}}}}}")
+    bare.dvc("add", "rows", "project/model")
+    bare.dvc("remote", "add", "-d", "store", tmp_path / "store")
+    project.dvc("repro")
+    project.dvc("push")
+    bare.commit()
+    clone = Scratch(bare.clone(tmp_path / "clone") / "project")
+    assert (clone.verify().code, clone.verify("--allow-missing").code) == (3, 0)
+    assert code_of(clone, "job")["commit"] == bare.git("rev-parse", "HEAD")
+    assert clone.harness("replay", "--json").json["same"] == ["job"]

@@ -1,7 +1,7 @@
 """Log each file of code that this process runs, unless it is an installed package's.
 
-`harness run` puts this folder on its child's PYTHONPATH, so every Python that the command starts
-imports it first. That interpreter may be old, and has none of our packages.
+A run puts this folder on its children's PYTHONPATH, so every Python that it starts imports this
+first. That interpreter may be old, and have none of our packages.
 """
 # Importing pathlib would slow each start.
 # ruff: noqa: PTH100, PTH112, PTH116, PTH118, PTH120, PTH123
@@ -9,11 +9,19 @@ imports it first. That interpreter may be old, and has none of our packages.
 import os
 import sys
 
-_LOG = os.path.join(os.environ.get("HARNESS_CODE_LOG", ""), str(os.getpid()))
-_PROJECT = os.environ.get("HARNESS_PROJECT", "") + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.abspath(__file__))
 _INSTALLATIONS = tuple(os.path.realpath(path) + os.sep for path in (sys.prefix, sys.base_prefix))
 _seen = {__file__}
+_settings: "dict[str, str]" = {}
+
+
+def start() -> None:
+    folder = os.environ.get("HARNESS_CODE_LOG", "")
+    if os.path.isdir(folder) and not _settings:  # not on another host, nor after the run has ended
+        _settings["log"] = os.path.join(folder, str(os.getpid()))
+        _settings["project"] = os.environ.get("HARNESS_PROJECT", "") + os.sep
+        open(_settings["log"], "ab").close()
+        sys.addaudithook(_observe)
 
 
 def _observe(event: str, arguments: "tuple[object, ...]") -> None:
@@ -31,12 +39,13 @@ def _note(name: object) -> None:
         folder, last = os.path.split(os.path.abspath(name))
         path = os.path.join(os.path.realpath(folder), last)
         # A project may itself lie in an installation's folder, as under /usr/src.
+        project = _settings["project"]
         for installation in _INSTALLATIONS:
-            inside = path.startswith(_PROJECT) and _PROJECT.startswith(installation)
+            inside = path.startswith(project) and project.startswith(installation)
             if path.startswith(installation) and not inside:
                 return
         entry = b"%d %s\0" % (os.stat(path).st_ctime_ns, os.fsencode(path))
-        with open(_LOG, "ab") as log:
+        with open(_settings["log"], "ab") as log:
             log.write(entry)
     except (OSError, ValueError):  # it is no file, as "<string>"; or the run has ended
         return
@@ -54,7 +63,6 @@ def _import_the_one_that_we_hide() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
-if os.path.isdir(os.path.dirname(_LOG)):  # not on another host, nor after the run has ended
-    open(_LOG, "ab").close()
-    sys.addaudithook(_observe)
-_import_the_one_that_we_hide()
+if __name__ == "sitecustomize":
+    start()
+    _import_the_one_that_we_hide()

@@ -1,68 +1,45 @@
-"""The code that a child runs: the scripts that its command names, and what its Pythons import."""
+"""The code that a run's child processes import, as each of their Pythons logs it."""
 
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from harness.errors import HarnessError
 from harness.identity.files import digest_file
+from harness.receipts.child_site import sitecustomize
 from harness.receipts.command import OUTSIDE
 from harness.receipts.imports import belongs_to, is_installed, require_fresh_bytecode
-from harness.receipts.project import Declaration, Project, is_code, is_within
+from harness.receipts.project import Declaration, Project, is_within
+from harness.receipts.receipt import Inputs
 
-_CHILD_SITE = str(Path(__file__).with_name("child_site"))
-_BETWEEN_WORDS = re.compile(r"""[\s;&|()'"]+""")
+_CHILD_SITE = str(Path(sitecustomize.__file__).parent)
 
-
-def named_scripts(project: Project, command: Sequence[str], outs: Sequence[str]) -> list[str]:
-    """A script that the command names is a source, even if nobody says so."""
-    program = shutil.which(command[0])
-    # What follows `-c` may be a shell's own command line.
-    within = [
-        word
-        for flag, script in pairwise(command)
-        if re.fullmatch(r"-[a-z]*c", flag)
-        for word in _BETWEEN_WORDS.split(script)
-        if word.startswith("./") or word.endswith((".sh", ".bash"))
-    ]
-    # Unlike Path, os.path takes an argument that is too long to be a file name.
-    files = [word for word in (*command, *within) if os.path.isfile(word)]  # noqa: PTH113
-    scripts = [*filter(None, [program]), *filter(_is_script, files)]
-    names = dict.fromkeys(map(project.relative, scripts))
-    return [
-        name
-        for name in names
-        if belongs_to(project, Path(os.path.normpath(project.root / name)))
-        and not is_within(name, outs)
-        and not any((above / "pyvenv.cfg").exists() for above in (project.root / name).parents[:2])
-    ]
-
-
-def _is_script(path: str) -> bool:
-    if is_code(path) or not os.access(path, os.R_OK):
-        return is_code(path)
-    with Path(path).open("rb") as stream:
-        return stream.read(2) == b"#!"
+# A forked worker does not start Python again.
+os.register_at_fork(after_in_child=sitecustomize.start)
 
 
 @frozen
 class Imported:
     """What the child's Pythons ran, beyond what was declared."""
 
-    observed: bool
-    """Has any Python reported? One that is started with -I, or another PYTHONPATH, does not."""
     sources: dict[str, str] = field(factory=dict)
     untracked: dict[str, str] = field(factory=dict)
     """Code that git ignores. It counts as an artifact, for no commit can hold it."""
     unrecorded: set[str] = field(factory=set)
+
+    def added_to(self, inputs: Inputs) -> Inputs:
+        untracked = {name: {"sha256": sha256} for name, sha256 in self.untracked.items()}
+        return evolve(
+            inputs, sources=inputs.sources | self.sources, artifacts=inputs.artifacts | untracked
+        )
 
 
 @frozen
@@ -80,6 +57,22 @@ class ImportLog:
             "HARNESS_PROJECT": str(self.project.root),
         }
 
+    @property
+    def has_reports(self) -> bool:
+        """A Python that is started with -I, or with another PYTHONPATH, makes none."""
+        return any(self.folder.iterdir())
+
+    @contextmanager
+    def in_environment(self) -> Iterator[None]:
+        before = {name: os.environ.get(name) for name in self.variables}
+        os.environ.update(self.variables)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+
     def command(self, words: Sequence[str]) -> list[str]:
         """`env PYTHONPATH=src python ...` would take our folder off the path again."""
         if Path(words[0]).name != "env":
@@ -89,16 +82,19 @@ class ImportLog:
         kept = (re.sub(r"^PYTHONPATH=(?=.)", lambda _: ours, setting) for setting in settings)
         return [words[0], *kept, *words[1 + len(settings) :]]
 
-    def read(self, declared: Declaration, known: set[str]) -> Imported:
-        project, found, ran = self.project, Imported(any(self.folder.iterdir())), {}
+    def read(self, declared: Declaration, inputs: Inputs) -> Imported:
+        project, found, ran = self.project, Imported(), {}
+        known, packages = {*inputs.sources, *inputs.artifacts}, inputs.runtime["packages"]
         for path, changed_ns in self._entries():
             name = project.relative(path)
+            if is_within(name, declared.outside_deps.values()):
+                continue
             if belongs_to(project, path):
                 if name in known:
                     require_fresh_bytecode(project, name)
                 elif not is_within(name, declared.outs):
                     ran[name] = changed_ns
-            elif not is_installed(project, path) and changed_ns < self.started_ns:
+            elif changed_ns < self.started_ns and not _is_digested(project, path, packages):
                 found.unrecorded.add(OUTSIDE + path.name)
         ignored = _ignored_by_git(project, list(ran))
         for name, changed_ns in sorted(ran.items()):
@@ -129,13 +125,20 @@ def logging_imports(project: Project) -> Iterator[ImportLog]:
         yield ImportLog(project, Path(folder), Path(folder).stat().st_ctime_ns)
 
 
+def _is_digested(project: Project, path: Path, packages: Collection[str]) -> bool:
+    """A package of the runtime is on record wherever it lies, as when it is installed editable."""
+    return is_installed(project, path) or any(name in packages for name in path.parts[:-1])
+
+
 def _ignored_by_git(project: Project, names: Sequence[str]) -> set[str]:
+    def ask(*arguments: str, paths: Sequence[str] = ()) -> set[str]:
+        given = b"\0".join(map(os.fsencode, paths))
+        command = ["git", *arguments, "-z"]
+        done = subprocess.run(command, cwd=project.root, input=given, capture_output=True)
+        return set(map(os.fsdecode, done.stdout.split(b"\0")[:-1]))
+
     if not names or shutil.which("git") is None:
         return set()
-    done = subprocess.run(
-        ["git", "check-ignore", "--no-index", "--stdin", "-z"],
-        cwd=project.root,
-        input=b"\0".join(map(os.fsencode, names)),
-        capture_output=True,
-    )
-    return set(map(os.fsdecode, done.stdout.split(b"\0")))
+    # With the index, check-ignore refuses a path in a submodule.
+    matching = ask("check-ignore", "--no-index", "--stdin", paths=names)
+    return matching and matching - ask("ls-files", "--recurse-submodules")

@@ -1,0 +1,1 @@
+"""A folder for a child's PYTHONPATH, so it holds `sitecustomize` alone."""
