@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -96,8 +95,8 @@ def peak_bytes(model: Classifier, work: Callable[[], object]) -> int:
         work()
         return torch.cuda.max_memory_allocated()
     # A CPU's allocator keeps no totals, and reports only to the profiler.
-    quiet = patch.dict(os.environ, KINETO_LOG_LEVEL="6")
-    with quiet, torch.autograd.profiler.profile(profile_memory=True) as profile:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     results: Any = profile.kineto_results
     events = sorted(results.events(), key=lambda event: event.start_ns())
