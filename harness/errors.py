@@ -55,3 +55,14 @@ def require_train_extra() -> None:
             f"the `train` extra is not installed (no {', '.join(missing)}): "
             "install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[train]'`"
         )
+
+
+def printable(text: str) -> str:
+    """Names come from untrusted files, and a control character would drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(message: object) -> str:
+    return "\n".join(map(printable, str(message).split("\n")))

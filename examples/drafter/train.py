@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save as serialise
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
@@ -70,4 +70,4 @@ def save(folder: Path, trained: dict[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config | modules, indent=2))
     tensors = {f"base_model.model.{name}": tensor.detach() for name, tensor in trained.items()}
-    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_model.safetensors").write_bytes(serialise(tensors))

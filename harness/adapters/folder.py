@@ -11,15 +11,15 @@ from torch import Tensor
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import (
     ADAPTER_CONFIG,
+    ADAPTER_NOTE,
     ADAPTER_WEIGHTS,
-    MAX_CONFIG_BYTES,
     adapter_digest,
     read_adapter_config,
+    read_adapter_note,
 )
-from harness.identity.files import read_limited, unreadable
-from harness.identity.strict_json import load_object
+from harness.identity.files import unreadable
 from harness.identity.weights import digest_tensors, safetensors_in
-from harness.models.classifier import HEADS_FILE, NOTE_FILE
+from harness.models.classifier import HEADS_FILE
 
 _PICKLE = "adapter_model.bin"
 
@@ -86,10 +86,9 @@ def require_adapter_files(folder: Path) -> None:
 
 
 def read_note(folder: Path) -> Note:
-    path = folder / NOTE_FILE
-    if not path.exists():
+    path, values = folder / ADAPTER_NOTE, read_adapter_note(folder)
+    if values is None:
         return Note({}, {}, {})
-    values = load_object(read_limited(path, MAX_CONFIG_BYTES), path)
     try:
         base, labels, majority, form = (
             dict(values.get(name, {})) for name in ("base", "labels", "majority", "format")

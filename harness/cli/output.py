@@ -7,7 +7,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError, UsageError, printable, printable_lines
 from harness.identity.canonical import jsonable
 from harness.receipts.finding import Finding
 
@@ -52,15 +52,8 @@ def report_error(error: HarnessError, *, as_json: bool) -> int:
     if as_json:
         finding = Finding("error", "", type(error).__name__, found=str(error))
         _print_json(error.exit_code, [finding], {})
-    print("harness:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+    print("harness:", printable_lines(error), file=sys.stderr)
     return error.exit_code
-
-
-def printable(text: str) -> str:
-    """Names come from untrusted files, and a control character would drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _print_json(exit_code: int, findings: Iterable[Finding], extra: dict[str, Any]) -> None:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from harness.cli.changes import change_rows
-from harness.cli.output import JsonFlag, finish, printable
+from harness.cli.output import JsonFlag, finish
 from harness.cli.sentences import rows_of
 from harness.cli.words import aligned, some, without_repeats
+from harness.errors import printable
 from harness.receipts.project import Project
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from harness.cli.output import printable
+from harness.errors import printable
 
 Row = tuple[str, ...]
 

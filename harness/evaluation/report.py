@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.errors import printable
 from harness.identity.files import write_atomically
 from harness.metrics import Prediction
 
@@ -38,7 +39,7 @@ def write_metrics(path: Path, results: Mapping[str, Any]) -> None:
 def score_table(results: Mapping[str, Any]) -> list[str]:
     splits = _splits(results)
     rows = [
-        {"head": _as_text(head)} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
+        {"head": printable(head)} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
         for split, scores in splits.items()
         for head, score in scores.items()
     ]
@@ -59,11 +60,6 @@ def install_notes(details: Mapping[str, Any]) -> Iterator[str]:
         yield f"{count} tensors for the vision tower ({tower}) were left out: no text passes it"
     if sizes := details.get("vocabulary"):
         yield f"the vocabulary was resized from {sizes['stored']:,} to {sizes['trained']:,} tokens"
-
-
-def _as_text(name: str) -> str:
-    """A head is named by a file, and a control character would drive the terminal."""
-    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _splits(results: Mapping[str, Any]) -> dict[str, Scores]:

@@ -91,7 +91,7 @@ def evaluate_adapter(
             source=base,
         )
         scored = score_adapter(job, run)
-        origin = _origin(project, scored.results["adapter"])
+        origin = _origin(project, scored.results["adapter"], paths.adapter)
         run.report(**scored.results, origin=origin, predictions=predictions)
         run.report(base_source=base.describe())
         if team.leads:
@@ -100,8 +100,8 @@ def evaluate_adapter(
     return run
 
 
-def _origin(project: Project, adapter: str) -> Any:
-    maker = find_maker(project, adapter)
+def _origin(project: Project, adapter: str, folder: Path) -> Any:
+    maker = find_maker(project, adapter, folder)
     return {"stage": maker.stage, "receipt": maker.id} if maker else "unknown"
 
 

@@ -12,6 +12,7 @@ from harness.identity.weights import digest_weights
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_NOTE = "harness.json"
+"""Beside an adapter: its base, the format of its rows, and each head's classes."""
 MAX_CONFIG_BYTES = 16 << 20
 
 # Any other field counts once it is set, so one that a later PEFT adds cannot go unseen.

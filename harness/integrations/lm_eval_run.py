@@ -116,7 +116,7 @@ def _report(project: Project, run: Run[Config], results: dict[str, Any]) -> None
     # Only lm-eval knows where a task's documents lie, so these inputs are digested as they ran.
     asked = {f"task {name}": parts | {"outside": True} for name, parts in tasks.items()}
     run.inputs = evolve(run.inputs, artifacts={**run.inputs.artifacts, **asked})
-    maker = find_maker(project, observed["adapter"])
+    maker = find_maker(project, observed["adapter"], run.outside["adapter"])
     run.report(
         **observed,
         origin={"stage": maker.stage, "receipt": maker.id} if maker else "unknown",

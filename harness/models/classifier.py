@@ -9,8 +9,6 @@ from harness.kernels import lora
 from harness.kernels.packing import Packing
 
 HEADS_FILE = "heads.safetensors"
-NOTE_FILE = "harness.json"
-"""Beside an adapter: its base, the format of its rows, and each head's classes."""
 PLACES_AT_ONCE = 1024
 """The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""
 

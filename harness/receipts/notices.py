@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
+from harness.errors import printable_lines
 from harness.receipts.omissions import SENTENCES, leftovers_of, omissions
 from harness.receipts.params import flatten
 from harness.receipts.project import Declaration, Project, is_within
@@ -43,7 +44,7 @@ def say_deps_to_add(declared: Declaration, code: Iterable[str]) -> None:
         advice = (
             f"DVC will not run it again when this code changes. {declared.deps_to_add(lacking)}"
         )
-        print(f"{declared.name}: note: {advice}", file=sys.stderr, flush=True)
+        print(printable_lines(f"{declared.name}: note: {advice}"), file=sys.stderr, flush=True)
 
 
 def _say_omissions(receipt: Receipt, kinds: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from attrs import evolve
 
 from harness.config import Runtime
-from harness.errors import GateFailed, HarnessError, UsageError
+from harness.errors import GateFailed, HarnessError, UsageError, printable_lines
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
@@ -88,7 +88,7 @@ def exiting_on_error(who: str) -> Iterator[None]:
     try:
         yield
     except HarnessError as error:
-        print(f"{who}: {error}", file=sys.stderr)
+        print(printable_lines(f"{who}: {error}"), file=sys.stderr)
         raise SystemExit(error.exit_code) from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

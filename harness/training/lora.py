@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save
 from harness.data.batches import COMPLETION
 from harness.data.formats import Format, GenerateFormat, thinking_of
 from harness.data.tokens import save_tokenizer
-from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS
 from harness.identity.files import write_atomically
-from harness.models.classifier import HEADS_FILE, NOTE_FILE, Classifier, Heads, NextToken
+from harness.models.classifier import HEADS_FILE, Classifier, Heads, NextToken
 from harness.models.loading import Base
 from harness.training.readme import make_readme
 
@@ -114,7 +114,7 @@ def save_adapter(
         note = {**note, "thinking": thinking_of(trained_on.examples)} if template else note
         save_tokenizer(form.tokenizer, trained_on.tokenizer, folder, template)
         (folder / "README.md").write_bytes(make_readme(form, note, hub or {}, head_prefix).encode())
-    for name, values in ((ADAPTER_CONFIG, config), (NOTE_FILE, note)):
+    for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note)):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
     files = {ADAPTER_WEIGHTS: {_PEFT_PREFIX + key: value for key, value in factors.items()}}
     if isinstance(model.heads, Heads):
