@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness.config import TINY
+from harness.errors import UsageError
+from harness.identity.base import VOCABULARIES
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
+from harness.receipts.named import BASE, base_folder
 from harness.receipts.probe import read_params, write_fingerprints
 from harness.receipts.project import Project
 from harness.receipts.recording import exiting_on_error
@@ -27,10 +29,16 @@ def main() -> None:
 def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> None:
     """Here, as no other stage is sure to run before the gates. A pass is remembered."""
     params = read_params(project)
-    is_built_in = params.model.base == TINY and not params.data.is_chat
     # A train stage of the user's own may format its rows in its own way.
     commands = " ".join(line for stage in project.stages.values() for line in stage.command)
-    if is_built_in or not re.search(r"stages[./](train|evaluate)\b", commands):
+    if not re.search(r"stages[./](train|evaluate)\b", commands):
+        return
+    base = base_folder(params.model).get(BASE)
+    if base and not any((base / name).is_file() for name in VOCABULARIES):
+        raise UsageError(
+            f"model.base: there is no tokenizer in {base}: save it there with save_pretrained"
+        )
+    if not (params.data.is_chat or (base and params.data.task == "generate")):
         return
 
     def try_it() -> bool:

@@ -81,3 +81,14 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_inputs(project, monkeyp
     for base, left in (("a", [0]), ("a", [0]), ("b", [])):
         require_usable_format(found, {"base": base})
         assert codes == left
+
+
+def test_to_classify_the_probe_only_looks_for_a_tokenizer(project):
+    (project / "dvc.yaml").write_text("stages: {train: {cmd: python -m stages.train}}")
+    (project / "params.yaml").write_text("model: {base: base}")
+    require_usable_format(Project(project), {})
+    (project / "base/tokenizer.json").unlink()
+    with pytest.raises(UsageError, match="there is no tokenizer"):
+        require_usable_format(Project(project), {})
+    (project / "dvc.yaml").write_text("stages: {train: {cmd: python my_own.py}}")
+    require_usable_format(Project(project), {})
