@@ -13,6 +13,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0  # telling stale from corrupt takes the history
+          submodules: recursive
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

@@ -15,6 +15,8 @@ _SENTENCES = {
     "run the later of the two stages again",
     "dangling": "{found}: bring that back with `dvc pull`, or mend the link",
     "digest": "{name} is recorded as {expected}, and is {found}: run it again",
+    "extras-unchecked": "{name} has rarer tokenizer files, of which this older receipt has no "
+    "digest: run it again to have them checked",
     "fewer-metrics": "its result files differ, and an older receipt has only their plain numbers, "
     "without lists or keys that speak of time: compare the files themselves",
     "identity": "{name} does not follow from the roles and rows in the receipt: run it again",

@@ -14,7 +14,7 @@ from harness.identity.base import identify_base, identify_base_cached
 from harness.identity.canonical import digest_value
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
-from harness.receipts.named import BASE, find_named, identity_of, named_roles
+from harness.receipts.named import BASE, find_named, identity_of, named_roles, parts_unknown_to
 from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.params import select_params
 from harness.receipts.places import changed_params
@@ -118,7 +118,7 @@ def check_named(
         recorded, value = receipt.inputs.artifacts[role], None
         expected = identity_of(recorded)
         try:
-            value, path = find_named(project, declared, role)
+            value, path = find_named(project, declared, role, recorded)
             found = path and (read.base(path) if role == BASE else {"sha256": read.sha256(path)})
         except UsageError as error:
             # A base that no longer parses is not the one that was recorded.
@@ -126,6 +126,8 @@ def check_named(
             kind = "artifact" if damaged else "unreadable"
             yield Finding(kind, receipt.stage, role, expected, str(error), {"path": value})
             continue
+        if found and (unknown := parts_unknown_to(receipt, role, found)):
+            found = {part: digest for part, digest in found.items() if part not in unknown}
         if not found:
             kind = "artifact" if value is None else "absent"
             yield Finding(kind, receipt.stage, role, expected, None, {"path": value})

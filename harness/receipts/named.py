@@ -144,3 +144,9 @@ def identity_of(digests: Mapping[str, Any]) -> Any:
     """One digest for an input. A base has no `sha256`, but a digest of each of its parts."""
     parts = {kind: digest for kind, digest in digests.items() if kind != "outside"}
     return parts["sha256"] if "sha256" in parts else digest_value(parts)
+
+
+def parts_unknown_to(receipt: Receipt, role: str, found: Mapping[str, Any]) -> set[str]:
+    """A receipt from before DVC's hashes were recorded has no digest of a base's rarer files."""
+    later = set() if receipt.dvc else {"tokenizer_extras"}
+    return later & found.keys() - receipt.inputs.artifacts[role].keys()

@@ -15,7 +15,7 @@ from harness.identity.base import identify_base
 from harness.identity.files import digest_file, list_files
 from harness.receipts.codec import encode
 from harness.receipts.lockfile import LOCK_FILE, POINTER_SUFFIX, md5_of, with_parents
-from harness.receipts.named import BASE, identity_of
+from harness.receipts.named import BASE, identity_of, parts_unknown_to
 from harness.receipts.places import git_top
 from harness.receipts.project import Project, is_outside
 from harness.receipts.receipt import Receipt
@@ -99,7 +99,9 @@ def locate_role(fetcher: Fetcher, seen: Sighting, role: str) -> Path | None:
     for folder in chain(filter(Path.is_dir, [fetcher.git.root / name]), copies):
         with contextlib.suppress(UsageError):  # it is no model, so it is not the one
             found = identify_base(folder) if role == BASE else identify(folder)
-            if identity_of(found) == identity_of(recorded):
+            unknown = parts_unknown_to(seen.receipt, role, found)
+            known = {part: digest for part, digest in found.items() if part not in unknown}
+            if identity_of(known) == identity_of(recorded):
                 return folder
     return None
 

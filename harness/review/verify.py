@@ -1,5 +1,6 @@
 """Do the receipts hold for this tree? Every byte is read; no cache is trusted."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -12,12 +13,12 @@ from harness.identity.artifacts import identify_tensors
 from harness.identity.canonical import digest_value
 from harness.identity.files import read_limited
 from harness.identity.strict_json import load_object
-from harness.receipts.checks import Reader, check_receipt
+from harness.receipts.checks import Reader, check_receipt, declaration_of
 from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.finding import Finding, differences
 from harness.receipts.frozen import stretches_of
 from harness.receipts.lockfile import LOCK_FILE
-from harness.receipts.named import identity_of, named_roles
+from harness.receipts.named import BASE, find_named, identity_of, named_roles, parts_unknown_to
 from harness.receipts.omissions import omissions
 from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
@@ -59,6 +60,7 @@ def verify(
         )
         report.findings += _guarded(receipt.stage, _check_results(project, receipt, intact))
         report.remarks += [*_unchecked(project, receipt, intact), *omissions(receipt)]
+        report.remarks += _unchecked_base(project, receipt, read)
     report.findings += list(_check_absent_agree(report.findings))
     for finding in _guarded("", _check_locks(project, receipts, of_files)):
         (report.remarks if finding.kind == UNCHECKED else report.findings).append(finding)
@@ -187,6 +189,15 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
         is_role = digests.get("outside") is True
         if is_role and role not in checked and not _is_also_a_dep(receipt, digests):
             yield Finding("outside", receipt.stage, role, identity_of(digests))
+
+
+def _unchecked_base(project: Project, receipt: Receipt, read: Reader) -> Iterator[Finding]:
+    if BASE in named_roles(receipt):
+        with contextlib.suppress(UsageError):  # which is a finding already
+            recorded = receipt.inputs.artifacts[BASE]
+            _, path = find_named(project, declaration_of(project, receipt), BASE, recorded)
+            if path and parts_unknown_to(receipt, BASE, read.base(path)):
+                yield Finding("extras-unchecked", receipt.stage, BASE)
 
 
 def _is_also_a_dep(receipt: Receipt, digests: Mapping[str, Any]) -> bool:

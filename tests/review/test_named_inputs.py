@@ -161,3 +161,13 @@ def test_an_input_may_be_made_by_an_earlier_stage_of_ones_own(job):
         check()
     job.edit("dvc.yaml", "always_changed: true", "always_changed: true\n    deps: [rows/train.csv]")
     check()
+
+
+def test_a_rarer_tokenizer_file_counts_unless_the_receipt_is_older_than_its_digest(job):
+    job.write("base/additional_chat_templates/default.jinja", "{{ messages }}")
+    assert job.verify().found() == {("artifact", "model.base")}
+    for stage in job.verify().json["receipts"]:
+        job.reissue(stage, dvc={})
+    verified = job.verify()
+    assert ("artifact", "model.base") not in verified.found()
+    assert ("extras-unchecked", "model.base") in verified.found("remarks")
