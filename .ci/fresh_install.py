@@ -44,7 +44,8 @@ def main(pins: list[str]) -> None:
         run_quietly(project, "dvc", "repro", "data", "build")
         # All of the gates would take minutes. These few start a worker, as they all do.
         run_quietly(project, "harness", "check", "--kernel", "conv", "--backend", "torch")
-        run_quietly(project, "harness", "audit", "receipts/build.json")
+        # It rightly warns that nothing is committed.
+        run(project, "harness", "audit", "receipts/build.json")
 
 
 if __name__ == "__main__":
