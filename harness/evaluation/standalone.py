@@ -76,6 +76,7 @@ def evaluate_adapter(
         _last_receipt_kept(project.receipt_path(name), project.root / predictions, team.leads),
         record(project, declared, Config, command, packages, config=config, outside=outside) as run,
     ):
+        team.from_leader(lambda: None)  # rank 0 may have waited for the lock, past any time-out
         examples = read_rows(paths.data, config.text, labels)
         gate(run)
         job = Job(
