@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 from tests.toy.project import Scratch
 
@@ -49,4 +50,7 @@ def test_a_trainer_script_repeats_in_tensors_and_metrics_though_not_in_logs(
     assert staged.results["metrics"].items() < metrics.items()
     assert staged.results["metrics"]["eval_accuracy"] > 0.9
     weights = "adapter_model.safetensors"
-    assert staged.outputs[f"adapter/{weights}"] == first.outputs[f"out/{weights}"]
+    # Trainer also saves the tokenizer beside its adapter.
+    assert (
+        staged.outputs[f"adapter/{weights}"] | {"tokenizer": ANY} == first.outputs[f"out/{weights}"]
+    )

@@ -52,4 +52,7 @@ def _stage(stage, project, log, variables, kill_at):
         return rate(number, config)
 
     loop.learning_rate = rate_or_death
+    # A stage under DVC has none of these, and its receipt would name them as unrecorded code.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tests"]:
+        del sys.modules[name]
     import_module(f"harness.pipeline.{stage}").main()
