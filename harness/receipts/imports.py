@@ -25,6 +25,9 @@ def belongs_to(project: Project, file: Path) -> bool:
 
 
 def is_installed(project: Project, file: Path) -> bool:
+    """Or compiled by an installed package, into its cache."""
+    if _is_in_a_compilers_cache(file):
+        return True
     inside = file.is_relative_to(project.root)
     if not _INSTALL_FOLDERS.isdisjoint(file.parts[len(project.root.parts) * inside :]):
         return True
@@ -36,6 +39,12 @@ def is_installed(project: Project, file: Path) -> bool:
         file.is_relative_to(prefix) and not (inside and project.root.is_relative_to(prefix))
         for prefix in prefixes
     )
+
+
+def _is_in_a_compilers_cache(file: Path) -> bool:
+    named = filter(None, map(os.environ.get, ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")))
+    is_default = any(part == ".triton" or part.startswith("torchinductor_") for part in file.parts)
+    return is_default or any(file.is_relative_to(Path(folder).resolve()) for folder in named)
 
 
 @functools.cache

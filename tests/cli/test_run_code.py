@@ -166,3 +166,15 @@ def test_what_a_stages_workers_import_is_recorded(toy, start):
     assert done.err.endswith("deps of gate:\n      - code/worker.py\n")
     toy.write("code/worker.py", "# edited")
     assert ("source", "code/worker.py") in toy.verify().found()
+
+
+@pytest.mark.parametrize(
+    ("folder", "named"),
+    [(".triton/cache", []), ("torchinductor_me", []), ("kernels", []), ("library", ["compiled"])],
+)
+def test_what_triton_and_inductor_compile_is_not_the_users_code(toy, tmp_path, folder, named):
+    toy.write(f"../{folder}/compiled.py", "")
+    toy.edit("code/data.py", "import harness", "import compiled\nimport harness")
+    variables = {"PYTHONPATH": tmp_path / folder, "TRITON_CACHE_DIR": tmp_path / "kernels"}
+    toy.call("python", "code/data.py", env=os.environ | variables | {"DVC_STAGE": "data"})
+    assert toy.receipt("data").omitted.get("code", []) == named
