@@ -31,7 +31,7 @@ def describe_command(arguments: Sequence[str], project: Project) -> list[str]:
         name, equals, value = argument.partition("=")
         if flag and not argument.startswith("--") and _takes_a_secret(flag, argument):
             described.append(REDACTED)
-            if flag.endswith("s"):  # as `--api-keys A B`
+            if flag.endswith(("keys", "tokens", "secrets")):  # as `--api-keys A B`
                 continue
         elif equals and _FLAG.fullmatch(name) and _takes_a_secret(name, value):
             described.append(f"{name}={REDACTED}")

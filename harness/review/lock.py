@@ -33,17 +33,17 @@ class LockCheck:
             place: self._holds(receipt, place, found) for place in self._places(receipt, declared)
         }
         if declared.address and not self._is_locked(receipt, declared, verdicts):
-            yield Finding(
-                "lock", receipt.stage, LOCK_FILE, *self._receipt_hashes(declared, receipt)
-            )
-            verdicts = {
-                p: holds for p, holds in verdicts.items() if p.tracked.stage != receipt.stage
-            }
+            hashes = self._receipt_hashes(declared, receipt)
+            yield Finding("lock", receipt.stage, LOCK_FILE, *hashes)
+            # That finding stands for all of its outs.
+            verdicts = {p: v for p, v in verdicts.items() if p.tracked.stage != receipt.stage}
         for place, holds in verdicts.items():
             if not holds:
                 kind, tracked = UNCHECKED if holds is None else "lock", place.tracked
-                hashes, details = (receipt.dvc.get(place.key), tracked.md5), {"path": place.path}
-                yield Finding(kind, receipt.stage, tracked.listed_in, *hashes, details)
+                recorded, details = receipt.dvc.get(place.key), {"path": place.path}
+                yield Finding(
+                    kind, receipt.stage, tracked.listed_in, recorded, tracked.md5, details
+                )
 
     def _places(self, receipt: Receipt, declared: Declaration) -> Iterator[Place]:
         project, skipped = self.tracking.project, ignored_outs(receipt)
@@ -69,9 +69,8 @@ class LockCheck:
         written, locked = self._receipt_hashes(declared, receipt)
         saved = md5_of(self.tracking.project.receipt_path(receipt.stage).read_bytes())
         same = {place.path for place, holds in verdicts.items() if holds}
-        return locked in (written, saved) or same >= {*declared.file_outs} - {
-            *ignored_outs(receipt)
-        }
+        outs = {*declared.file_outs} - {*ignored_outs(receipt)}
+        return locked in (written, saved) or same >= outs
 
     def _receipt_hashes(self, declared: Declaration, receipt: Receipt) -> tuple[str, str | None]:
         places = self.tracking.places(declared.receipt, declared.receipt)

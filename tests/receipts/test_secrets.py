@@ -37,6 +37,7 @@ def described(words):
             ["--text_key", "s3c" * 8, "a,eos_token=" + "s3c" * 8],
             ["--text_key", "#", "a,eos_token=#"],
         ),
+        (["--pass", "s3c", "rows"], ["--pass", "#", "rows"]),
         (["--mistral_key", "s3c"], ["--mistral_key", "#"]),
         (["--wandb.token", "s3c"], ["--wandb.token", "#"]),
         (["-u", "me:s3c"], ["-u", "#"]),
