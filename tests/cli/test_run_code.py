@@ -38,7 +38,7 @@ def run(project, *command):
         (["env", "PYTHONPATH=.", "python", "pkg/train.py"], {"pkg/train.py"}),
         (["python", "-c", "import runpy; runpy.run_path('t.py')"], {"t.py"}),
     ],
-    ids=str,
+    ids=lambda value: " ".join(sorted(value) if isinstance(value, set) else value),
 )
 def test_the_modules_that_ran_are_sources(project, command, scripts):
     done = run(project, *command)
