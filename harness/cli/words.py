@@ -26,6 +26,8 @@ def shown(value: Any) -> str:
 
 
 def change(old: Any, new: Any) -> str:
+    if old is None and new is None:
+        return "is null on one side, and not written on the other"
     was, now = shown(old), shown(new)
     if was == now:  # as 1 and "1" would be, or two long texts
         was, now = (json.dumps(value, ensure_ascii=False, default=str) for value in (old, new))

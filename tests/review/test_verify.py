@@ -74,6 +74,11 @@ def test_an_edit_is_named_whatever_the_flags(toy, file, old, new, finding):
     assert finding[1] in toy.harness("verify").out
 
 
+def test_a_key_that_is_added_as_null_is_not_said_to_go_from_null_to_null(toy):
+    toy.edit("params.yaml", "shuffle: 1", "shuffle: 1\n  new: null")
+    assert "train.new is null on one side, and not written" in toy.harness("verify").out
+
+
 def test_an_edited_receipt_is_pointed_at(toy):
     toy.edit("receipts/evaluate.json", '"accuracy": 0.9', '"accuracy": 0.99')
     assert "at predicate.results.scores.size.accuracy" in toy.harness("verify").out
