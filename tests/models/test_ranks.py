@@ -88,6 +88,7 @@ def be_a_rank(rank, port, leader_does, together, said):
     try:
         at("for the stage")
         with joined("cpu") as team:
+            together.wait()  # or rank 0 may die while the other is still joining
             outcome = team.from_leader(lambda: at("for the checkpoints"))
             team.gather(at("in a step"))
     except HarnessError as error:
