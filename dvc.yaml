@@ -20,12 +20,12 @@ stages:
       - harness/pipeline/data.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
+      - harness/recording
       - harness/data
       - artifacts/probe/runtime.json
       - artifacts/probe/data.json
@@ -42,19 +42,14 @@ stages:
       - harness/pipeline/build.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
-      - harness/kernels/__init__.py
-      - harness/kernels/qwen.py
-      - harness/models/__init__.py
-      - harness/models/architecture.py
-      - harness/models/determinism.py
-      - harness/models/tiny.py
-      - harness/models/twin.py
+      - harness/recording
+      - harness/kernels
+      - harness/models
       - artifacts/probe/runtime.json
       - artifacts/probe/base.json
     params: [runtime, model]
@@ -70,12 +65,12 @@ stages:
       - harness/pipeline/parity.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
+      - harness/recording
       - harness/kernels
       - harness/models
       - harness/data
@@ -100,12 +95,12 @@ stages:
       - harness/pipeline/repeat.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
+      - harness/recording
       - harness/kernels
       - harness/models
       - harness/data
@@ -133,16 +128,17 @@ stages:
       - harness/pipeline/resuming.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
+      - harness/recording
       - harness/kernels
       - harness/models
       - harness/data
       - harness/training
+      - harness/gates
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
       - artifacts/probe/plan.json
@@ -169,18 +165,18 @@ stages:
       - harness/pipeline/inputs.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
-      - harness/config.py
       - harness/errors.py
-      - harness/startup.py
-      - harness/structuring.py
+      - harness/config
       - harness/identity
+      - harness/project
       - harness/receipts
-      - harness/metrics.py
+      - harness/recording
       - harness/kernels
       - harness/models
       - harness/data
       - harness/adapters
       - harness/evaluation
+      - harness/gates
       - artifacts/probe/runtime.json
       - artifacts/probe/kernels.json
       - artifacts/probe/plan.json

@@ -13,7 +13,7 @@ import peft
 import torch
 from transformers import AutoModel
 
-from harness.config import Params
+from harness.config.structuring import structure
 from harness.data.batches import Row, shuffled_steps
 from harness.data.examples import class_names
 from harness.data.formats import ClassifyFormat
@@ -22,9 +22,9 @@ from harness.data.tokens import load_tokenizer
 from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.determinism import set_determinism
 from harness.models.loading import load_base
-from harness.receipts.named import BASE, base_folder
-from harness.receipts.params import read_mapping
-from harness.structuring import structure
+from harness.probe.params import Params
+from harness.project.params import read_mapping
+from harness.receipts.external_inputs import BASE, base_folder
 from harness.training.chain import Chain
 from harness.training.lora import add_lora
 from harness.training.step import make_optimizer, train_step, weights_of

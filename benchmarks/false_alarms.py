@@ -7,10 +7,10 @@ import argparse
 import sys
 
 from harness.config import Runtime
-from harness.gates.gate import Bench
+from harness.gates.engine.gate import Bench
+from harness.gates.engine.results import blocking, check_command, describe
+from harness.gates.engine.suite import MODEL, plan, run_jobs
 from harness.gates.kernels import KERNEL_GATES
-from harness.gates.results import blocking, check_command, describe
-from harness.gates.suite import MODEL, plan, run_jobs
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS
 

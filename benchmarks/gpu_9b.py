@@ -21,21 +21,22 @@ import torch
 
 from benchmarks import gpu_peers
 from benchmarks.gpu_peers import ALPHA, LR, RANK, Step, Timing
-from harness.config import Runtime, Train
+from harness.config import Runtime
 from harness.data.batches import Row
-from harness.gates.workers import fresh_processes
+from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import bind_kernels, model_backends, route_attention
-from harness.kernels.launches import planned
-from harness.kernels.plan import read_plan
+from harness.kernels.launch.launches import planned
+from harness.kernels.launch.plan import read_plan
 from harness.kernels.qwen import hide_fla, qwen_module
 from harness.models.determinism import set_determinism
 from harness.models.loading import Base
 from harness.models.tiny import PRESETS, tiny_config
-from harness.startup import spare_the_collector
-from harness.training.ahead import compile_ahead
+from harness.recording.startup import spare_the_collector
 from harness.training.budget import GIB, describe_choice, fit_budget
 from harness.training.chain import Chain
+from harness.training.config import Train
 from harness.training.lora import add_lora
+from harness.training.precompile import compile_ahead
 from harness.training.recompute import recompute_layers
 from harness.training.step import make_optimizer, train_step, weights_of
 

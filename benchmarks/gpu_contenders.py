@@ -14,17 +14,17 @@ from blake3 import blake3
 
 from harness.config import Runtime
 from harness.data.batches import Row
-from harness.gates.workers import fresh_processes
+from harness.gates.engine.workers import fresh_processes
 from harness.identity.weights import tensor_bytes
-from harness.kernels import launches
 from harness.kernels.binding import bind_kernels, model_backends, route_attention
-from harness.kernels.plan import read_plan
+from harness.kernels.launch import launches
+from harness.kernels.launch.plan import read_plan
 from harness.kernels.qwen import qwen_module
 from harness.models.determinism import set_determinism
 from harness.models.loading import Base
 from harness.models.tiny import PRESETS, tiny_config
-from harness.training.ahead import compile_ahead
 from harness.training.lora import add_lora
+from harness.training.precompile import compile_ahead
 from harness.training.step import make_optimizer, train_step, weights_of
 
 MODELS = {

@@ -9,8 +9,8 @@ import torch
 from attrs import evolve
 
 from harness.config import Runtime
-from harness.gates.execution import Function, Inputs, run_function
-from harness.gates.gate import Bench, Variant
+from harness.gates.engine.execution import Function, Inputs, run_function
+from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import GROUPED, LARGE, draw
 from harness.kernels import mamba3, references
 from harness.models.tiny import PRESETS

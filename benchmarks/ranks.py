@@ -18,10 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.config import Runtime
 from harness.data.batches import Row, collate
 from harness.kernels.binding import bind_kernels, model_backends
-from harness.models.classifier import Classifier
 from harness.models.determinism import set_determinism
+from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.models.heads import Classifier
 from harness.models.loading import load_base
-from harness.models.ranks import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.tiny import PRESETS, build_tiny, save_tiny
 from harness.training.lora import add_lora, trainable
 from harness.training.step import count_present_labels, make_optimizer, summed_loss, train_step

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from harness.adapters import install_adapter
     from harness.gates.parity import check_parity
     from harness.gates.repeat import check_repeat
-    from harness.receipts.recording import stage
+    from harness.recording.stage import stage
 
 __all__ = ["GateFailed", "HarnessError", "check_parity", "check_repeat", "install_adapter", "stage"]
 
@@ -25,7 +25,7 @@ _NEEDING_TORCH = {
 
 def __getattr__(name: str) -> Any:
     if name == "stage":
-        return import_module("harness.receipts.recording").stage
+        return import_module("harness.recording.stage").stage
     if name in _NEEDING_TORCH:
         require_train_extra()
         return getattr(import_module(_NEEDING_TORCH[name]), name)

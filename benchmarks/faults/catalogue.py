@@ -37,21 +37,21 @@ FLASH = Site("harness.kernels.backends", "flash_attention", "attention", "flash"
 SDPA = Site("harness.kernels.backends", "scaled_dot_product_attention", "attention", "flash", QKV)
 MAMBA = Site("harness.kernels.mamba3", "forward", "mamba3", "torch")
 TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
-POOLING = Site("harness.models.classifier", "pick", "model", "torch")
+POOLING = Site("harness.models.heads", "pick", "model", "torch")
 LOSS = Site("harness.training.step", "summed_loss", "model", "torch")
-OPTIMIZER = Site("harness.gates.step", "make_optimizer", "model", "torch")
-NORM = Site("harness.kernels.pointwise", "norm", "norm", "fused")
-GLU = Site("harness.kernels.pointwise", "glu", "glu", "fused")
+OPTIMIZER = Site("harness.gates.model.step", "make_optimizer", "model", "torch")
+NORM = Site("harness.kernels.ops.pointwise", "norm", "norm", "fused")
+GLU = Site("harness.kernels.ops.pointwise", "glu", "glu", "fused")
 SPLIT_CONV = Site(
-    "harness.kernels.conv_fused",
+    "harness.kernels.ops.conv_fused",
     "split_conv",
     "conv",
     "fused",
     ("x", "weight", "widths", "positions"),
 )
-LORA = Site("harness.kernels.lora", "adapted_linear", "lora", "fused")
-FUSED_LOSS = Site("harness.kernels.loss", "linear_cross_entropy", "lora", "fused")
-PACKED_FACTORS = Site("harness.kernels.delta_fused", "pack_in_one_launch", "lora", "fused")
+LORA = Site("harness.kernels.ops.lora", "adapted_linear", "lora", "fused")
+FUSED_LOSS = Site("harness.kernels.ops.loss", "linear_cross_entropy", "lora", "fused")
+PACKED_FACTORS = Site("harness.kernels.ops.delta_fused", "pack_in_one_launch", "lora", "fused")
 PACKED_ATTENTION = Site("harness.kernels.backends", "packed_attention", "attention", "flash")
 PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
 BATCHES = Site("harness.training.step", "collate", "model", "torch")
@@ -59,8 +59,8 @@ RECOMPUTE = Site("harness.training.recompute", "checkpoint", "model", "torch")
 BUDGET = Site("harness.kernels.recomputing", "checkpoint", "model", "torch")
 DROPOUT = Site("torch.nn.functional", "dropout", "model", "torch")
 WIRING = Site("harness.kernels.qwen_layers", "_attention", "model", "fla")
-SAVING = Site("harness.gates.model", "save_adapter", "model", "torch")
-STEP = Site("harness.gates.step", "train_step", "model", "torch")
+SAVING = Site("harness.gates.model.gradients", "save_adapter", "model", "torch")
+STEP = Site("harness.gates.model.step", "train_step", "model", "torch")
 
 
 def _torch_path_with_wrong_dv(healthy: Function, backend: str, device: str) -> Function:

@@ -12,12 +12,12 @@ from torch import Tensor
 from benchmarks.faults.catalogue import FAULTS
 from harness.config import Runtime
 from harness.gates import parity
-from harness.gates.gate import Bench
-from harness.gates.jobs import Job, Outcome, run_job, run_once
-from harness.gates.report import Figure, largest_difference
-from harness.gates.suite import plan, with_fresh_run
-from harness.gates.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
-from harness.kernels.interpreter import ENVIRONMENT
+from harness.gates.engine.gate import Bench
+from harness.gates.engine.jobs import Job, Outcome, run_job, run_once
+from harness.gates.engine.report import Figure, largest_difference
+from harness.gates.engine.suite import plan, with_fresh_run
+from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
+from harness.kernels.launch.interpreter import ENVIRONMENT
 from harness.models.tiny import PRESETS
 
 BENCH = Bench(Runtime(threads=1), PRESETS["qwen3.5-9b"].for_device("cpu"))

@@ -19,7 +19,7 @@ from harness.identity.adapter import (
 )
 from harness.identity.files import unreadable
 from harness.identity.weights import digest_tensors, safetensors_in
-from harness.models.classifier import HEADS_FILE
+from harness.models.heads import HEADS_FILE
 
 _PICKLE = "adapter_model.bin"
 

@@ -16,7 +16,7 @@ from harness.errors import HarnessError, UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.roles import Provenance
 from harness.identity.weights import TensorEntry
-from harness.models.classifier import Heads
+from harness.models.heads import Heads
 
 HEADS = "heads"
 

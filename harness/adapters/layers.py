@@ -9,8 +9,8 @@ from torch.nn import functional
 from harness.adapters.kinds import factor_shapes, kind_of, matrix
 from harness.config import Arithmetic
 from harness.errors import UsageError
-from harness.kernels import delta_fused
-from harness.kernels.delta import Factors, composed, full_fp32
+from harness.kernels.ops import delta_fused
+from harness.kernels.ops.delta import Factors, composed, full_fp32
 
 
 class DeltaLayer(nn.Module):

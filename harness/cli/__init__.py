@@ -80,6 +80,6 @@ def _build_app(wanted: str) -> typer.Typer:
         module, function = _COMMANDS[name].split(".")
         # The options after a program's name are that program's.
         settings = {"allow_interspersed_args": name != "run"}
-        command = getattr(import_module(f"harness.cli.{module}"), function)
+        command = getattr(import_module(f"harness.cli.commands.{module}"), function)
         app.command(name, context_settings=settings)(command)
     return app

@@ -9,7 +9,7 @@ import typer
 
 from harness.errors import HarnessError, UsageError, printable, printable_lines
 from harness.identity.canonical import jsonable
-from harness.receipts.finding import Finding
+from harness.receipts.findings import Finding
 
 STATUS = {0: "pass", 1: "fail", 2: "error", 3: "unknown"}
 

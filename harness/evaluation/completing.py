@@ -12,11 +12,11 @@ from harness.data.batches import COMPLETION, Row, collate
 from harness.data.examples import Exchange
 from harness.data.formats import Encoded, GenerateFormat, require_rows_fit
 from harness.errors import HarnessError
+from harness.evaluation.metrics import DECIMALS
 from harness.evaluation.predicting import Adapted, Predicted
 from harness.identity.weights import digest_tensors
-from harness.metrics import DECIMALS
 from harness.models.architecture import longest_row
-from harness.models.classifier import PLACES_AT_ONCE, Classifier, NextToken
+from harness.models.heads import PLACES_AT_ONCE, Classifier, NextToken
 
 CUT = "…"
 """Ends a text that goes on."""

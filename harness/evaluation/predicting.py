@@ -10,13 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from harness.adapters import Graphs, InstalledAdapter
-from harness.config import Evaluate
 from harness.data.examples import Example
 from harness.errors import HarnessError, UsageError
+from harness.evaluation.config import Evaluate
+from harness.evaluation.metrics import Prediction
 from harness.evaluation.tasks import ClassTask, TokenRow
 from harness.evaluation.texts import Encoder
 from harness.identity.weights import digest_tensors
-from harness.metrics import Prediction
 from harness.models.architecture import longest_row
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]

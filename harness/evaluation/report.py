@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import printable
+from harness.evaluation.metrics import Prediction
 from harness.identity.files import write_atomically
-from harness.metrics import Prediction
 
 Scores = Mapping[str, Mapping[str, Any]]
 _METRICS = ("accuracy", "perplexity")

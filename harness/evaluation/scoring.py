@@ -10,12 +10,13 @@ from torch import distributed
 
 from harness.adapters import InstalledAdapter, install_adapter
 from harness.adapters.folder import AdapterFolder, Note, read_adapter
-from harness.config import Evaluate
 from harness.data.examples import digest_rows, majority_labels
 from harness.data.formats import Format, GenerateFormat
 from harness.errors import AdapterRefused, HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.completing import Completer
+from harness.evaluation.config import Evaluate
 from harness.evaluation.loading import load_for_scoring, require_bf16
+from harness.evaluation.metrics import Prediction, score_head
 from harness.evaluation.predicting import Adapted, ClassPredictor, Predicted
 from harness.evaluation.source import BaseSource
 from harness.evaluation.tasks import ClassTask, Completion, OwnHeads, Task, choose_task, is_qwen
@@ -24,9 +25,8 @@ from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached, read_config
 from harness.identity.roles import SCORE_LABEL, score_identity
 from harness.kernels.binding import Usage, bind_kernels, model_backends, route_attention
-from harness.metrics import Prediction, score_head
 from harness.models.loading import load_base
-from harness.receipts.recording import Run
+from harness.recording.stage import Run
 
 BACKBONE = "backbone"
 

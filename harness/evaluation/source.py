@@ -10,8 +10,8 @@ from harness.config import TINY, Model
 from harness.errors import UsageError
 from harness.identity.adapter import read_adapter_config
 from harness.identity.base import CONFIG
-from harness.receipts import named
-from harness.receipts.hub import fetch_snapshot
+from harness.project.hub import fetch_snapshot
+from harness.receipts import external_inputs
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -26,7 +26,7 @@ class BaseSource:
     @property
     def as_input(self) -> dict[str, Path]:
         """Under the pipeline's role only a base's own files are digested, whatever is cached."""
-        return {named.BASE if self.snapshot else "base": self.folder}
+        return {external_inputs.BASE if self.snapshot else "base": self.folder}
 
     def describe(self) -> dict[str, str]:
         return {"name": self.name} | ({"revision": self.snapshot.name} if self.snapshot else {})
@@ -54,7 +54,7 @@ def find_base(given: str | Path, revision: str | None, adapter: Path) -> BaseSou
     try:
         folder = fetch_snapshot(Model(base=name, revision=revision), revision)
     except UsageError as error:
-        cause = str(error).removeprefix(f"{named.BASE}: ")
+        cause = str(error).removeprefix(f"{external_inputs.BASE}: ")
         raise UsageError(f"--base: there is no folder {name}, and on the hub: {cause}") from error
     cached = try_to_load_from_cache(name, CONFIG, revision=revision)
     if not isinstance(cached, str):

@@ -15,7 +15,7 @@ from harness.data.examples import Example, class_names
 from harness.data.formats import ClassifyFormat
 from harness.errors import UsageError
 from harness.evaluation.texts import Encoder
-from harness.models.classifier import Classifier, Heads, last_places
+from harness.models.heads import Classifier, Heads, last_places
 
 
 @frozen

@@ -11,8 +11,8 @@ from harness.adapters.folder import read_note
 from harness.data.formats import ClassifyFormat, Format, open_ended
 from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, UsageError
-from harness.receipts.finding import differences
-from harness.receipts.params import flatten
+from harness.project.params import flatten
+from harness.receipts.findings import differences
 
 _NO_LIMIT = 1 << 30
 

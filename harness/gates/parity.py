@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from torch import Tensor
 
 from harness.errors import UsageError
-from harness.gates.execution import (
+from harness.gates.engine.execution import (
     Function,
     Inputs,
     Layout,
@@ -16,8 +16,8 @@ from harness.gates.execution import (
     fresh_memory_as_nan,
     run_function,
 )
-from harness.gates.report import Figure, Report, fault
-from harness.gates.tiles import tiling, worst_tile
+from harness.gates.engine.report import Figure, Report, fault
+from harness.gates.engine.tiles import tiling, worst_tile
 
 
 @frozen

@@ -10,10 +10,10 @@ from joblib.externals.loky.process_executor import BrokenProcessPool
 from torch import Tensor
 
 from harness.errors import NotRun, UsageError
-from harness.gates.execution import Function, Inputs, run_function
-from harness.gates.report import Figure, Report, fault
-from harness.gates.tracing import Trace, first_parting, traced_modules
-from harness.gates.workers import fresh_processes, other_hash_seeds
+from harness.gates.engine.execution import Function, Inputs, run_function
+from harness.gates.engine.report import Figure, Report, fault
+from harness.gates.engine.tracing import Trace, first_parting, traced_modules
+from harness.gates.engine.workers import fresh_processes, other_hash_seeds
 
 REPEATS = 3
 FRESH = "a fresh process"

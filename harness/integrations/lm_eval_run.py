@@ -19,10 +19,10 @@ from harness.identity.runtime import require_device
 from harness.integrations.lm_eval_model import AdaptedLM
 from harness.integrations.lm_eval_tasks import answers, find_tasks, identify_tasks, plain, run_tasks
 from harness.models.determinism import set_determinism
-from harness.receipts.finishing import report_metrics
-from harness.receipts.project import Declaration, Project, is_outside
-from harness.receipts.recording import Run, record
+from harness.project.dvc_yaml import Declaration, Project, is_outside
 from harness.receipts.store import find_maker
+from harness.recording.finish import report_metrics
+from harness.recording.stage import Run, record
 
 _PACKAGES = (*MODEL_PACKAGES, *KERNEL_PACKAGES, "lm_eval", "datasets")
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from harness.errors import KernelDidNotRun, NotRun
 from harness.kernels import references
-from harness.kernels.packages import fla_function
+from harness.kernels.launch.packages import fla_function
 from harness.kernels.packing import Packing
 from harness.kernels.qwen import transformers_torch_path
 

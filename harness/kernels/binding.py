@@ -15,10 +15,11 @@ from attrs import define, field, frozen
 from torch import Tensor
 
 from harness.errors import HarnessError, KernelDidNotRun
-from harness.kernels import backends, conv_fused, lora, loss, pointwise
+from harness.kernels import backends
 from harness.kernels.backends import Function
-from harness.kernels.launches import Launches, pinned_launches
-from harness.kernels.packages import require_triton
+from harness.kernels.launch.launches import Launches, pinned_launches
+from harness.kernels.launch.packages import require_triton
+from harness.kernels.ops import conv_fused, lora, loss, pointwise
 from harness.kernels.packing import Packing
 from harness.kernels.qwen import qwen_module
 from harness.kernels.qwen_layers import LayerKernels, fused_layers

@@ -89,7 +89,7 @@ def rms_norm(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
 ) -> Tensor:
-    """Qwen3.5's three norms, with the arguments of `harness.kernels.pointwise.norm`."""
+    """Qwen3.5's three norms, with the arguments of `harness.kernels.ops.pointwise.norm`."""
     unit = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
     y = unit * (1 + weight) if gate is None else unit * weight * silu(gate)
     if cos is None or sin is None:

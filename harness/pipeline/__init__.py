@@ -1,8 +1,8 @@
 """The bundled stages. A project's scripts call each module's `main`, and nothing else here."""
 
 from harness.errors import require_train_extra
-from harness.receipts.recording import exiting_on_error
-from harness.startup import spare_the_collector
+from harness.recording.stage import exiting_on_error
+from harness.recording.startup import spare_the_collector
 
 spare_the_collector()
 

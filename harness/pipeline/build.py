@@ -9,10 +9,10 @@ from harness.identity.packages import MODEL_PACKAGES
 from harness.identity.weights import locate_tensors, weight_files
 from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
+from harness.models.proxy import write_twin
 from harness.models.tiny import PRESETS, build_tiny, save_tiny
-from harness.models.twin import write_twin
-from harness.receipts.named import BASE, base_folder
-from harness.receipts.recording import stage
+from harness.receipts.external_inputs import BASE, base_folder
+from harness.recording.stage import stage
 
 
 @frozen

@@ -11,8 +11,8 @@ from harness.data.examples import class_names, digest_rows, write_examples
 from harness.data.overlap import count_repeated, count_shared, count_untrained_turns
 from harness.data.splits import Splits, all_texts, count_unseen, find_alike, load_splits
 from harness.data.tokens import train_tokenizer
-from harness.receipts.named import data_files
-from harness.receipts.recording import stage
+from harness.receipts.external_inputs import data_files
+from harness.recording.stage import stage
 
 
 @frozen

@@ -2,16 +2,17 @@
 
 from attrs import frozen
 
-from harness.config import Data, Evaluate, Kernels, Model, Runtime
+from harness.config import Data, Kernels, Model, Runtime
 from harness.data.examples import read_examples
+from harness.evaluation.config import Evaluate
 from harness.evaluation.report import score_table, write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
-from harness.kernels.clearance import require_gated
-from harness.kernels.launches import planned
+from harness.gates.require import require_gated
+from harness.kernels.launch.launches import planned
 from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
-from harness.receipts.recording import Run, stage
+from harness.recording.stage import Run, stage
 
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 VALIDATION = "artifacts/evaluate/validation.jsonl"

@@ -6,25 +6,28 @@ from typing import Any
 from harness.config import TINY
 from harness.data.formats import Format, choose_format
 from harness.data.tokens import identify_tokenizer, load_tokenizer
+from harness.gates.require import require_gated_launches, require_planned_launches
 from harness.identity.base import identify_base_cached
 from harness.kernels.binding import model_backends
-from harness.kernels.clearance import require_gated_launches, require_planned_launches
-from harness.kernels.launches import Launches
-from harness.kernels.plan import read_plan
+from harness.kernels.launch.launches import Launches
+from harness.kernels.launch.plan import read_plan
 from harness.models.architecture import is_hybrid
-from harness.receipts import named
-from harness.receipts.recording import Run
+from harness.receipts import external_inputs
+from harness.recording.stage import Run
 
 TWIN = "artifacts/build"
 
 
-def named_inputs(config: Any) -> named.Named:
-    template, plan = named.chat_template_file(config.data), named.plan_file(config.kernels)
-    return named.base_folder(config.model) | template | plan
+def named_inputs(config: Any) -> external_inputs.Named:
+    template, plan = (
+        external_inputs.chat_template_file(config.data),
+        external_inputs.plan_file(config.kernels),
+    )
+    return external_inputs.base_folder(config.model) | template | plan
 
 
 def base_folder(run: Run[Any]) -> Path:
-    return run.input(TWIN) if run.config.model.base == TINY else run.outside[named.BASE]
+    return run.input(TWIN) if run.config.model.base == TINY else run.outside[external_inputs.BASE]
 
 
 def tokenizer_place(run: Run[Any]) -> Path:
@@ -39,7 +42,7 @@ def stored_identity(run: Run[Any]) -> dict[str, str]:
 
 def row_format(run: Run[Any]) -> Format:
     tokenizer = load_tokenizer(tokenizer_place(run), remote_code=run.config.model.remote_code)
-    return choose_format(run.config.data, tokenizer, run.outside.get(named.CHAT_TEMPLATE))
+    return choose_format(run.config.data, tokenizer, run.outside.get(external_inputs.CHAT_TEMPLATE))
 
 
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
@@ -54,5 +57,5 @@ def require_cleared_launches(run: Run[Any], launches: Launches, precision: str) 
 
 def planned_configs(run: Run[Any], precision: str) -> dict[str, str]:
     """A plan is timed and gated in BF16, so in FP32 the fixed rule chooses."""
-    configs = read_plan(run.outside.get(named.PLAN), run.config.runtime.device)
+    configs = read_plan(run.outside.get(external_inputs.PLAN), run.config.runtime.device)
     return configs if precision == "bf16" else {}

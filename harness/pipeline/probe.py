@@ -6,16 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from harness.config.structuring import unstructure
 from harness.errors import UsageError
 from harness.identity.base import VOCABULARIES
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
-from harness.receipts.named import BASE, base_folder
-from harness.receipts.probe import read_params, write_fingerprints
-from harness.receipts.project import Project
-from harness.receipts.recording import exiting_on_error
-from harness.receipts.volume import settle_finished
-from harness.structuring import unstructure
+from harness.probe.fingerprints import read_params, write_fingerprints
+from harness.project.dvc_yaml import Project
+from harness.receipts.external_inputs import BASE, base_folder
+from harness.recording.checkpoint_dir import settle_finished
+from harness.recording.stage import exiting_on_error
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> Non
         return
 
     def try_it() -> bool:
-        if code := subprocess.run([sys.executable, "-m", "harness.pipeline.try_format"]).returncode:
+        if code := subprocess.run([sys.executable, "-m", "harness.probe.try_format"]).returncode:
             raise SystemExit(code)  # it has said why
         return True
 

@@ -2,10 +2,11 @@
 
 from attrs import frozen
 
-from harness.config import Gate, Kernels, Model, Runtime, TaskAlone
-from harness.gates.staging import gate_stage
-from harness.receipts.named import plan_file
-from harness.receipts.recording import stage
+from harness.config import Kernels, Model, Runtime, TaskAlone
+from harness.gates.config import Gate
+from harness.gates.stage import gate_stage
+from harness.receipts.external_inputs import plan_file
+from harness.recording.stage import stage
 
 
 @frozen

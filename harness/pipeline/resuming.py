@@ -5,22 +5,22 @@ from typing import Any
 from attrs import asdict, evolve
 
 from harness.errors import HarnessError
+from harness.gates.require import GATE_STAGES
 from harness.identity.canonical import digest_value
 from harness.kernels.binding import Usage
-from harness.kernels.clearance import GATE_STAGES
-from harness.models.ranks import Team
+from harness.models.distributed import Team
 from harness.pipeline.inputs import require_cleared_launches
+from harness.project.dvc_yaml import Project
+from harness.project.params import flatten
 from harness.receipts.codec import decode, encode
-from harness.receipts.finding import differences
-from harness.receipts.named import PLAN
-from harness.receipts.params import flatten
-from harness.receipts.project import Project
-from harness.receipts.recording import Run
+from harness.receipts.external_inputs import PLAN
+from harness.receipts.findings import differences
 from harness.receipts.store import keep_receipt
-from harness.receipts.volume import checkpoint_root
+from harness.recording.checkpoint_dir import checkpoint_root
+from harness.recording.stage import Run
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
-from harness.training.stretches import Stretch, combine, extend, manner
+from harness.training.segments import Stretch, combine, extend, manner
 
 _NO_BEARING = ("ranks", "checkpoint_every", "memory_gib")
 

@@ -7,32 +7,33 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from harness.config import Data, Kernels, Model, Runtime, Train
+from harness.config import Data, Kernels, Model, Runtime
 from harness.data.batches import Row, micro_batches, shuffled_steps
 from harness.data.examples import class_names, majority_labels, read_examples
 from harness.data.formats import ClassifyFormat, require_rows_fit
 from harness.errors import UsageError
+from harness.gates.require import require_gated
 from harness.identity.adapter import digest_adapter
 from harness.kernels.binding import Usage, bind_kernels
-from harness.kernels.clearance import require_gated
-from harness.kernels.launches import planned
+from harness.kernels.launch.launches import planned
 from harness.kernels.qwen import hide_fla
 from harness.models.architecture import longest_row
-from harness.models.classifier import Classifier
 from harness.models.determinism import set_determinism
+from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.models.heads import Classifier
 from harness.models.loading import Base, load_base
-from harness.models.ranks import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
-from harness.receipts.project import Project
-from harness.receipts.recording import Run, exiting_on_error, stage
-from harness.receipts.volume import receipt_md5, settle_finished
-from harness.training.ahead import compile_ahead
+from harness.project.dvc_yaml import Project
+from harness.recording.checkpoint_dir import receipt_md5, settle_finished
+from harness.recording.stage import Run, exiting_on_error, stage
 from harness.training.budget import describe_choice, fit_budget
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
+from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter
+from harness.training.precompile import compile_ahead
 from harness.training.recompute import recompute_layers
 
 ROWS = "artifacts/data/train.jsonl"

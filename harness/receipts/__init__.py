@@ -1,1 +1,1 @@
-"""The receipt, its one codec, and the recording of a stage. Nothing here imports torch."""
+"""The receipt: its format, where it is stored, and whether it still holds."""

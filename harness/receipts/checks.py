@@ -5,6 +5,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -12,13 +13,19 @@ from harness.errors import UsageError
 from harness.identity.artifacts import digest_bytes, identify_cached
 from harness.identity.base import identify_base, identify_base_cached
 from harness.identity.canonical import digest_value
-from harness.receipts.finding import Finding, differences
+from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
+from harness.project.params import flatten, select_params
+from harness.project.paths import stands_for
+from harness.receipts.external_inputs import (
+    BASE,
+    find_named,
+    identity_of,
+    named_roles,
+    parts_unknown_to,
+)
+from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
-from harness.receipts.named import BASE, find_named, identity_of, named_roles, parts_unknown_to
 from harness.receipts.omissions import ignored_outs, leftovers_of
-from harness.receipts.params import select_params
-from harness.receipts.places import changed_params
-from harness.receipts.project import Declaration, Project, is_outside, is_within
 from harness.receipts.receipt import Receipt
 
 __all__ = ["Finding", "Reader", "check_named", "check_receipt", "declaration_of", "differences"]
@@ -109,6 +116,16 @@ def _check_params(project: Project, receipt: Receipt, declared: Declaration) -> 
         yield Finding("unreadable", receipt.stage, "params", found=str(error))
         return
     yield from changed_params("param", receipt.stage, receipt.inputs.params, found)
+
+
+def changed_params(
+    kind: str, stage: str, old: Mapping[str, Any], new: Mapping[str, Any]
+) -> Iterator[Finding]:
+    """Either side may hold a path as written: a params file does, and so does an older receipt."""
+    for change in differences(kind, stage, flatten(old), flatten(new)):
+        was, now = change.expected, change.found
+        if was is None or not (stands_for(was, now) or stands_for(now, was)):
+            yield change
 
 
 def check_named(

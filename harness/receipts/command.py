@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.receipts.project import Project, is_outside
+from harness.project.dvc_yaml import Project, is_outside
 from harness.receipts.redaction import REDACTED, is_secret, may_name_a_secret, redact
 
 OUTSIDE = "<outside>/"

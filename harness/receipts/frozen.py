@@ -8,10 +8,10 @@ from attrs import evolve
 
 from harness.errors import HarnessError
 from harness.identity.canonical import same_value
-from harness.receipts.finding import Finding
-from harness.receipts.named import BASE, PLAN, SPLITS, named_roles
-from harness.receipts.params import flatten
-from harness.receipts.project import Declaration, Project, is_within
+from harness.project.dvc_yaml import Declaration, Project, is_within
+from harness.project.params import flatten
+from harness.receipts.external_inputs import BASE, PLAN, SPLITS, named_roles
+from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import find_cited, find_kept, read_if_intact
 

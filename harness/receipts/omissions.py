@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from harness.project.dvc_yaml import is_within
+from harness.project.params import flatten
 from harness.receipts.command import OUTSIDE, altered_arguments
-from harness.receipts.finding import Finding
-from harness.receipts.params import flatten
-from harness.receipts.project import is_within
+from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.receipts.redaction import REDACTED
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from attrs import asdict, field, frozen
 
 from harness.identity.canonical import digest_value
-from harness.receipts.project import is_within
+from harness.project.dvc_yaml import is_within
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:harness:receipt:v1"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from harness.errors import HarnessError
 from harness.identity.files import write_atomically
+from harness.project.dvc_yaml import RECEIPTS, Project
+from harness.receipts.adapter_metadata import Meaning
 from harness.receipts.codec import encode, is_stage_name, read_receipt
-from harness.receipts.meaning import Meaning
-from harness.receipts.project import RECEIPTS, Project
 from harness.receipts.receipt import Receipt
 
 KEPT = f"{RECEIPTS}/kept"

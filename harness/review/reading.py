@@ -8,12 +8,12 @@ from typing import Any
 
 from harness.errors import HarnessError, UsageError
 from harness.identity.files import read_limited
+from harness.project.dvc_yaml import Project
+from harness.project.params import flatten
 from harness.receipts.codec import MAX_RECEIPT_BYTES, ReceiptAltered, decode
-from harness.receipts.finding import Finding, differences
-from harness.receipts.params import flatten
-from harness.receipts.project import Project
+from harness.receipts.findings import Finding, differences
 from harness.receipts.receipt import Receipt
-from harness.review.git import Git
+from harness.review.storage.git import Git
 
 _LARGEST_TEXT = 64 << 20
 

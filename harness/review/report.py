@@ -3,7 +3,7 @@
 from attrs import define, field
 
 from harness.errors import worst_exit_code
-from harness.receipts.finding import Finding
+from harness.receipts.findings import Finding
 
 _CANNOT_TELL = ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched", "live-code")
 _EXIT_CODES = {"unreadable": 2} | dict.fromkeys((*_CANNOT_TELL, "not-replayed", "unrepeatable"), 3)

@@ -8,13 +8,13 @@ from typing import Any
 from attrs import evolve
 
 from harness.errors import UsageError
+from harness.evaluation.metrics import Prediction, score_head
 from harness.identity.files import unreadable
 from harness.identity.roles import score_identity
 from harness.identity.strict_json import load_object
-from harness.metrics import Prediction, score_head
-from harness.receipts.finding import Finding, differences
+from harness.receipts.findings import Finding, differences
+from harness.receipts.metrics_files import Figures
 from harness.receipts.receipt import Receipt
-from harness.receipts.reported import Figures
 
 HEADLINES = ("accuracy", "perplexity")
 VALIDATION = "validation."

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.config import Train
 from harness.data.batches import Row, collate, micro_batches, shuffled_steps
 from harness.errors import UsageError
-from harness.models.classifier import Classifier
+from harness.models.heads import Classifier
+from harness.training.config import Train
 from harness.training.lora import trainable
 from harness.training.recompute import Recompute, layers_of, set_recomputing
 from harness.training.step import loss_and_gradient

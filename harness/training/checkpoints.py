@@ -17,8 +17,8 @@ from harness.errors import UsageError
 from harness.identity.canonical import digest_value, same_value
 from harness.identity.files import write_atomically
 from harness.identity.weights import tensor_bytes
-from harness.receipts.params import flatten
-from harness.receipts.volume import FINISHED, FOLDER_VARIABLE, hold
+from harness.project.params import flatten
+from harness.recording.checkpoint_dir import FINISHED, FOLDER_VARIABLE, hold
 from harness.training.chain import Step
 from harness.training.loop import State
 

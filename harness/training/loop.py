@@ -8,11 +8,11 @@ from attrs import frozen
 from torch import Tensor
 from tqdm import tqdm
 
-from harness.config import Train
 from harness.data.batches import Row, micro_batches, shuffled_steps
-from harness.models.classifier import Classifier
-from harness.models.ranks import ALONE, Team
+from harness.models.distributed import ALONE, Team
+from harness.models.heads import Classifier
 from harness.training.chain import Chain, Step
+from harness.training.config import Train
 from harness.training.step import make_optimizer, train_step, weights_of
 
 

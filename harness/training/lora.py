@@ -15,7 +15,7 @@ from harness.data.formats import Format, GenerateFormat, thinking_of
 from harness.data.tokens import save_tokenizer
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS
 from harness.identity.files import write_atomically
-from harness.models.classifier import HEADS_FILE, Classifier, Heads, NextToken
+from harness.models.heads import HEADS_FILE, Classifier, Heads, NextToken
 from harness.models.loading import Base
 from harness.training.readme import make_readme
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.errors import UsageError
 from harness.kernels.recomputing import recomputed, selectively
-from harness.models.classifier import Classifier
+from harness.models.heads import Classifier
 
 Recompute = Literal["full", "selective", "none"]
 """How much of a layer runs again: all of it, the parts between its linear layers, or nothing."""

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from harness.data.batches import MISSING, Batch, Row, collate
-from harness.kernels import loss as loss_kernel
-from harness.models.classifier import PLACES_AT_ONCE, Classifier, NextToken
-from harness.models.ranks import ALONE, Team
+from harness.kernels.ops import loss as loss_kernel
+from harness.models.distributed import ALONE, Team
+from harness.models.heads import PLACES_AT_ONCE, Classifier, NextToken
 from harness.training.lora import trainable
 
 _MAX_GRADIENT_NORM = 1.0

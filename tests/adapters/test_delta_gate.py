@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from harness.config import Runtime
-from harness.gates.gate import Bench, Variant
-from harness.gates.jobs import Job, run_job
+from harness.gates.engine.gate import Bench, Variant
+from harness.gates.engine.jobs import Job, run_job
+from harness.gates.engine.suite import plan
 from harness.gates.kernels import delta as gate
-from harness.gates.suite import plan
-from harness.kernels import delta_fused
-from harness.kernels.delta import Factors, composed
+from harness.kernels.ops import delta_fused
+from harness.kernels.ops.delta import Factors, composed
 from harness.models.tiny import PRESETS
 from tests.evaluation.bench import torch_settings_kept
 

@@ -17,8 +17,8 @@ from harness.data.tokens import identify_tokenizer, load_tokenizer, train_tokeni
 from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter
 from harness.identity.base import identify_base
+from harness.models.proxy import write_twin
 from harness.models.tiny import Shapes, build_tiny, save_tiny
-from harness.models.twin import write_twin
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.bench import evaluate, predictions, results
 from tests.models.checkpoints import edit_config, write_checkpoint

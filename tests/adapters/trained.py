@@ -2,7 +2,6 @@
 
 import torch
 
-from harness.config import Train
 from harness.data.examples import class_names
 from harness.data.formats import ClassifyFormat
 from harness.data.tokens import identify_tokenizer
@@ -10,6 +9,7 @@ from harness.identity.base import identify_base
 from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.architecture import is_hybrid
 from harness.models.loading import load_base
+from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter
 

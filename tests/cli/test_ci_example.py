@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.receipts.params import read_mapping
+from harness.project.params import read_mapping
 
 ROOT = Path(__file__).parents[2]
 BOT = {"login": "github-actions[bot]"}

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.cli.words import inert
+from harness.cli.render.text import inert
 from harness.identity.artifacts import identify
-from harness.receipts.params import read_mapping
+from harness.project.params import read_mapping
 from tests.toy.project import ADAPTER, WEIGHTS
 
 ROOT = Path(__file__).parents[2]

@@ -7,15 +7,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import install_adapter
-from harness.config import Evaluate, Train
 from harness.data.batches import Row
 from harness.data.examples import Exchange
 from harness.data.formats import GenerateFormat
 from harness.evaluation.completing import CUT, Completer
+from harness.evaluation.config import Evaluate
+from harness.evaluation.metrics import score_head
 from harness.evaluation.predicting import Adapted
 from harness.kernels.binding import bind_kernels, model_backends
-from harness.metrics import score_head
 from harness.models.loading import load_base
+from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, save_adapter
 from tests.models.checkpoints import byte_tokenizer, write_checkpoint

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from harness.config import Runtime
-from harness.gates.gate import Bench
-from harness.gates.jobs import Outcome, could_not_run
-from harness.gates.report import Figure, Report
-from harness.gates.results import summarise
-from harness.gates.suite import plan
+from harness.gates.engine.gate import Bench
+from harness.gates.engine.jobs import Outcome, could_not_run
+from harness.gates.engine.report import Figure, Report
+from harness.gates.engine.results import summarise
+from harness.gates.engine.suite import plan
 from harness.models.tiny import PRESETS
 from harness.receipts.codec import read_receipt
 

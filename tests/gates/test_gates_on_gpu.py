@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from harness.config import Runtime
-from harness.gates import scored
-from harness.gates.gate import Bench, Variant
-from harness.gates.model import gradient_parity
-from harness.gates.subject import adapted_model, bound_kernels, draw_rows
-from harness.gates.workers import fresh_processes
-from harness.kernels import lora
+from harness.gates.engine.gate import Bench, Variant
+from harness.gates.engine.workers import fresh_processes
+from harness.gates.model import scored
+from harness.gates.model.gradients import gradient_parity
+from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.kernels.binding import model_backends
+from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
 from harness.models.tiny import PRESETS
-from harness.training.ahead import compile_ahead
+from harness.training.precompile import compile_ahead
 from harness.training.step import loss_and_gradient
 
 pytestmark = [

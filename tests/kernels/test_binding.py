@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from harness.errors import HarnessError, KernelDidNotRun, NotRun
-from harness.kernels import conv_fused, lora, packages, pointwise
+from harness.gates.require import require_gated, require_gated_launches
 from harness.kernels.binding import Usage, bind_kernels, model_backends
-from harness.kernels.clearance import require_gated, require_gated_launches
-from harness.kernels.launches import Launches, pinned_launches
+from harness.kernels.launch import packages
+from harness.kernels.launch.launches import Launches, pinned_launches
+from harness.kernels.ops import conv_fused, lora, pointwise
 from harness.kernels.packing import Packing
 from harness.kernels.qwen import qwen_module, transformers_torch_path
 from harness.models.tiny import Shapes, build_tiny

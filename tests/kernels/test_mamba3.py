@@ -4,7 +4,7 @@ import torch
 import harness
 from benchmarks.mamba3_speed import saved_bytes
 from harness.config import Runtime
-from harness.gates.gate import Bench, Variant
+from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import Case, draw
 from harness.kernels import references
 from harness.models.tiny import PRESETS

@@ -9,14 +9,14 @@ import torch
 
 from harness.config import Runtime
 from harness.errors import HarnessError, NotRun, UsageError
-from harness.gates import jobs
-from harness.gates.gate import Bench, Gate, Variant
-from harness.gates.report import Figure, Report
-from harness.kernels import plan, tuning
-from harness.kernels.clearance import require_planned_launches
-from harness.kernels.launches import Launches, pinned_launches, planned
+from harness.gates.engine import jobs
+from harness.gates.engine.gate import Bench, Gate, Variant
+from harness.gates.engine.report import Figure, Report
+from harness.gates.require import require_planned_launches
+from harness.kernels.launch import plan, tuning
+from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.models.tiny import PRESETS
-from harness.training.tune import tune
+from harness.standalone.tune import tune
 
 HERE = {"gpu": "NVIDIA H200", "fla": "0.6.2", "triton": "3.6.0"}
 CONFIGS = {"kernel": "TILE=32 warps=2 stages=3"}

@@ -7,24 +7,25 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from harness import install_adapter
-from harness.config import Evaluate, Runtime
+from harness.config import Runtime
 from harness.data.examples import Example
 from harness.data.formats import ClassifyFormat
 from harness.errors import AdapterRefused, UsageError
+from harness.evaluation.config import Evaluate
 from harness.evaluation.predicting import Adapted, ClassPredictor
 from harness.evaluation.tasks import OwnHeads
 from harness.evaluation.texts import Encoder
-from harness.gates.gate import Bench
-from harness.gates.jobs import run_job
-from harness.gates.suite import MODEL, plan
+from harness.gates.engine.gate import Bench
+from harness.gates.engine.jobs import run_job
+from harness.gates.engine.suite import MODEL, plan
 from harness.identity.base import identify_base
 from harness.identity.weights import digest_tensors
 from harness.kernels.binding import bind_kernels, model_backends
 from harness.kernels.qwen import as_shipped
 from harness.models.architecture import is_hybrid
 from harness.models.loading import load_base
+from harness.models.proxy import write_twin
 from harness.models.tiny import read_shapes
-from harness.models.twin import write_twin
 from harness.training.lora import add_lora, save_adapter, trainable
 from tests.adapters.zoo import distance
 from tests.evaluation.bench import torch_settings_kept

@@ -15,9 +15,9 @@ from torch import distributed
 
 from harness.config import Runtime
 from harness.errors import HarnessError, UsageError
+from harness.gates.require import GATE_STAGES, require_gated
 from harness.identity import runtime
-from harness.kernels.clearance import GATE_STAGES, require_gated
-from harness.models.ranks import Team, joined
+from harness.models.distributed import Team, joined
 from tests.pipeline.forked import free_port
 
 TIME_OUT = 4
@@ -150,6 +150,6 @@ def test_a_torch_without_nccl_is_no_dead_rank(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
     alone = iter([(distributed.HashStore(), 0, 2)])
-    monkeypatch.setattr("harness.models.ranks.rendezvous", lambda *_, **__: alone)
+    monkeypatch.setattr("harness.models.distributed.rendezvous", lambda *_, **__: alone)
     with pytest.raises(UsageError, match=r"cannot join over nccl: .*NCCL built in"), joined("cuda"):
         pytest.fail("it joined")

@@ -8,8 +8,8 @@ import pytest
 from harness.config import Data, Model
 from harness.errors import UsageError
 from harness.pipeline.probe import require_usable_format
-from harness.pipeline.try_format import try_format
-from harness.receipts.project import Project
+from harness.probe.try_format import try_format
+from harness.project.dvc_yaml import Project
 from tests.models.checkpoints import TEMPLATE, write_checkpoint
 from tests.pipeline.driving import run, set_params
 

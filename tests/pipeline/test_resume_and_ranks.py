@@ -6,9 +6,9 @@ from signal import SIGKILL
 
 import pytest
 
+from harness.project.dvc_yaml import Project
 from harness.receipts.codec import read_receipt
-from harness.receipts.project import Project
-from harness.receipts.volume import receipt_md5, settle_finished
+from harness.recording.checkpoint_dir import receipt_md5, settle_finished
 from tests.pipeline.driving import receipt_bytes, run, set_params
 from tests.pipeline.forked import free_port
 

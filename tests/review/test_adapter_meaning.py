@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from harness.identity.artifacts import identify, identify_cached
-from harness.receipts.project import Project
+from harness.project.dvc_yaml import Project
 from harness.receipts.store import find_maker
 
 NOTE = {"labels": {"intent": ["billing", "tech"]}, "format": {"suffix": ""}}

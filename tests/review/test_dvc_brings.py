@@ -6,8 +6,8 @@ import shutil
 import pytest
 from dvc.repo import Repo
 
-from harness.receipts.project import Declaration, Project
-from harness.receipts.tracking import Tracking
+from harness.project.dvc_yaml import Declaration, Project
+from harness.receipts.dvc_hashes import Tracking
 from tests.toy.project import ADAPTER, WEIGHTS, build_job
 
 AS_IN_CI = ("--allow-missing", "--allow-stale")

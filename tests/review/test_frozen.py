@@ -6,12 +6,12 @@ import pytest
 from attrs import evolve
 
 from harness.errors import HarnessError
+from harness.project.dvc_yaml import Project
 from harness.receipts.codec import write_receipt
-from harness.receipts.finding import Finding
+from harness.receipts.findings import Finding
 from harness.receipts.frozen import judge_frozen
-from harness.receipts.project import Project
 from harness.receipts.store import keep_receipt
-from harness.receipts.upstream import require_frozen_to_hold
+from harness.recording.upstream import require_frozen_to_hold
 from tests.toy.project import ADAPTER, WEIGHTS, Scratch, isolate
 
 NEW_DRIVER = {"MKL_CBWR": "AVX2"}

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from harness.errors import UsageError
-from harness.receipts.places import portable
-from harness.receipts.probe import require_safe_from_dvc
-from harness.receipts.project import Project
-from harness.receipts.upstream import require_upstream
+from harness.probe.fingerprints import require_safe_from_dvc
+from harness.project.dvc_yaml import Project
+from harness.project.paths import portable
+from harness.recording.upstream import require_upstream
 from tests.toy.project import write_base
 
 COMMIT = "c" * 40

@@ -6,9 +6,9 @@ import pytest
 from attrs import evolve
 from safetensors.numpy import load_file, save_file
 
+from harness.evaluation.metrics import score_head
 from harness.identity.artifacts import identify
-from harness.metrics import score_head
-from harness.receipts.project import Project
+from harness.project.dvc_yaml import Project
 from harness.receipts.store import keep_receipt
 from tests.toy.project import ADAPTER, PREDICTIONS, WEIGHTS
 

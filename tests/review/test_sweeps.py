@@ -5,8 +5,8 @@ import json
 import pytest
 from attrs import evolve
 
+from harness.project.dvc_yaml import Project
 from harness.receipts.codec import decode
-from harness.receipts.project import Project
 from harness.receipts.store import keep_receipt
 
 

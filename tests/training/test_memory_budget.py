@@ -6,18 +6,18 @@ import pytest
 import torch
 from attrs import evolve
 
-from harness.config import Train
+from harness.config.structuring import structure
 from harness.data.batches import Row
 from harness.errors import UsageError
-from harness.gates.workers import fresh_processes
-from harness.kernels import interpreter
+from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import bind_kernels, model_backends, route_attention
-from harness.kernels.loss import linear_cross_entropy
+from harness.kernels.launch import interpreter
+from harness.kernels.ops.loss import linear_cross_entropy
 from harness.models.loading import Base
 from harness.models.tiny import Shapes, build_tiny
-from harness.structuring import structure
 from harness.training import step
 from harness.training.budget import GIB, choose, fit_budget, peak_bytes
+from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, trainable
 from harness.training.recompute import recompute_layers, set_recomputing

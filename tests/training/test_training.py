@@ -4,13 +4,13 @@ import pytest
 import torch
 from attrs import asdict, evolve
 
-from harness.config import Train
 from harness.data.batches import MISSING, Row, shuffled_steps
 from harness.errors import HarnessError, UsageError
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.loading import load_base
 from harness.models.tiny import PRESETS, Shapes, build_tiny, read_shapes, save_tiny
+from harness.training.config import Train
 from harness.training.loop import learning_rate, train_lora
 from harness.training.lora import add_lora, save_adapter
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.execution import Function, Layout, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.report import Figure, Report
 from harness.gates.kernels import decoder
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
-from harness.gates.report import Figure, Report
 from harness.kernels import backends, references
 from harness.kernels.packing import Packing
 

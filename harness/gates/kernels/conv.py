@@ -9,8 +9,8 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import (
+from harness.gates.engine.execution import Function, Layout, relayout
+from harness.gates.engine.gate import (
     Gate,
     ParityCases,
     Variant,
@@ -19,9 +19,9 @@ from harness.gates.gate import (
     present,
     with_triton,
 )
+from harness.gates.engine.report import Report
 from harness.gates.kernels import split_conv
 from harness.gates.parity import check_parity
-from harness.gates.report import Report
 from harness.kernels import backends, references
 
 _OUTPUTS = ("output", "final_state")

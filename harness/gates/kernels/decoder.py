@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from harness.gates.execution import Function
+from harness.gates.engine.execution import Function
 
 VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 256, 8, 2, 32
 _WIDTH, _LAYERS = HEADS * HEAD_SIZE, 2

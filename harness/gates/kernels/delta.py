@@ -7,12 +7,12 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from harness.gates.execution import Layout, fresh_memory_as_nan, relayout
-from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
-from harness.gates.report import Figure, Report, fault
-from harness.gates.tiles import tiling, worst_tile
-from harness.kernels import delta_fused
-from harness.kernels.delta import Factors, composed
+from harness.gates.engine.execution import Layout, fresh_memory_as_nan, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.report import Figure, Report, fault
+from harness.gates.engine.tiles import tiling, worst_tile
+from harness.kernels.ops import delta_fused
+from harness.kernels.ops.delta import Factors, composed
 
 # A BF16 gate's usual bound would pass an early rounding, which is the one fault that matters
 # here. That shows as 2e-3 in the FP32 sum, and as a quarter of the outputs wrongly rounded.

@@ -5,8 +5,16 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from harness.gates.execution import Function
-from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload, each_backend
+from harness.gates.engine.execution import Function
+from harness.gates.engine.gate import (
+    Gate,
+    ParityCases,
+    RepeatCases,
+    Variant,
+    Workload,
+    each_backend,
+)
+from harness.gates.engine.report import Report
 from harness.gates.kernels.rule_cases import (
     CASES,
     OUTPUTS,
@@ -16,7 +24,6 @@ from harness.gates.kernels.rule_cases import (
     draw,
     repeated_case,
 )
-from harness.gates.report import Report
 from harness.kernels import backends
 from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packing import Packing

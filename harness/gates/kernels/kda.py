@@ -7,8 +7,9 @@ import torch
 from attrs import evolve
 from torch.autograd.gradcheck import GradcheckError
 
-from harness.gates.execution import Function
-from harness.gates.gate import Gate, ParityCases, Variant, Workload, each_backend
+from harness.gates.engine.execution import Function
+from harness.gates.engine.gate import Gate, ParityCases, Variant, Workload, each_backend
+from harness.gates.engine.report import Figure, Report
 from harness.gates.kernels.rule_cases import (
     CASES,
     OUTPUTS,
@@ -18,7 +19,6 @@ from harness.gates.kernels.rule_cases import (
     draw,
     repeated_case,
 )
-from harness.gates.report import Figure, Report
 from harness.kernels import backends
 from harness.kernels.chunked_rule import chunked_delta_rule
 

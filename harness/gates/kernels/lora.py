@@ -9,14 +9,14 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from harness.gates.execution import Layout, relayout
-from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.execution import Layout, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference
-from harness.gates.report import Report
-from harness.kernels import delta_fused, lora, loss
 from harness.kernels.backends import FUSED_EVIDENCE
-from harness.kernels.delta import Factors
+from harness.kernels.ops import delta_fused, lora, loss
+from harness.kernels.ops.delta import Factors
 
 _SCALE = 1.7
 _VOCABULARY = 248_320  # Qwen3.5's

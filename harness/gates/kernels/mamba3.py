@@ -6,10 +6,10 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from harness.gates.execution import Layout, relayout
-from harness.gates.gate import Gate, Variant, Workload, present
+from harness.gates.engine.execution import Layout, relayout
+from harness.gates.engine.gate import Gate, Variant, Workload, present
+from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
-from harness.gates.report import Report
 from harness.kernels import mamba3, references
 
 _AXES = (

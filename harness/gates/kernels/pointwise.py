@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Gate, ParityCases, RepeatCases, Variant, Workload, with_triton
+from harness.gates.engine.execution import Function, Layout, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload, with_triton
+from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
-from harness.gates.report import Report
-from harness.kernels import pointwise, references
+from harness.kernels import references
 from harness.kernels.backends import FUSED_EVIDENCE
+from harness.kernels.ops import pointwise
 
 Draw = Callable[[Variant, int, Layout], dict[str, Any]]
 

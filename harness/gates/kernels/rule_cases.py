@@ -6,10 +6,10 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from harness.gates.execution import Function, Layout, relayout
-from harness.gates.gate import Variant, present
+from harness.gates.engine.execution import Function, Layout, relayout
+from harness.gates.engine.gate import Variant, present
+from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
-from harness.gates.report import Report
 from harness.kernels import references
 
 OUTPUTS = ("output", "final_state")

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.gates.execution import Layout, relayout
-from harness.gates.gate import ParityCases, Variant, Workload
+from harness.gates.engine.execution import Layout, relayout
+from harness.gates.engine.gate import ParityCases, Variant, Workload
+from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
-from harness.gates.report import Report
-from harness.kernels import conv_fused, references
+from harness.kernels import references
+from harness.kernels.ops import conv_fused
 from harness.kernels.packing import Packing
 
 _OUTPUTS = ("q", "k", "v")

@@ -2,9 +2,9 @@ import json
 import struct
 
 import harness
+from harness.evaluation.metrics import score_head
 from harness.identity.adapter import digest_adapter
 from harness.identity.roles import score_identity
-from harness.metrics import score_head
 
 with harness.stage(packages=()) as run:
     folder = run.input("artifacts/train/adapter")

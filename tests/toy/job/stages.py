@@ -8,13 +8,16 @@ from pathlib import Path
 from attrs import make_class
 
 import harness
-from harness.config import Data, Gate, Model, Runtime, Train
+from harness.config import Data, Model, Runtime
+from harness.evaluation.metrics import score_head
+from harness.gates.config import Gate
 from harness.identity.adapter import digest_adapter
 from harness.identity.roles import score_identity
-from harness.metrics import score_head
-from harness.receipts import named, probe
-from harness.receipts.project import Project
-from harness.receipts.recording import exiting_on_error
+from harness.probe import fingerprints
+from harness.project.dvc_yaml import Project
+from harness.receipts import external_inputs
+from harness.recording.stage import exiting_on_error
+from harness.training.config import Train
 
 
 def data(run):
@@ -68,15 +71,15 @@ def evaluate(run):
 
 SECTIONS = {"runtime": Runtime, "data": Data, "model": Model, "gate": Gate, "train": Train}
 OUTSIDE = {
-    "data": lambda config: named.data_files(config.data),
-    "train": lambda config: named.base_folder(config.model),
+    "data": lambda config: external_inputs.data_files(config.data),
+    "train": lambda config: external_inputs.base_folder(config.model),
 }
 
 stage, project = os.environ["DVC_STAGE"], Project.find()
 if stage == "probe":
-    probe.MODEL_PACKAGES = probe.KERNEL_PACKAGES = ()  # torch is slow to digest
+    fingerprints.MODEL_PACKAGES = fingerprints.KERNEL_PACKAGES = ()  # torch is slow to digest
     with exiting_on_error(stage):
-        probe.write_fingerprints(project)
+        fingerprints.write_fingerprints(project)
 else:
     config = make_class("Config", list(project.stages[stage].params))
     config.__annotations__ = SECTIONS

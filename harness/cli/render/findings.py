@@ -1,0 +1,223 @@
+"""A sentence for each finding and remark that is not a difference between two runs."""
+
+from collections.abc import Iterable
+
+from harness.cli.render.text import Row, change, shown, some
+from harness.receipts.findings import Finding
+from harness.receipts.frozen import remedy
+from harness.receipts.omissions import SENTENCES as OMISSIONS
+
+_SENTENCES = {
+    "absent": "{name} is absent: bring it back with `dvc pull` or git, or run its stage again",
+    "cached": "{name} needs `cache: false` in dvc.yaml, or DVC may restore an old one: add it",
+    "command": "its cmd in dvc.yaml has changed since it ran, to: {found}",
+    "conflict": "{name} is {expected} here and {found} in the receipt of {other}: "
+    "run the later of the two stages again",
+    "dangling": "{found}: bring that back with `dvc pull`, or mend the link",
+    "digest": "{name} is recorded as {expected}, and is {found}: run it again",
+    "extras-unchecked": "{name} has rarer tokenizer files, of which this older receipt has no "
+    "digest: run it again to have them checked",
+    "fewer-metrics": "its result files differ, and an older receipt has only their plain numbers, "
+    "without lists or keys that speak of time: compare the files themselves",
+    "identity": "{name} does not follow from the roles and rows in the receipt: run it again",
+    "kept-failed": "it ran on the receipt {expected} of {name}, whose verdict is fail",
+    "left-frozen": "it is frozen, so its outputs were taken as recorded: name it to replay it",
+    "left-out": "it ran outside DVC, and was not replayed: name it to replay it",
+    "live-code": "it ran {found} from outside the scratch checkout, so this is no test of the "
+    "revision: take the project off PYTHONPATH, or uninstall its editable install",
+    "lock": "dvc.lock is not from this run, so DVC may bring other files: "
+    "restore dvc.lock from git, or run it again",
+    "lock-unchecked": "whether DVC would bring {path} as recorded was not checked: "
+    "run `dvc pull`, and verify again",
+    "lost-receipt": "it cites the receipt {expected} of {name}, which was not found: "
+    "fetch the branch or experiment that has it",
+    "metrics": "{name} is {found}, and the receipt says {expected}: run it again",
+    "misnamed": "{name} should be named {expected}.json: rename or remove it",
+    "missing": "{name} is missing: run `dvc repro`",
+    "near-match": "{name} has the LoRA tensors of adapter {expected}, but other heads or another "
+    "config: it is {found}, and that adapter's scores are not its own; score it anew",
+    "no-history": "no history was searched: {found}; run this in a git clone of the project",
+    "no-receipts": "there are no receipts, so nothing holds: run `dvc repro` or `harness run`",
+    "no-tokenizer": "{name} lacks the tokenizer that lay with the adapter then: "
+    "`harness get` brings the whole folder",
+    "nondeterministic": "SAME INPUTS, OTHER OUTPUTS in the receipt {found}: "
+    "look for an input that is not declared, or a seed that is not set",
+    "not-recomputed": "its {name} were not recomputed, as there are no intact predictions: "
+    "bring them back with `dvc pull` or git",
+    "not-replayed": "it left no receipt, and `{name}` ended with status {found}: see its output",
+    "note-unchecked": "the receipt {found} does not say which harness.json it was scored with: "
+    "score the adapter anew to be sure",
+    "orphan": "{name} is from a stage that dvc.yaml no longer records: remove it",
+    "other-note": "the receipt {found} scored these tensors with another harness.json or "
+    "tokenizer, so it is left out: audit that receipt to see it",
+    "other-source": "this revision's {name} is not the one that the receipt names: "
+    "`harness audit` gives the commit to pass to --rev",
+    "outdated": "{name} has changed since it ran, which a diff of receipts does not show: "
+    "run it again",
+    "outside": "its input {name} ({expected}) has no path in the receipt, so it was not checked: "
+    "compare it with `harness id`",
+    "param": "{name} {change}",
+    "put-back": "its rerun did not finish, so the run {expected} and its files were put back",
+    "resumed": "it was resumed on another runtime, so no rerun is said to give the same bits",
+    "retimed": "the receipts differ only in bytes that are not compared, such as clock times, "
+    "logs, or how an adapter's config was saved",
+    "same-tensors": "the bytes differ, and the tensors are identical",
+    "score": "{name} is {found} in the receipt, and works out as {expected}: run it again",
+    "shallow": "this clone is shallow, so older receipts were not seen: `git fetch --unshallow`",
+    "stretch": "{found}: restore receipts/kept from git, or train again",
+    "undeclared": "{name} was written outside DVC, and not by this stage: run `dvc repro -f`",
+    "unexplained": "the receipt {found} has other outputs, and its inputs may differ in what the "
+    "receipts leave out: {hidden}",
+    "ungated": "ungated: no gate that passed on its device and packages is among its ancestors; "
+    "the pipeline's stages run the gates, and `harness run` can cite `harness check --receipt`",
+    "unkept": "it ran on the receipt {expected} of {name}, which is not intact in receipts/kept",
+    "unknown": "no receipt names {name}: fetch the branch or experiment that made it",
+    "unreadable": "{found}",
+    "unrecorded": "dvc.yaml declares {name}, of which the receipt has no record: run it again",
+    "unrepeatable": "it was resumed on another runtime, so it cannot be run again as it ran: "
+    "replay a later stage, which takes its outputs as recorded",
+    "unsearched": "no receipt in this shallow clone names {name}: `git fetch --unshallow`",
+}
+_UNDO_OR_RERUN = ("artifact", "command", "param", "source", "stale")
+
+
+def _sentence(finding: Finding) -> str:
+    text = _special(finding)
+    if text is None:
+        # An error's own message is given whole.
+        whole = finding.kind in ("unreadable", "dangling", "no-history", "stretch", "live-code")
+        text = _SENTENCES[finding.kind].format(
+            name=finding.name,
+            expected=finding.expected if finding.kind == "misnamed" else shown(finding.expected),
+            found=finding.found if whole else shown(finding.found),
+            change=change(finding.expected, finding.found),
+            other=finding.details.get("other"),
+            path=finding.details.get("path"),
+            hidden=some(finding.details.get("hidden", ())),
+        )
+    if finding.details.get("frozen") and finding.kind != "absent":
+        text = f"{text}; {remedy(finding)}"
+    elif finding.kind in _UNDO_OR_RERUN and not finding.details.get("submodule"):
+        text = f"{text}; undo that, or run it again"
+    side = finding.details.get("side")
+    return f"in {side}: {text}" if side else text
+
+
+def rows_of(findings: Iterable[Finding], label: str | None = None) -> list[Row]:
+    """A sentence that several stages share is said once."""
+    stages: dict[tuple[str, str], list[str]] = {}
+    findings = list(findings)
+    runtime = dict.fromkeys(
+        f"{f.name} {change(f.expected, f.found)}" for f in findings if f.kind == "runtime"
+    )
+    for finding in findings:
+        kind = "allowed" if finding.details.get("allowed") else finding.kind
+        if finding.kind == "runtime":
+            text = f"the runtime here differs: {some(runtime)}"
+        elif finding.kind == "lock-unchecked":
+            paths = (f.details["path"] for f in findings if f.kind == finding.kind)
+            text = _SENTENCES[finding.kind].format(path=some(dict.fromkeys(paths)))
+        elif finding.kind == "frozen":
+            text = _moved_on(
+                [f for f in findings if (f.kind, f.stage) == ("frozen", finding.stage)]
+            )
+        else:
+            text = _sentence(finding)
+        stages.setdefault((label or kind, text), []).append(finding.stage)
+    return [(kind, some(dict.fromkeys(names), 6), text) for (kind, text), names in stages.items()]
+
+
+def _moved_on(remarks: list[Finding]) -> str:
+    params = [remark for remark in remarks if remark.details["of"] == "param"]
+    sources = [remark.name for remark in remarks if remark.details["of"] == "source"]
+    parts = [f"{param.name} {change(param.expected, param.found)}" for param in params]
+    parts += [f"the code in {some(sources, 2)}"] if sources else []
+    parts += [r.name for r in remarks if r.details["of"] not in ("param", "source")]
+    return f"it is frozen, and holds as it ran; changed since: {some(parts, 8)}"
+
+
+def _special(finding: Finding) -> str | None:
+    name, details = finding.name, finding.details
+    if finding.kind in OMISSIONS:
+        return OMISSIONS[finding.kind].format(found=some(finding.found))
+    match finding.kind:
+        case _ if details.get("submodule"):
+            return f"{name} is in a submodule: run `git submodule update --init --recursive`"
+        case "artifact" | "absent" if "path" in details:
+            return _named_input(finding)
+        case "source" | "stale" | "artifact":
+            return _changed_file(finding)
+        case "lock" if "path" in details:
+            return (
+                f"{name} would bring another {details['path']} than the receipt names: "
+                f"restore {name} from git, or run it again"
+            )
+        case "near-match" if details.get("meaning"):
+            return (
+                f"{name} has the tensors of adapter {shown(finding.expected)}, but another "
+                "harness.json or tokenizer, so that adapter's scores are not its own; "
+                "`harness diff` on the two folders shows how"
+            )
+        case "unrepeatable" if "hidden" in details:
+            return (
+                f"its receipt lacks {some(details['hidden'])}, so it cannot be run from there: "
+                "repeat its command yourself, then run `harness diff`"
+            )
+        case "not-recomputed" if finding.expected is None:
+            return f"its {name} were not recomputed: for that, write a predictions.jsonl too"
+        case "altered":
+            fields = f" at {some(details['fields'])}" if details.get("fields") else ""
+            return f"{name} was changed after it was written{fields}: restore it from git"
+        case "failed":
+            return f"its verdict is fail: {failures(finding)}; mend that, and run it again"
+        case "upstream" if finding.found is None:
+            return f"it rests on {name}, which has no receipt: run {name}, then this, again"
+        case "upstream":
+            cited, present = shown(finding.expected), shown(finding.found)
+            return f"it cites {cited} for {name}, now {present}: run it again"
+        case "uncommitted":
+            files = details["files"]
+            why = f"none has this {some(files)}" if files else "none has them all together"
+            return f"no commit holds its sources: {why}; commit the code as it ran"
+        case "skipped":
+            sides = some(details["sides"])
+            return f"skipped looking inside {name}: not at hand for {sides}; try `dvc fetch`"
+    return None
+
+
+def failures(finding: Finding) -> str:
+    listed = finding.details.get("failures")
+    return "; ".join(map(str, listed)) if listed and isinstance(listed, list) else "no reason given"
+
+
+def _named_input(finding: Finding) -> str:
+    path, parts = finding.details["path"], finding.details.get("parts")
+    if path is None:
+        return f"it read {finding.name}, which the params no longer name"
+    named = f"{finding.name} ({path})"
+    if finding.kind == "absent":
+        how = "is no longer as it was recorded" if finding.details.get("other") else "is absent"
+        return f"{named} {how}: bring it back, with `dvc pull` if DVC has it"
+    if parts is None:
+        return f"{named} has changed: {finding.found}"
+    how = f"other {some(parts)}" if parts else change(finding.expected, finding.found)
+    return f"{named} has changed: {how}"
+
+
+def _changed_file(finding: Finding) -> str:
+    if finding.expected is None:
+        text = f"{finding.name} is new since it ran"
+    elif finding.found is None:
+        text = f"{finding.name} is gone"
+    elif finding.details.get("line_endings"):
+        text = f"{finding.name} differs only in its line endings"
+    else:
+        text = f"{finding.name} has changed: {change(finding.expected, finding.found)}"
+    if finding.kind == "stale":
+        return (
+            f"{text}; the receipt is stale, and holds the code of {finding.details['commit'][:8]}"
+        )
+    if finding.kind == "source":
+        where = "this shallow clone" if finding.details.get("shallow") else "this branch"
+        return f"{text}; no commit of {where} holds the code that ran"
+    return text

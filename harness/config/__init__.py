@@ -1,0 +1,25 @@
+"""The sections of params.yaml that several stages read, as frozen, typed values.
+
+A section of one stage lies with its code, as `training/config.py` does, so that a new option
+reruns no earlier stage.
+"""
+
+from harness.config.data import BUILT_IN_DATA, Data, TaskAlone
+from harness.config.kernels import Arithmetic, Kernel, Kernels
+from harness.config.model import TINY, TINY_VOCABULARY, Model
+from harness.config.runtime import Device, Precision, Runtime
+
+__all__ = [
+    "BUILT_IN_DATA",
+    "TINY",
+    "TINY_VOCABULARY",
+    "Arithmetic",
+    "Data",
+    "Device",
+    "Kernel",
+    "Kernels",
+    "Model",
+    "Precision",
+    "Runtime",
+    "TaskAlone",
+]

@@ -1,0 +1,71 @@
+"""The `data` section."""
+
+from typing import Literal
+
+from attrs import field, frozen
+
+from harness.config.structuring import Invalid
+from harness.config.validators import DISTINCT, NOT_EMPTY, must
+
+BUILT_IN_DATA = "unicode"
+_BUILT_IN_LABELS = ("category", "bidirectional", "decomposition")
+
+Task = Literal["classify", "generate"]
+
+_SPLIT = must(
+    lambda value: value != "" and (not isinstance(value, float) or 0 < value < 1),
+    "a file, or a share of the train file between 0 and 1",
+)
+
+
+@frozen
+class Data:
+    task: Task = "classify"
+    train: str = field(default=BUILT_IN_DATA, validator=NOT_EMPTY)
+    validation: str | float | None = field(default=None, validator=_SPLIT)
+    test: str | float = field(default=BUILT_IN_DATA, validator=_SPLIT)
+    encoding: str | None = None
+    """Of a text file that is neither UTF-8 nor marked."""
+    text: str = field(default="name", validator=NOT_EMPTY)
+    labels: tuple[str, ...] = field(default=_BUILT_IN_LABELS, validator=DISTINCT)
+    suffix: str = ""
+    prompt: str = field(default="prompt", validator=NOT_EMPTY)
+    completion: str = field(default="completion", validator=NOT_EMPTY)
+    messages: str | None = field(default=None, validator=NOT_EMPTY)
+    chat: bool = False
+    """Whether a prompt and its completion become a user's and an assistant's message."""
+    chat_template: str | None = field(default=None, validator=NOT_EMPTY)
+    max_tokens: int = field(default=512, validator=must(lambda value: value >= 4, "4 or more"))
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat or self.messages is not None
+
+    def __attrs_post_init__(self) -> None:
+        if self.task == "classify" and self.is_chat:
+            raise Invalid("chat" if self.chat else "messages", "it is for data.task: generate")
+        if self.task == "generate" and self.suffix:
+            raise Invalid("suffix", "it is for data.task: classify")
+        if self.chat_template and not self.is_chat:
+            raise Invalid("chat_template", "it has no use without data.messages or data.chat")
+        if self.train == BUILT_IN_DATA:
+            self._require_built_in_settings()
+        elif self.test == BUILT_IN_DATA:
+            raise Invalid("test", "name your test file, or a share of data.train such as 0.1")
+
+    def _require_built_in_settings(self) -> None:
+        if self.test != BUILT_IN_DATA:
+            raise Invalid("test", f"the built-in data has its own test split: set {BUILT_IN_DATA}")
+        if self.task != "classify":
+            raise Invalid("task", "the built-in data is for classify: name a file in data.train")
+        if self.text != "name":
+            raise Invalid("text", "the built-in data has its text in name")
+        if not set(self.labels) <= set(_BUILT_IN_LABELS):
+            raise Invalid("labels", f"the built-in data has {', '.join(_BUILT_IN_LABELS)}")
+
+
+@frozen
+class TaskAlone:
+    """What the gates read of `data`, so that other rows do not rerun them."""
+
+    task: Task

@@ -1,0 +1,25 @@
+"""The `kernels` section."""
+
+from typing import Literal
+
+from attrs import field, frozen
+
+from harness.config.structuring import Invalid
+from harness.config.validators import DISTINCT, NAMES, NOT_EMPTY
+
+Backend = Literal["torch", "fla"]
+Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta", "norm", "glu", "lora"]
+Arithmetic = Literal["native", "peft", "merged"]
+
+
+@frozen
+class Kernels:
+    check: tuple[Kernel, ...] = field(default=(), validator=NAMES)
+    """Gated as well as those that the base uses."""
+    backends: tuple[Backend, ...] = field(default=("torch", "fla"), validator=DISTINCT)
+    use: Backend = "torch"
+    plan: str | None = field(default=None, validator=NOT_EMPTY)
+
+    def __attrs_post_init__(self) -> None:
+        if self.use not in self.backends:
+            raise Invalid("use", f"{self.use!r} is not gated: add it to kernels.backends")

@@ -1,0 +1,1 @@
+"""What runs the gates: their cases, the worker processes, and the reports."""

@@ -1,0 +1,114 @@
+"""What a built-in gate consists of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from attrs import field, frozen
+from torch import Tensor
+
+from harness.config import Runtime
+from harness.gates.engine.execution import Function, Inputs
+from harness.gates.engine.report import Report
+from harness.models.tiny import Shapes
+
+_DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@frozen
+class Bench:
+    """What all the gates of one run have in common."""
+
+    runtime: Runtime
+    shapes: Shapes
+    seed: int = 0
+    tiny: Path | None = None
+    """The model gates' weights; without it they are drawn from the seed."""
+    hybrid: bool = True
+    """Whether that model is a Qwen3.5, and not a decoder of attention alone."""
+    remote_code: bool = False
+    generates: bool = True
+    """Whether its output layer is used, and so gated."""
+    plan: tuple[tuple[str, str], ...] = ()
+    """The kernel plan's launch configs, by kernel. They hold in BF16."""
+
+
+@frozen
+class Variant:
+    """One back end at one precision."""
+
+    bench: Bench
+    backend: str
+    precision: str
+
+    @property
+    def device(self) -> str:
+        return self.bench.runtime.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The type of decays and states, which stay in FP32 beside BF16 activations."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def put(self, tensor: Tensor, *, wide: bool = False) -> Tensor:
+        """Inputs are drawn on the CPU, from torch's generator, which each case starts seeded."""
+        return tensor.to(self.device, self.wide if wide else self.dtype)
+
+
+@frozen
+class Workload:
+    """A function to repeat, forward and backward."""
+
+    function: Function
+    inputs: Inputs
+    outputs: tuple[str, ...] = ()
+    backward: bool = True
+
+
+ParityCases = Mapping[str, Callable[[Variant], Report]]
+RepeatCases = Mapping[str, Callable[[Variant], Workload]]
+
+
+def _no_cases(_: Variant) -> dict[str, Function]:
+    return {}
+
+
+@frozen
+class Gate:
+    name: str
+    variants: Callable[[str, Sequence[str]], list[tuple[str, str]]]
+    """From the device and `kernels.backends`, each (back end, precision) to run."""
+    parity: Callable[[Variant], ParityCases] = _no_cases
+    repeat: Callable[[Variant], RepeatCases] = _no_cases
+    triton: Mapping[str, tuple[str, ...]] = field(factory=dict)
+    """For each back end that is written in Triton, parts of the names of kernels that every case
+    must launch. Such a back end runs with pinned configs, and on a CPU in the interpreter."""
+    advisory: tuple[str, ...] = ()
+    """Cases of a use that no training here makes: a failure is recorded, and stops nothing."""
+    follows_plan: bool = True
+    """Not for a kernel that the plan never timed, though it may share parts with one it did."""
+
+
+def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """Both precisions, but for fla on a CPU: Triton's interpreter gets BF16 wrong."""
+    return [
+        (backend, precision)
+        for backend in backends
+        for precision in ("fp32", "bf16")
+        if (device, backend, precision) != ("cpu", "fla", "bf16")
+    ]
+
+
+def with_triton(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """Our own Triton kernels go with fla, as the sign that Triton is wanted."""
+    wanted = each_backend(device, [name for name in backends if name == "fla"])
+    return [("fused", precision) for _, precision in wanted]
+
+
+def present(axes: Mapping[str, str], inputs: Inputs, outputs: Sequence[str]) -> dict[str, str]:
+    """The axes of those of a kernel's optional tensors that this case has."""
+    return {name: letters for name, letters in axes.items() if name in (*inputs, *outputs)}

@@ -1,0 +1,160 @@
+"""The gates' outcomes as a receipt holds them: each gate's worst figure, and the full table."""
+
+import csv
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.config import Runtime
+from harness.gates.engine.jobs import GATES, Job, Outcome, Status
+from harness.gates.engine.report import Figure
+from harness.gates.kernels import KERNEL_GATES
+from harness.kernels.launch.launches import Launches
+
+Outcomes = Mapping[Job, Outcome]
+
+_SEVERITY: tuple[Status, ...] = ("pass", "refused", "not run", "fail")
+_FIGURES_NAMED = 8
+
+
+def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict[str, Any]:
+    groups = _by_gate(outcomes)
+    gates = {title: _summarise_gate(group) for title, group in groups.items()}
+    passed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    launches = Launches()
+    for title, group in groups.items():
+        job = next(iter(group))
+        if gates[title]["status"] == "pass" and job.gate in KERNEL_GATES:
+            passed[job.gate][job.variant.backend].append(job.variant.precision)
+        # KDA shares kernels with GDN and keeps to the fixed rule, so it clears none for training.
+        for outcome in group.values() if GATES[job.gate].follows_plan else ():
+            launches.add(outcome.launches)
+    return {
+        "gates": gates,
+        "backends": passed,
+        "launch_configs": launches.sorted_configs(),
+        "failures": [describe(job, outcomes[job], command) for job in blocking(outcomes)],
+        "warnings": [
+            describe(job, outcome, command)
+            for job, outcome in outcomes.items()
+            if job.advisory and outcome.status != "pass"
+        ],
+        "unchecked": []
+        if "fla" in backends
+        else ["fla was not checked: only the PyTorch path was"],
+    }
+
+
+def check_command(
+    runtime: Runtime,
+    seed: int,
+    *,
+    model: Path | None = None,
+    tiny: Path | None = None,
+    plan: Path | None = None,
+) -> str:
+    """The start of a `harness check` that sets up the same bench."""
+    words = ["harness", "check", "--device", runtime.device, "--threads", str(runtime.threads)]
+    words += ["--seed", str(seed)]
+    for flag, path in (("--model", model), ("--tiny", tiny), ("--plan", plan)):
+        if path:
+            words += [flag, str(path)]
+    return shlex.join(words)
+
+
+def _by_gate(outcomes: Outcomes) -> dict[str, dict[Job, Outcome]]:
+    groups: dict[str, dict[Job, Outcome]] = defaultdict(dict)
+    for job, outcome in outcomes.items():
+        if not job.advisory:
+            groups[job.title][job] = outcome
+    return groups
+
+
+def blocking(outcomes: Outcomes) -> list[Job]:
+    """The cases that keep the gates from passing; of one gate's like obstacles, the first."""
+    in_bf16 = {
+        (job.mode, job.gate, job.case, job.variant.backend)
+        for job, outcome in outcomes.items()
+        if job.variant.precision == "bf16" and outcome.status == "pass"
+    }
+    jobs: dict[object, Job] = {}
+    for job, outcome in outcomes.items():
+        # Where a kernel says that it takes no FP32, BF16 decides alone.
+        excused = (job.mode, job.gate, job.case, job.variant.backend) in in_bf16
+        if job.advisory or (outcome.status == "refused" and excused):
+            continue
+        if outcome.status != "pass":
+            jobs.setdefault(job if outcome.status == "fail" else (job.title, outcome.obstacle), job)
+    return list(jobs.values())
+
+
+def describe(job: Job, outcome: Outcome, command: str) -> str:
+    heading, again = job.name, f"{command} --case {job.name}"
+    if outcome.status != "fail":
+        return f"{heading}: not run: {outcome.obstacle}\n  run it again: {again}"
+    lines = [str(figure) for figure in _worst_of_each_tensor(outcome)] or ["nothing was compared"]
+    if job.mode == "parity" and len(lines) > _FIGURES_NAMED:
+        lines[_FIGURES_NAMED:] = [f"and {len(lines) - _FIGURES_NAMED} more tensors"]
+    return "\n  ".join([f"{heading}: failed", *lines, f"run it again: {again}"])
+
+
+def table_rows(outcomes: Outcomes) -> Iterator[dict[str, Any]]:
+    for job, outcome in outcomes.items():
+        for figure in outcome.report.figures:
+            row = {"mode": job.mode, "gate": job.title, "case": job.case, "passed": figure.passed}
+            yield row | _plain(figure) | {"detail": figure.detail}
+
+
+def write_table(path: Path, outcomes: Outcomes) -> None:
+    columns = ("mode", "gate", "case", "tensor", "at", "measure", "value", "bound", "passed")
+    with path.open("w", newline="") as stream:
+        writer = csv.DictWriter(stream, (*columns, "detail"), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(table_rows(outcomes))
+
+
+def _worst_of_each_tensor(outcome: Outcome) -> list[Figure]:
+    worst: dict[str, Figure] = {}
+    for figure in sorted(outcome.report.failures, key=lambda figure: -figure.share_of_bound):
+        worst.setdefault(figure.tensor, figure)
+    return list(worst.values())
+
+
+def _summarise_gate(group: Outcomes) -> dict[str, Any]:
+    first = next(iter(group))
+    summary: dict[str, Any] = {
+        "status": max((outcome.status for outcome in group.values()), key=_SEVERITY.index),
+        "cases": len(group),
+        "tensors": sum(outcome.report.tensors for outcome in group.values()),
+    }
+    if first.variant.backend in GATES[first.gate].triton:
+        summary["launches"] = sum(outcome.launches.counts.total() for outcome in group.values())
+        summary["triton"] = "interpreted" if first.variant.device == "cpu" else "compiled"
+    if cause := next((outcome.obstacle for outcome in group.values() if outcome.obstacle), None):
+        summary["cause"] = cause
+    if worst := [
+        (job, outcome.report.worst) for job, outcome in group.items() if outcome.report.figures
+    ]:
+        job, figure = max(worst, key=lambda pair: pair[1].share_of_bound)
+        summary["worst"] = {"case": job.case} | _plain(figure)
+    notes: Counter[str] = Counter()
+    for outcome in group.values():
+        notes.update(outcome.report.notes)
+    return summary | notes
+
+
+def _plain(figure: Figure) -> dict[str, Any]:
+    def short(value: float) -> float:
+        return value if isinstance(value, int) else float(f"{value:.3g}")
+
+    plain = {
+        "tensor": figure.tensor,
+        "measure": figure.measure,
+        "value": short(figure.value),
+        "bound": short(figure.bound),
+    }
+    if figure.where:
+        plain["at"] = ", ".join(f"{name} {index}" for name, index in figure.where.items())
+    return plain

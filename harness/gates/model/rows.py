@@ -1,0 +1,110 @@
+"""The model gates on how rows are run: packed, recomputed, and with a loss on their completion."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from harness.data.batches import COMPLETION, Row
+from harness.gates.engine.gate import Variant
+from harness.gates.engine.report import Figure, Report, fault, largest_difference
+from harness.gates.model.setup import (
+    BOUNDS,
+    adapted_model,
+    all_logits,
+    bound_kernels,
+    draw_rows,
+    tiny_base,
+)
+from harness.gates.repeat import bit_difference
+from harness.kernels.qwen import as_shipped
+from harness.models.heads import PLACES_AT_ONCE
+from harness.training.lora import trainable
+from harness.training.recompute import layers_of, recompute_layers, set_recomputing
+from harness.training.step import loss_and_gradient
+
+_IGNORED = -100
+_ROW_LENGTH = 110
+
+
+def packing(variant: Variant) -> Report:
+    """Rows shorter than the conv's window, and across a chunk's end, see nothing of each other."""
+    model, bounds = adapted_model(variant), BOUNDS[variant.precision]
+    rows = draw_rows(23, 2, 71, 1, 5)
+    with bound_kernels(variant):
+        with torch.no_grad():
+            alone = torch.cat([all_logits(model, [row]) for row in rows])
+            together = all_logits(model, rows, packed=True)
+        padded, packed = (
+            loss_and_gradient(model, [rows], packed=each)[1][: _count_factors(model)]
+            for each in (False, True)
+        )
+    return _compared(
+        ("logits of the packed rows", together, alone, bounds.padding),
+        ("LoRA gradients", packed, padded, bounds.split),
+    )
+
+
+def recomputing(variant: Variant) -> Report:
+    """No way of recomputing changes a bit, dropout included; and that dropout is there."""
+    model, parts = adapted_model(variant, dropout=0.1), [draw_rows(20, 9)]
+    with bound_kernels(variant):
+        _, kept = loss_and_gradient(model, parts, packed=True, stream="gate")
+        _, other = loss_and_gradient(model, parts, packed=True, stream="another")
+        recompute_layers(model)
+        _, again = loss_and_gradient(model, parts, packed=True, stream="gate")
+        # As under a memory budget. Every kind of layer has its cheap parts among the later ones.
+        layers = range(len(layers_of(model)))
+        set_recomputing(model, ["selective" if layer else "full" for layer in layers])
+        _, budgeted = loss_and_gradient(model, parts, packed=True, stream="gate")
+    if not kept.isfinite().all() or not kept.any():
+        return Report([fault("gradients", "they are not finite, or all zero")])
+    if torch.equal(kept, other):
+        return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
+    return Report(
+        bit_difference(name, kept.cpu(), found.cpu(), "the recomputed layers")
+        for name, found in {"gradients": again, "gradients under a budget": budgeted}.items()
+    )
+
+
+def completion_loss(variant: Variant) -> Report:
+    """Against the language model's own logits and loss: some scale or cap their output layer's."""
+    base, bounds = tiny_base(variant, head=True), BOUNDS[variant.precision]
+    model = adapted_model(variant, base=base)
+    # Enough tokens that the loss is taken in pieces.
+    drawn = draw_rows(*(_ROW_LENGTH - index for index in range(PLACES_AT_ONCE // 90)))
+    rows = [Row(row.tokens, {}, start=1 + index) for index, row in enumerate(drawn)]
+    with bound_kernels(variant):
+        loss, gradient = loss_and_gradient(model, [rows], packed=True)
+        with torch.no_grad():
+            logits = all_logits(model, rows[:1])
+    tokens, labels = _for_transformers(rows, variant.device)
+    with as_shipped(base.model):
+        own = base.model(input_ids=tokens, labels=labels, use_cache=False)
+        expected = torch.autograd.grad(own.loss, list(trainable(model).values()))
+    return _compared(
+        (f"logits of the {COMPLETION}", logits, own.logits[0, :-1], bounds.logits),
+        ("loss", loss, own.loss, bounds.padding),
+        ("LoRA gradients", gradient, torch.cat([x.flatten() for x in expected]), bounds.split),
+    )
+
+
+def _for_transformers(rows: Sequence[Row], device: str) -> tuple[Tensor, Tensor]:
+    tokens = torch.zeros(len(rows), _ROW_LENGTH, dtype=torch.long)
+    labels = torch.full_like(tokens, _IGNORED)
+    for index, row in enumerate(rows):
+        tokens[index, : len(row.tokens)] = torch.tensor(row.tokens)
+        labels[index, row.start : len(row.tokens)] = torch.tensor(row.tokens[row.start :])
+    return tokens.to(device), labels.to(device)
+
+
+def _count_factors(model: torch.nn.Module) -> int:
+    """They come first in the gradient; the heads' share would swamp them."""
+    return sum(tensor.numel() for name, tensor in model.named_parameters() if "lora_" in name)
+
+
+def _compared(*pairs: tuple[str, Tensor, Tensor, float]) -> Report:
+    return Report(
+        Figure(name, "relative difference", largest_difference(found, expected), bound)
+        for name, found, expected, bound in pairs
+    )

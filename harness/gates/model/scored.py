@@ -1,0 +1,78 @@
+"""What trains is what is scored: with the fused layer in both, the forwards have the same bits."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.data.batches import COMPLETION, Row
+from harness.gates.engine.gate import Variant
+from harness.gates.engine.report import Report, fault
+from harness.gates.model.setup import (
+    CLASSES,
+    adapted_model,
+    all_logits,
+    bound_kernels,
+    draw_rows,
+    tiny_base,
+)
+from harness.gates.repeat import bit_difference
+from harness.kernels.binding import model_backends
+from harness.models.heads import Classifier, NextToken
+from harness.training.lora import save_adapter
+from harness.training.step import make_optimizer, train_step
+
+# Few, some and many tokens take different tilings of the fused kernel.
+_BATCHES = ((5, 9), (37, 64, 9, 120), (700, 401, 1000))
+_LR = 1e-3
+
+
+def same_as_scored(variant: Variant, *, generates: bool) -> Report:
+    batches = [_draw(lengths, generates) for lengths in _BATCHES]
+    base = tiny_base(variant, head=True) if generates else None
+    trained = adapted_model(variant, base=base)
+    optimizer = make_optimizer(trained, _LR)
+    with bound_kernels(variant):
+        # After a step, so that a forward on factors packed before it would show.
+        train_step(trained, optimizer, batches[:1], packed=True)
+        found = _logits(trained, batches)
+    chosen = model_backends("fla", variant.device, variant.precision, hybrid=variant.bench.hybrid)
+    scored = _installed(variant, trained, generates)
+    with bound_kernels(variant, chosen, backward=False), torch.no_grad():
+        expected = _logits(scored, batches)
+    if not all(logits.isfinite().all() and logits.any() for logits in expected.values()):
+        return Report([fault("logits", "they are not finite, or all zero")])
+    return Report(
+        bit_difference(name, found[name], expected[name], "the installed adapter") for name in found
+    )
+
+
+def _draw(lengths: tuple[int, ...], generates: bool) -> list[Row]:
+    rows = draw_rows(*lengths)
+    return [Row(row.tokens, {}, start=2) for row in rows] if generates else rows
+
+
+def _logits(model: Classifier, batches: list[list[Row]]) -> dict[str, Tensor]:
+    return {
+        f"logits of {len(rows)} {'packed' if packed else 'padded'} rows": (
+            all_logits(model, rows, packed=packed).detach().cpu()
+        )
+        for rows in batches
+        for packed in (False, True)
+    }
+
+
+def _installed(variant: Variant, trained: Classifier, generates: bool) -> Classifier:
+    """Through the saved folder and onto a fresh base, as `evaluate` does it."""
+    from harness.adapters import install_adapter  # with PEFT, which a kernel's gate never needs
+
+    base = tiny_base(variant, head=generates)
+    output: Any = base.model.get_output_embeddings() if generates else None
+    wide = [name for name, module in base.model.named_modules() if module is output]
+    labels = {} if generates else {head: [*map(str, range(n))] for head, n in CLASSES.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        save_adapter(trained, Path(folder), {"root": base.root, "labels": labels})
+        installed = install_adapter(base.model, folder, fused=True, fp32_outputs=wide)
+    return Classifier(base.backbone, installed.heads or NextToken(COMPLETION, output))

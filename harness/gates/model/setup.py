@@ -1,0 +1,102 @@
+"""The model, rows and bounds that the model gates share."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from harness.config import TINY_VOCABULARY
+from harness.data.batches import MISSING, Row, collate
+from harness.gates.engine.gate import Variant
+from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.heads import Classifier
+from harness.models.loading import Base, load_base
+from harness.models.tiny import build_tiny, save_tiny
+from harness.training.lora import add_lora, trainable
+
+CLASSES = {"three": 3, "five": 5, "eleven": 11}
+# Unevenly missing, so that a loss averaged by micro-batch weighs the rows differently.
+_MISSING = {(0, "five"), (2, "eleven"), (3, "three")}
+_NOISE, _B_DEVIATION = 0.15, 0.02
+
+
+@frozen
+class Bounds:
+    logits: float
+    gradient: float | None
+    cosine_gap: float
+    norm_ratio_gap: float
+    padding: float
+    split: float
+    split_cosine_gap: float
+
+
+BOUNDS = {
+    "fp32": Bounds(1e-4, 1e-3, 1e-6, 5e-4, 5e-5, 2e-4, 1e-6),
+    "bf16": Bounds(5e-2, None, 1e-2, 5e-2, 3e-2, 0.1, 1e-3),
+}
+
+
+def tiny_base(variant: Variant, *, head: bool = False) -> Base:
+    bench = variant.bench
+    with tempfile.TemporaryDirectory() as scratch:
+        if not bench.tiny:
+            save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
+        base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
+    # Norms and biases start at 0 or 1, where a kernel that was given the wrong one would pass.
+    generator = torch.Generator().manual_seed(bench.seed)
+    for parameter in base.backbone.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter + _NOISE * torch.randn(
+                len(parameter), generator=generator
+            ).to(parameter)
+    return base.place(variant.device, variant.precision)
+
+
+def adapted_model(variant: Variant, dropout: float = 0.0, base: Base | None = None) -> Classifier:
+    """With three heads; or, given a `base` with its output layer, with that."""
+    classes, base = None if base else CLASSES, base or tiny_base(variant)
+    torch.manual_seed(variant.bench.seed)
+    # A scale of 1 would hide its being left out.
+    model = add_lora(base, classes, rank=8, alpha=12, dropout=dropout)
+    with torch.no_grad():
+        for name, parameter in trainable(model).items():
+            if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
+                parameter.copy_(_B_DEVIATION * torch.randn(parameter.shape))
+    return model
+
+
+def draw_rows(*lengths: int) -> list[Row]:
+    return [
+        Row(
+            torch.randint(1, TINY_VOCABULARY, (length,)).tolist(),
+            {
+                head: MISSING if (index, head) in _MISSING else int(torch.randint(count, ()))
+                for head, count in CLASSES.items()
+            },
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+@contextmanager
+def bound_kernels(
+    variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
+) -> Iterator[None]:
+    """The back end `fused` is fla's, with the fused LoRA layer in place of PEFT's."""
+    use, delta = ("fla", "fused") if variant.backend == "fused" else (variant.backend, "peft")
+    chosen = chosen or model_backends(
+        use, variant.device, variant.precision, hybrid=variant.bench.hybrid, delta=delta
+    )
+    with bind_kernels(chosen, variant.device) as usage:
+        yield
+    usage.require_ran(backward=backward)
+
+
+def all_logits(model: Classifier, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
+    batch = collate(rows, next(model.parameters()).device, packed=packed)
+    return torch.cat(list(model(batch.tokens, batch.places, batch.packing).values()), dim=1)

@@ -1,0 +1,61 @@
+"""The gates as a stage of the pipeline."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from harness.config import Kernels
+from harness.errors import GateFailed
+from harness.gates.engine.gate import Bench
+from harness.gates.engine.jobs import Mode
+from harness.gates.engine.results import check_command, summarise, write_table
+from harness.gates.engine.suite import MODEL, plan, run_jobs
+from harness.kernels.binding import model_backends
+from harness.kernels.launch.plan import read_plan
+from harness.models.architecture import is_hybrid
+from harness.models.determinism import set_determinism
+from harness.models.tiny import read_shapes
+from harness.receipts.external_inputs import PLAN
+from harness.recording.stage import Run
+
+
+def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -> None:
+    """Gate the kernels in use, any that the params add, and the model; raise unless all pass."""
+    kernels: Kernels = run.config.kernels
+    set_determinism(run.config.runtime, seed)
+    bench = _bench(run, seed, run.input(tiny))
+    outcomes = run_jobs(plan(mode, bench, _gated(kernels, bench), kernels.backends))
+    write_table(run.output(table), outcomes)
+    # As the receipt has it, with no place outside the project.
+    plan_file = run.inputs.config["kernels"]["plan"]
+    command = check_command(bench.runtime, seed, tiny=Path(tiny), plan=plan_file)
+    results = summarise(outcomes, kernels.backends, command)
+    run.report(**results)
+    for warning in results["warnings"]:
+        print(f"{mode}: warning, outside the verdict: {warning}", file=sys.stderr)
+    if results["failures"]:
+        raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))
+    passed = sum(gate["status"] == "pass" for gate in results["gates"].values())
+    print(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
+
+
+def _bench(run: Run[Any], seed: int, folder: Path) -> Bench:
+    config = run.config
+    return Bench(
+        config.runtime,
+        read_shapes(folder),
+        seed,
+        folder,
+        hybrid=is_hybrid(folder),
+        remote_code=config.model.remote_code,
+        generates=config.data.task == "generate",
+        plan=tuple(read_plan(run.outside.get(PLAN), config.runtime.device).items()),
+    )
+
+
+def _gated(kernels: Kernels, bench: Bench) -> list[str]:
+    """Both delta layers, whichever is used, so that `train` and `evaluate` rerun no gate."""
+    device = bench.runtime.device
+    delta = "fused" if device == "cuda" else "peft"
+    in_use = model_backends(kernels.use, device, "bf16", hybrid=bench.hybrid, delta=delta)
+    return list(dict.fromkeys([*in_use, "delta", *kernels.check, MODEL]))

@@ -1,0 +1,1 @@
+"""Our own fused operators. Each `*_triton` module holds one operator's Triton kernels."""

@@ -1,0 +1,236 @@
+"""The fused back end of `delta`: the base product and the delta in one FP32 accumulator.
+
+One kernel makes `x·Aᵀ`. The other runs the base product and then, as further steps of the same
+sum, the delta. `A`, `B` and `x·Aᵀ` each go in as a high and a low BF16 half, which keeps 16 bits
+of them at the speed of the BF16 matrix units. The launch config follows from the shapes alone.
+"""
+
+import functools
+from importlib import import_module
+from typing import Any
+
+import torch
+from attrs import frozen
+from torch import Tensor
+from torch.nn.functional import pad
+
+from harness.kernels.ops.delta import Factors
+
+_RANK_BLOCK = 32
+_PACK_BLOCK = 64
+_HOPPER = 9
+
+
+@frozen
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    down_rows: int
+    parts: int
+    """`x·Aᵀ` is summed in this many parts of the depth, so that few rows still fill the GPU."""
+
+
+TILINGS = {
+    "few": Tiling(16, 32, 256, 4, 4, down_rows=16, parts=8),
+    "some": Tiling(64, 128, 128, 4, 4, down_rows=32, parts=4),
+    "many": Tiling(128, 256, 64, 8, 3, down_rows=64, parts=2),
+    "streamed": Tiling(128, 256, 2 * _RANK_BLOCK, 8, 3, down_rows=64, parts=1),
+    # Other GPUs may have less than half of Hopper's shared memory.
+    "portable": Tiling(64, 64, 64, 4, 3, down_rows=16, parts=4),
+}
+
+
+def tilings_for(device: torch.device) -> list[str]:
+    """Those that `fused` may choose there, all of which the gate runs."""
+    return [name for name in TILINGS if (name != "portable") == _describe(device)[0]]
+
+
+def choose_tiling(x: Tensor, weight: Tensor) -> str:
+    rows, columns = x.shape[0], weight.shape[0]
+    if not _describe(x.device)[0]:
+        return "portable"
+    if rows <= 32 or columns <= 64:
+        return "few"
+    if rows * columns <= 2 << 20:
+        return "some"
+    # Streaming pays once each processor has two tiles or more.
+    return "many" if rows * columns < 8 << 20 else "streamed"
+
+
+def pack(factors: Factors, dtype: torch.dtype) -> list[Tensor]:
+    """`A` and `B` with twice the rank: by blocks, the high halves and then the low ones."""
+
+    def halves(factor: Tensor) -> Tensor:
+        blocks = pad(factor, (0, -factor.shape[-1] % _RANK_BLOCK)).unflatten(-1, (-1, _RANK_BLOCK))
+        high = blocks.bfloat16()
+        return torch.stack([high, (blocks - high).bfloat16()], dim=-2).flatten(-3).to(dtype)
+
+    return [halves(factors.a.mT).mT.contiguous(), halves(factors.b).contiguous()]
+
+
+def pack_in_one_launch(factors: Factors, dtype: torch.dtype) -> Factors:
+    """The bits of `pack`, for factors that change at every step."""
+    a, b = factors.a.contiguous(), factors.b.contiguous()
+    (rank, depth), width, blocks = a.shape, len(b), _blocks(len(a), _RANK_BLOCK)
+    packed_a = a.new_empty((2 * blocks * _RANK_BLOCK, depth), dtype=dtype)
+    packed_b = b.new_empty((width, 2 * blocks * _RANK_BLOCK), dtype=dtype)
+    _kernels().delta_pack[_blocks(max(depth, width), _PACK_BLOCK), blocks](
+        a, b, packed_a, packed_b, rank, depth, width, _RANK_BLOCK, _PACK_BLOCK
+    )
+    return Factors(packed_a, packed_b, factors.scale)
+
+
+def high_halves(packed: Factors, rank: int) -> tuple[Tensor, Tensor]:
+    """`A` and `B` rounded to BF16: up to one block of rank, with no copy."""
+    if rank <= _RANK_BLOCK:
+        return packed.a[:rank], packed.b[:, :rank]
+    a, b = (
+        x.unflatten(1, (-1, 2, _RANK_BLOCK))[:, :, 0].flatten(1) for x in (packed.a.T, packed.b)
+    )
+    return a[:, :rank].T, b[:, :rank]
+
+
+def fused(
+    x: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: str | None = None,
+    source: Tensor | None = None,
+) -> Tensor:
+    """As `delta.composed`, with the factors from `pack`. The rows of `out` are contiguous.
+
+    The delta reads `source` in place of `x`, as under dropout.
+    """
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(x.device):
+            return fused(x, weight, packed, bias, out, tiling, source)
+    tiling = tiling or choose_tiling(x, weight)
+    bias = None if bias is None else bias.contiguous()
+    source = x if source is None else source
+    if tiling != "streamed":
+        _tiled(x, source, weight, packed, bias, out, tiling)
+    elif all(map(_is_aligned, (x, source, weight, out, *((packed.a,) if packed else ())))):
+        _streamed(x, source, weight, packed, bias, out)
+    else:
+        _tiled(x, source, weight, packed, bias, out, "many")
+    return out
+
+
+def _tiled(
+    x: Tensor,
+    source: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
+    name: str,
+) -> None:
+    (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS[name]
+    # The product needs `x·Aᵀ` only at its end, so on Hopper it starts while that is being made.
+    overlap = name != "portable" and x.is_cuda and packed is not None
+    low_rank = None if packed is None else _down(source, packed, tiling, overlap)
+    described = name in ("some", "many") and _is_aligned(x) and _is_aligned(weight)
+    _launch(
+        "delta_product",
+        (_blocks(rows, tiling.rows) * _blocks(width, tiling.columns),),
+        *(x, weight, low_rank, packed.b if packed else None, bias, out),
+        *(rows, width, depth, *x.stride(), *weight.stride(), out.stride(0)),
+        *(_rank(packed), _RANK_BLOCK, tiling.parts),
+        *(tiling.rows, tiling.columns, tiling.depth, described, overlap),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=overlap,
+    )
+
+
+def _down(x: Tensor, packed: Factors, tiling: Tiling, overlap: bool) -> Tensor:
+    (rows, depth), rank, step = x.shape, _rank(packed), min(128, tiling.depth)
+    low_rank = x.new_empty((tiling.parts, rows, rank), dtype=torch.float32)
+    span = _blocks(depth, tiling.parts * step) * step
+    _launch(
+        "delta_down",
+        (_blocks(rows, tiling.down_rows), tiling.parts, rank // _RANK_BLOCK),
+        *(x, packed.a, low_rank, rows, depth, span, *x.stride(), float(packed.scale)),
+        *(rank, _RANK_BLOCK, tiling.down_rows, step, overlap),
+        num_warps=4,
+        num_stages=4,
+    )
+    return low_rank
+
+
+def _streamed(
+    x: Tensor,
+    source: Tensor,
+    weight: Tensor,
+    packed: Factors | None,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS["streamed"]
+    # A tile of output waits in shared memory, so one in FP32 is half as wide.
+    columns = tiling.columns * 2 // out.element_size()
+    halves = None if packed is None else _down_streamed(source, packed, tiling)
+    b = None if packed is None else packed.b
+    tiles = _blocks(rows, tiling.rows) * _blocks(width, columns)
+    _launch(
+        "delta_product_streamed",
+        (min(tiles, _describe(x.device)[1]),),
+        *(x, weight, halves, b, bias, out, rows, width, depth),
+        *(x.stride(0), weight.stride(0), out.stride(0)),
+        *(_rank(packed), tiling.rows, columns, tiling.depth),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+def _down_streamed(x: Tensor, packed: Factors, tiling: Tiling) -> Tensor:
+    (rows, depth), rank, step = x.shape, _rank(packed), 128
+    halves = x.new_empty((rows, 4 * rank))
+    _launch(
+        "delta_down_streamed",
+        (_blocks(rows, tiling.down_rows), rank // _RANK_BLOCK),
+        *(x, packed.a, halves, rows, depth, x.stride(0), float(packed.scale)),
+        *(rank, _RANK_BLOCK, tiling.down_rows, step),
+        num_warps=4,
+        num_stages=6,
+    )
+    return halves
+
+
+def _rank(packed: Factors | None) -> int:
+    return 0 if packed is None else packed.a.shape[0] // 2
+
+
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Hopper's copy engine moves whole 16-byte pieces of contiguous rows."""
+    row, step = tensor.stride()
+    whole = row * tensor.element_size() % 16 == 0 and tensor.data_ptr() % 16 == 0
+    return step == 1 and row >= tensor.shape[1] and whole
+
+
+def _launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    kernels = _kernels()
+    kernels.launch_with_scratch(getattr(kernels, kernel), grid, *arguments, **options)
+
+
+@functools.cache
+def _describe(device: torch.device) -> tuple[bool, int]:
+    """Whether it is a Hopper, and its processors. The interpreter stands in for a small one."""
+    if device.type == "cpu":
+        return True, 2
+    properties = torch.cuda.get_device_properties(device)
+    return properties.major == _HOPPER, properties.multi_processor_count
+
+
+@functools.cache
+def _kernels() -> Any:
+    return import_module("harness.kernels.ops.delta_triton")

@@ -1,0 +1,135 @@
+"""The fused delta layer with a backward, for training: its forward is the one that scores.
+
+The backward is that of mixed-precision training: products of BF16 operands, summed in FP32 by
+cuBLAS in a fixed order. The factors' gradients stay in FP32.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from harness.errors import UsageError
+from harness.kernels.ops import delta_fused
+from harness.kernels.ops.delta import Factors
+from harness.kernels.ops.pointwise import as_rows, require_frozen
+
+
+def adapted_linear(
+    x: Tensor,
+    weight: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float,
+    bias: Tensor | None = None,
+    dropped: Tensor | None = None,
+) -> Tensor:
+    """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given."""
+    require_frozen("lora", weight, bias)
+    with torch.no_grad():
+        rows = x.reshape(-1, x.shape[-1])
+        source = rows if dropped is None else as_rows(dropped)
+        # The optimizer may write the factors where no version counter sees it, so pack each time.
+        packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
+        saved = (source, *delta_fused.high_halves(packed, len(a)), weight)
+    out = _AdaptedLinear.apply(x, dropped, a, b, saved, scale)
+    # Filled only now: recomputing stops at the last tensor that is saved, and so skips the
+    # product of its last linear layer, which the backward never reads.
+    delta_fused.fused(rows, weight, packed, bias, out.detach().view(-1, len(weight)), source=source)
+    return out
+
+
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A frozen output layer, whose FP32 sums are not rounded."""
+    require_frozen("lora", weight, bias)
+    return _WideLinear.apply(x, weight, bias)
+
+
+def peft_forward(layer: Any, x: Tensor) -> Tensor:
+    """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
+    (name,), base = layer.active_adapters, layer.base_layer
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    require_bf16(x, weight)
+    dropout = layer.lora_dropout[name]
+    dropped = dropout(x) if dropout.training and isinstance(dropout, torch.nn.Dropout) else None
+    a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
+    return adapted_linear(x, weight, a, b, layer.scaling[name], base.bias, dropped)
+
+
+def project_logits(layer: Any, hidden: Tensor) -> Tensor:
+    """Where the fused layer is bound, `fused_logits` takes this function's place."""
+    return layer(hidden).float()
+
+
+def fused_logits(layer: Any, hidden: Tensor) -> Tensor:
+    require_bf16(hidden, layer.weight)
+    return wide_linear(hidden, layer.weight, layer.bias)
+
+
+def require_bf16(x: Tensor, weight: Tensor) -> None:
+    if x.is_cuda and not x.dtype == weight.dtype == torch.bfloat16:
+        raise UsageError(
+            f"the fused layer multiplies BF16 by BF16, and this base has {x.dtype} by "
+            f"{weight.dtype}: set train.delta: peft, or model.round_to_bf16: true"
+        )
+
+
+class _WideLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = x.new_empty(*x.shape[:-1], len(weight), dtype=torch.float32)
+        delta_fused.fused(x.reshape(-1, x.shape[-1]), weight, None, bias, out.view(-1, len(weight)))
+        ctx.save_for_backward(weight)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return dy.to(weight.dtype) @ weight, None, None
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """The backward of an output that the caller fills."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        saved: tuple[Tensor, ...],
+        scale: float,
+    ) -> Tensor:
+        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
+        ctx.scale, ctx.shape = scale, x.shape
+        ctx.has_dropout = dropped is not None
+        return x.new_empty(*x.shape[:-1], len(b))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        source, a, b, weight = ctx.saved_tensors
+        dy = as_rows(dy)
+        low, dlow = _scaled_product(source, a.T, ctx.scale), _scaled_product(dy, b, ctx.scale)
+        da, db = _wide_product(dlow.T, source), _wide_product(dy.T, low)
+        dx = ddropped = None
+        if ctx.has_dropout:
+            dx = (dy @ weight).view(ctx.shape) if ctx.needs_input_grad[0] else None
+            ddropped = (dlow @ a).view(ctx.shape) if ctx.needs_input_grad[1] else None
+        elif ctx.needs_input_grad[0]:
+            dx = (dlow @ a).addmm_(dy, weight).view(ctx.shape)
+        return dx, ddropped, da, db, None, None
+
+
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """In one launch: at a small model's sizes, launching is what takes the time."""
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == torch.float32:
+        return left @ right
+    return torch.mm(left, right, out_dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""What the `probe` stage checks and fingerprints before any other stage starts."""

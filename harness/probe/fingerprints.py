@@ -1,0 +1,106 @@
+"""Fingerprints that make DVC rerun on a change outside the project."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from harness.config.structuring import structure
+from harness.errors import UsageError
+from harness.identity.files import write_atomically
+from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
+from harness.identity.runtime import measure_runtime
+from harness.probe.params import Params
+from harness.probe.rerun_warning import warn_of_retraining
+from harness.project.dvc_yaml import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
+from harness.project.params import PARAMS_FILE, read_mapping
+from harness.project.paths import origin_of
+from harness.receipts import external_inputs
+from harness.recording.imports import belongs_to
+from harness.recording.upstream import require_frozen_to_hold
+
+
+def write_fingerprints(project: Project) -> dict[str, Any]:
+    """All params are checked here, before DVC deletes the outputs of any later stage."""
+    params = read_params(project)
+    fingerprints: dict[str, Any] = {}
+    for name, inputs in (
+        (
+            "data",
+            external_inputs.data_files(params.data)
+            | external_inputs.chat_template_file(params.data),
+        ),
+        ("base", external_inputs.base_folder(params.model)),
+        ("plan", external_inputs.plan_file(params.kernels)),
+    ):
+        for role, path in inputs.items():
+            require_safe_from_dvc(project, role, path)
+        fingerprints[name] = {
+            role: external_inputs.identify_named(role, inputs[role]) for role in inputs
+        }
+    own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
+    fingerprints["runtime"] = measure_runtime(params.runtime, (*MODEL_PACKAGES, *own))
+    # Apart, so that a new fla does not rebuild the data and the model.
+    fingerprints["kernels"] = describe_packages(KERNEL_PACKAGES)
+    for name, fingerprint in fingerprints.items():
+        content = json.dumps(fingerprint, indent=2, sort_keys=True) + "\n"
+        write_atomically(project.root / FINGERPRINTS / f"{name}.json", content.encode())
+    runtime = fingerprints["runtime"]
+    runtime = runtime | {"packages": runtime["packages"] | fingerprints["kernels"]}
+    for warning in (*_left_behind(project), *warn_of_retraining(project, runtime)):
+        print(f"probe: {warning}", file=sys.stderr)
+    require_frozen_to_hold(project)
+    return fingerprints
+
+
+def require_safe_from_dvc(project: Project, role: str, path: Path) -> None:
+    """DVC deletes a stage's outs before it runs it, and with them any input that was put there."""
+    names = {project.relative(path), project.relative(path.resolve())}
+    for stage in project.stages.values():
+        deleted = [out for out in stage.outs if out not in stage.persisted]
+        for name in sorted(names) if stage.receipt in stage.outs else ():
+            out = next((out for out in deleted if is_within(name, [out])), None)
+            if out and not _makes_it_first(project, stage, role, name):
+                raise UsageError(
+                    f"{role}: DVC deletes {out} before it runs {stage.address}, so {name} would "
+                    "be lost: move it out of there; if a stage of your own makes it, "
+                    "list it among the deps of probe"
+                )
+
+
+def _makes_it_first(project: Project, maker: Declaration, role: str, name: str) -> bool:
+    """Does it run without the probe, and does the probe or a reader wait for the file?"""
+    if any(is_within(dep, [FINGERPRINTS]) for dep in maker.deps):
+        return False
+    return any(
+        is_within(name, stage.deps) or maker.name in stage.upstream
+        for stage in project.stages.values()
+        if {role, role.partition(".")[0]} & {*stage.params}
+        or any(is_within(out, [FINGERPRINTS]) for out in stage.outs)
+    )
+
+
+def _left_behind(project: Project) -> Iterator[str]:
+    """A queued or temporary experiment gets only the files that git tracks."""
+    live = origin_of(project.root) if "DVC_EXP_NAME" in os.environ else None
+    if live is None:
+        return
+    evidence = [*live.glob("dvc.lock"), *sorted((live / RECEIPTS).rglob("*.json"))]
+    names = (path.relative_to(live) for path in evidence)
+    if lacking := [name for name in names if not (project.root / name).exists()]:
+        yield (
+            f"git does not track {lacking[0]}, so this experiment cannot reuse what has passed: "
+            f"run `git add dvc.lock {RECEIPTS}` before queueing"
+        )
+
+
+def read_params(project: Project) -> Params:
+    """The typed sections, leaving out those that only a stage of the user's own reads."""
+    declared = {key.split(".")[0] for stage in project.stages.values() for key in stage.params}
+    theirs = declared - attrs.fields_dict(Params).keys()
+    values = read_mapping(project.root / PARAMS_FILE)
+    return structure({key: value for key, value in values.items() if key not in theirs}, Params)

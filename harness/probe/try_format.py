@@ -1,0 +1,54 @@
+"""Load the tokenizer and format a few rows, as `train` will after the gates.
+
+The probe runs this as a program, since it needs transformers.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from harness.config import Data, Model
+from harness.data.examples import Exchange
+from harness.data.formats import GenerateFormat, choose_format
+from harness.data.rows import read_exchanges
+from harness.data.tokens import load_tokenizer, train_tokenizer
+from harness.probe.fingerprints import read_params
+from harness.project.dvc_yaml import Project
+from harness.receipts import external_inputs
+from harness.recording.stage import exiting_on_error
+
+_MOST_ROWS = 100
+
+
+def try_format(data: Data, model: Model) -> None:
+    template = external_inputs.chat_template_file(data).get(external_inputs.CHAT_TEMPLATE)
+    form = choose_format(data, _tokenizer(model), template)
+    form.describe()
+    if data.messages and isinstance(form, GenerateFormat):
+        for path in external_inputs.data_files(data).values():
+            form.encode(_one_of_each_shape(read_exchanges(path, data)))
+
+
+def _tokenizer(model: Model) -> Any:
+    if folder := external_inputs.base_folder(model).get(external_inputs.BASE):
+        return load_tokenizer(folder, remote_code=model.remote_code)
+    # The tiny base's own is not trained yet. This one differs from it only in its merges.
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "tokenizer.json")
+        train_tokenizer([]).save(str(file))
+        return load_tokenizer(file)
+
+
+def _one_of_each_shape(chats: list[Exchange]) -> list[Exchange]:
+    """Templates refuse a role, or an order of roles."""
+    first: dict[tuple[str, ...], Exchange] = {}
+    for chat in chats:
+        if not isinstance(chat.prompt, str):
+            first.setdefault(tuple(message["role"] for message in chat.prompt), chat)
+    return list(first.values())[:_MOST_ROWS]
+
+
+if __name__ == "__main__":
+    with exiting_on_error("probe"):
+        params = read_params(Project.find())
+        try_format(params.data, params.model)

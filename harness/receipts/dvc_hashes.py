@@ -1,0 +1,134 @@
+"""Which of a run's files DVC tracks, and the hashes by which it knows them."""
+
+import functools
+import hashlib
+import json
+import posixpath
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from attrs import frozen
+
+from harness.identity.cache import remembered
+from harness.identity.files import read_limited, unreadable
+from harness.project.dvc_yaml import Declaration, Project, is_within
+from harness.project.dvcignore import dvc_root
+from harness.project.lockfile import (
+    LOCK_FILE,
+    POINTER_SUFFIX,
+    Lock,
+    Tracked,
+    md5_of,
+    parse_pointer,
+    with_parents,
+)
+from harness.receipts.codec import MAX_RECEIPT_BYTES
+
+
+@frozen
+class Place:
+    """An out or an input, or the part of one, that DVC would bring."""
+
+    key: str
+    """Its name in the receipt: a path, or a role and the path below it."""
+    path: str
+    tracked: Tracked
+    """The same path, or a folder above it."""
+
+
+@frozen(slots=False)
+class Tracking:
+    project: Project
+
+    def places(self, key: str, path: str) -> Iterator[Place]:
+        for tracked in self._near(path):
+            if is_within(tracked.path, [path]):
+                below = posixpath.relpath(tracked.path, path)
+                yield Place(posixpath.normpath(f"{key}/{below}"), tracked.path, tracked)
+            elif is_within(path, [tracked.path]):
+                yield Place(key, path, tracked)
+
+    def hash_of(self, name: str, *, cached: bool = False) -> str:
+        path = self.project.root / name
+        files = self.project.dvcignore.walk(path) if path.is_dir() else [path]
+
+        def read() -> str:
+            if not path.is_dir():
+                return _md5(path)
+            return folder_hash({file.relative_to(path).as_posix(): _md5(file) for file in files})
+
+        return remembered(f"dvc {path}", sorted(map(str, files)), read) if cached else read()
+
+    @functools.cached_property
+    def lock(self) -> Lock:
+        return self._read_lock(self.project)
+
+    def _near(self, path: str) -> Iterator[Tracked]:
+        root, parents = self.project.root, with_parents(path)
+        below = (root / path).rglob(f"?*{POINTER_SUFFIX}")
+        names = [*(name + POINTER_SUFFIX for name in parents), *map(self.project.relative, below)]
+        for name in names:
+            if (root / name).is_file():
+                yield from parse_pointer(read_limited(root / name, MAX_RECEIPT_BYTES), name)
+        yield from self._outs(self.project, self.lock)
+        for folder in parents:
+            if folder != "." and (root / folder / LOCK_FILE).is_file():
+                pipeline = Project(root / folder)
+                yield from self._outs(pipeline, self._read_lock(pipeline))
+
+    def _read_lock(self, pipeline: Project) -> Lock:
+        path = pipeline.root / LOCK_FILE
+        content = read_limited(path, MAX_RECEIPT_BYTES) if path.exists() else b""
+        return Lock.parse(content, self.project.relative(path))
+
+    def _outs(self, pipeline: Project, lock: Lock) -> Iterator[Tracked]:
+        name = self.project.relative(pipeline.root / LOCK_FILE)
+        for declared in pipeline.stages.values():
+            stage = declared.name if pipeline is self.project else None
+            for out, md5 in lock.outs.get(declared.address, {}).items():
+                path = self.project.relative(pipeline.root / declared.wdir / out)
+                yield Tracked(path, md5, name, stage)
+
+
+def dvc_hashes(
+    project: Project, declared: Declaration, roles: Mapping[str, Path], written: Collection[str]
+) -> dict[str, str]:
+    """So that `verify` can hold dvc.lock and .dvc files to the receipt when the files are absent.
+
+    Outside DVC, an out is hashed for a later `dvc add`, unless it holds more than was `written`:
+    a log would change the receipt on each run.
+    """
+    if dvc_root(project.root) is None:
+        return {}
+    tracking = Tracking(project)
+    paths = {
+        out: out
+        for out in declared.file_outs
+        if (declared.address and not declared.ignores(out))
+        or all(name in written for name in project.files_under([out]))
+    }
+    inputs = {dep: dep for dep in declared.file_deps}
+    inputs |= {role: project.relative(path) for role, path in roles.items()}
+    for place in (place for item in inputs.items() for place in tracking.places(*item)):
+        maker = project.stages.get(place.tracked.stage or "")
+        if not (maker and maker.receipt in maker.outs):  # or its own receipt has the hash
+            paths[place.key] = place.path
+    return {
+        key: tracking.hash_of(path, cached=True)
+        for key, path in paths.items()
+        if (project.root / path).exists()
+    }
+
+
+def folder_hash(files: Mapping[str, str]) -> str:
+    listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
+    return md5_of(json.dumps(listing).encode()) + ".dir"
+
+
+def _md5(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digest.hexdigest()

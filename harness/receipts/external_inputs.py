@@ -1,0 +1,152 @@
+"""Inputs that params name: data files, a base, a kernel plan. Each one's role is its param."""
+
+import errno
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.config import BUILT_IN_DATA, TINY, Data, Kernels, Model
+from harness.errors import UsageError
+from harness.identity.artifacts import identify_cached
+from harness.identity.base import (
+    SMALL_PARTS,
+    base_files,
+    identify_base_cached,
+    identify_small_files,
+)
+from harness.identity.canonical import digest_value
+from harness.identity.files import list_files
+from harness.project.dvc_yaml import Declaration, Project
+from harness.project.hub import cached_snapshot, fetch_snapshot, has_weights_and_config, is_listed
+from harness.project.params import flatten, select_params
+from harness.project.paths import locate
+from harness.receipts.receipt import Receipt
+
+BASE = "model.base"
+CHAT_TEMPLATE = "data.chat_template"
+PLAN = "kernels.plan"
+SPLITS = ("data.train", "data.validation", "data.test")
+ROLES = (*SPLITS, CHAT_TEMPLATE, BASE, PLAN)
+Named = dict[str, Path]
+
+_REVISION, _REMOTE_CODE = "model.revision", "model.remote_code"
+_BUILT_IN = {(BASE, TINY), *((split, BUILT_IN_DATA) for split in SPLITS)}
+
+
+def data_files(data: Data) -> Named:
+    splits = zip(SPLITS, (data.train, data.validation, data.test), strict=True)
+    return _paths({role: name for role, name in splits if name != BUILT_IN_DATA})
+
+
+def chat_template_file(data: Data) -> Named:
+    return _paths({CHAT_TEMPLATE: data.chat_template})
+
+
+def plan_file(kernels: Kernels) -> Named:
+    return _paths({PLAN: kernels.plan})
+
+
+def base_folder(model: Model) -> Named:
+    """Empty for the tiny base. A hub model is fetched into the hub's own cache, if need be."""
+    if model.base == TINY:
+        return {}
+    if model.revision is not None:
+        return {BASE: fetch_snapshot(model, model.revision)}
+    folder = _locate(BASE, model.base)
+    if not folder.is_dir():
+        raise UsageError(
+            f"model.base: there is no folder {model.base}; "
+            "for a model on the hub, set model.revision to one of its commits"
+        )
+    return {BASE: folder}
+
+
+def identify_named(role: str, path: Path) -> dict[str, str]:
+    if not path.exists():
+        raise UsageError(f"{role}: {path} does not exist")
+    return identify_base_cached(path) if role == BASE else identify_cached(path)
+
+
+def named_files(role: str, path: Path) -> list[Path]:
+    return base_files(path) if role == BASE else list_files(path)
+
+
+def _paths(values: dict[str, object]) -> Named:
+    return {role: _locate(role, name) for role, name in values.items() if isinstance(name, str)}
+
+
+def _locate(role: str, name: str, start: Path = Path()) -> Path:
+    """A name that no file can have is refused here. Any other fault is told by the reader."""
+    path = start / name
+    try:
+        path = locate(name, start)
+        path.stat()
+    except (ValueError, OSError) as error:
+        if not isinstance(error, OSError) or error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise UsageError(f"{role}: {name!r:.80} cannot name a file ({cause})") from error
+    return path
+
+
+def named_roles(receipt: Receipt) -> list[str]:
+    """Its inputs that can be found again from the params."""
+    params = flatten(receipt.inputs.params)
+    return [
+        role
+        for role, digests in receipt.inputs.artifacts.items()
+        if receipt.from_dvc
+        and digests.get("outside") is True
+        and (role in ROLES or isinstance(params.get(role), str))
+    ]
+
+
+def find_named(
+    project: Project, declared: Declaration, role: str, recorded: Mapping[str, Any] | None = None
+) -> tuple[Any, Path | None]:
+    """The param's value now, and what it leads to on this disk. Nothing is downloaded.
+
+    `recorded` are the digests that a receipt has for it.
+    """
+    params = select_params(project.root, [role, _REVISION, _REMOTE_CODE])
+    value, revision = params.get(role), params.get(_REVISION)
+    if not isinstance(value, str) or (role, value) in _BUILT_IN:
+        return None, None
+    if role == BASE and revision is not None:
+        code = "code" in recorded if recorded else params.get(_REMOTE_CODE) is True
+        return value, _find_on_hub(value, str(revision), recorded, code=code)
+    path = _locate(role, value, project.root / declared.wdir)
+    present = has_weights_and_config(path) if role == BASE else path.exists()
+    return value, path if present else None
+
+
+def _find_on_hub(
+    name: str, revision: str, recorded: Mapping[str, Any] | None, *, code: bool
+) -> Path | None:
+    folder = cached_snapshot(name, revision, code=code)
+    if not (folder and has_weights_and_config(folder)):
+        return None
+    if recorded and not is_listed(name, revision):
+        # A part that is made of several files may differ only for want of one of them.
+        found = identify_small_files(folder)
+        if any(found.get(part) != recorded[part] for part in recorded.keys() & SMALL_PARTS):
+            return None
+    return folder
+
+
+def roles_on_record(config: object) -> list[str]:
+    """With our own sections for a config, some stage of the pipeline digests what they name."""
+    sections = {"data": Data, "model": Model, "kernels": Kernels}
+    ours = [name for name, kind in sections.items() if isinstance(getattr(config, name, 0), kind)]
+    return [role for role in ROLES if role.partition(".")[0] in ours]
+
+
+def identity_of(digests: Mapping[str, Any]) -> Any:
+    """One digest for an input. A base has no `sha256`, but a digest of each of its parts."""
+    parts = {kind: digest for kind, digest in digests.items() if kind != "outside"}
+    return parts["sha256"] if "sha256" in parts else digest_value(parts)
+
+
+def parts_unknown_to(receipt: Receipt, role: str, found: Mapping[str, Any]) -> set[str]:
+    """A receipt from before DVC's hashes were recorded has no digest of a base's rarer files."""
+    later = set() if receipt.dvc else {"tokenizer_extras"}
+    return later & found.keys() - receipt.inputs.artifacts[role].keys()

@@ -1,0 +1,1 @@
+"""Record a run: check its upstream, digest its inputs and outputs, and write its receipt."""

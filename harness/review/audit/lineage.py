@@ -1,0 +1,264 @@
+"""Everything behind one receipt, as plain values."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from attrs import frozen
+
+from harness.errors import HarnessError
+from harness.receipts.adapter_metadata import Meaning
+from harness.receipts.external_inputs import BASE, SPLITS, identity_of
+from harness.receipts.findings import Finding
+from harness.receipts.omissions import omissions
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import adapters_made, has_made
+from harness.review import scores
+from harness.review.audit.run_details import (
+    describe_gates,
+    describe_stretches,
+    doubtful_rows,
+    gate_statuses,
+    is_gate,
+    nearest,
+)
+from harness.review.input_names import input_names, main_settings
+from harness.review.reading import files_of, in_order
+from harness.review.report import Report
+from harness.review.scores import section
+from harness.review.storage.commits import find_commit
+from harness.review.storage.fetch import Fetcher
+from harness.review.storage.history import History, Sighting
+
+LookUp = Callable[[str], Receipt | None]
+
+
+def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
+    """Its digest, and whether the run itself reported it; otherwise it was only declared."""
+    if isinstance(reported := receipt.results.get("adapter"), str):
+        return reported, True
+    if made := adapters_made(receipt):
+        return made[0], True
+    given = {str(d["adapter"]) for d in receipt.inputs.artifacts.values() if "adapter" in d}
+    return (" ".join(sorted(given)) or None), False
+
+
+def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
+    receipt = seen.receipt
+    adapter, observed = adapter_of(receipt)
+    return {
+        "stage": receipt.stage,
+        "id": receipt.id,
+        "verdict": receipt.verdict,
+        "adapter": adapter,
+        "adapter_observed": observed,
+        "scores": scores.head_scores(receipt),
+        "validation": scores.validation_scores(receipt),
+        "metrics": scores.figures(receipt),
+        "gated": _gated(receipt, known),
+        "current": seen.current,
+        "kept": seen.kept,
+        "commit": seen.commit,
+        "date": seen.date,
+        "experiment": seen.experiment,
+    }
+
+
+def _gated(receipt: Receipt, known: LookUp) -> bool | None:
+    """Has a gate passed among its ancestors? None if a lost receipt may have been one."""
+    waiting, visited, lost = list(receipt.inputs.upstream.values()), set(), False
+    while waiting:
+        if (cited := waiting.pop(0)) in visited:
+            continue
+        visited.add(cited)
+        ancestor = known(cited)
+        if ancestor is None:
+            lost = True
+        elif _vouches_for(ancestor, receipt):
+            return True
+        else:
+            waiting += ancestor.inputs.upstream.values()
+    return None if lost else False
+
+
+def _vouches_for(gate: Receipt, run: Receipt) -> bool:
+    """A gate says nothing of another device, or of other bytes of a package."""
+    ours, theirs = gate.inputs.runtime, run.inputs.runtime
+    devices = {str(ours.get("device")), str(theirs.get("device"))} - {"unobserved"}
+    packages, others = section(ours, "packages"), section(theirs, "packages")
+    return (
+        gate.verdict == "pass"
+        and "pass" in gate_statuses(gate).values()
+        and len(devices) <= 1
+        and all(packages[name] == others[name] for name in packages.keys() & others.keys())
+    )
+
+
+def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], list[Finding]]:
+    """The receipt and all that it cites, by id; and those that could not be found."""
+    found, lost, waiting = {start.receipt.id: start}, dict[str, Finding](), [start]
+    while waiting:
+        receipt = waiting.pop().receipt
+        for stage, cited in receipt.inputs.upstream.items():
+            if cited in found or cited in lost:
+                continue
+            if seen := history.by_id(cited):
+                found[cited] = seen
+                waiting.append(seen)
+            else:
+                lost[cited] = Finding("lost-receipt", receipt.stage, stage, cited)
+    return found, list(lost.values())
+
+
+@frozen
+class Tracer:
+    history: History
+    fetcher: Fetcher
+    report: Report
+
+    def trace(self, start: Sighting) -> dict[str, Any]:
+        chain, lost = ancestry(self.history, start)
+        receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
+        summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
+        made_by = self._maker(receipt, summary["adapter"], chain)
+        if made_by and made_by.receipt.id not in chain:
+            more, more_lost = ancestry(self.history, made_by)
+            chain, lost = more | chain, lost + more_lost
+        ordered = [chain[r.id] for r in in_order(seen.receipt for seen in chain.values())]
+        likely = start.commit or self.history.git.head
+        stages = [self._stage(seen, likely) for seen in ordered]
+        self.report.findings += [*lost, *self._problems(start, cited)]
+        if summary["gated"] is False and (summary["adapter"] or scores.is_score(receipt)):
+            self.report.remarks.append(Finding("ungated", receipt.stage, receipt.id))
+        own = next(stage for stage in stages if stage["id"] == receipt.id)
+        workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
+        near = in_order(nearest(cited))
+        self.report.remarks += [remark for seen in ordered for remark in omissions(seen.receipt)]
+        return summary | {
+            "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
+            "base": _base(receipt),
+            "data": _named_data(near) | {k: v for w in workers for k, v in _data(w).items()},
+            "names": {k: v for one in (*near, receipt) for k, v in input_names(one).items()},
+            "commands": {worker.stage: worker.inputs.command for worker in workers},
+            "settings": {worker.stage: main_settings(worker) for worker in workers},
+            "runtime": receipt.inputs.runtime,
+            "backends": {w.stage: b for w in workers if (b := section(w.results, "backends"))},
+            "gates": {gate.stage: gate_statuses(gate) for gate in near if is_gate(gate)},
+            "gate_ids": {gate.stage: gate.id for gate in near if is_gate(gate)},
+            "training": made_by and self._training(made_by),
+            "format": section(receipt.results, "format"),
+            "doubtful_rows": list(doubtful_rows(near)),
+            "code": own["code"] and self.history.git.describe(own["code"]),
+            "recorded_in": start.commit and self.history.git.describe(start.commit),
+            "lineage": stages,
+        }
+
+    def _training(self, maker: Sighting) -> dict[str, Any]:
+        ancestors = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
+        stretches, problems = describe_stretches(self.history, maker.receipt)
+        self.report.findings += problems
+        return {
+            "runtime": maker.receipt.inputs.runtime,
+            "gates": describe_gates(filter(is_gate, in_order(ancestors))),
+            "stretches": stretches,
+        }
+
+    def _maker(
+        self, receipt: Receipt, adapter: str | None, chain: Mapping[str, Sighting]
+    ) -> Sighting | None:
+        if adapter is None:
+            return None
+        meaning = Meaning.in_receipt(receipt, adapter)
+
+        def first(sightings: Iterable[Sighting]) -> Sighting | None:
+            return next((s for s in sightings if has_made(s.receipt, adapter, meaning)), None)
+
+        return first(chain.values()) or first(self.history.containing(adapter))
+
+    def _stage(self, seen: Sighting, likely: str | None) -> dict[str, Any]:
+        receipt, git = seen.receipt, self.history.git
+        code, never = find_commit(git, receipt.committable_sources, [likely, seen.commit])
+        if receipt.committable_sources and not code:
+            details = {"files": never}
+            self.report.remarks.append(
+                Finding("uncommitted", receipt.stage, "sources", details=details)
+            )
+        lock = None if seen.current else seen.commit
+        files = {
+            name: {"sha256": d["sha256"], "at": self.fetcher.whereabouts(name, d["sha256"], lock)}
+            for name, d in files_of(receipt).items()
+        }
+        return {
+            "stage": receipt.stage,
+            "id": receipt.id,
+            "verdict": receipt.verdict,
+            "upstream": receipt.inputs.upstream,
+            "runtime": receipt.inputs.runtime,
+            "sources": len(receipt.inputs.sources),
+            "imports": receipt.inputs.declaration.get("imports"),
+            "code": code,
+            "artifacts": files,
+        }
+
+    def _problems(self, start: Sighting, cited: list[Receipt]) -> Iterator[Finding]:
+        receipt = start.receipt
+        for ancestor in cited:
+            if ancestor.verdict != "pass":
+                details = {"failures": ancestor.results.get("failures", [])}
+                yield Finding("failed", ancestor.stage, "verdict", "pass", "fail", details)
+        yield from scores.check_identities(receipt)
+        for prefix, split in scores.splits(receipt).items():
+            if scores.head_scores(split):
+                yield from self._recompute(split, prefix, start.commit)
+
+    def _recompute(self, receipt: Receipt, prefix: str, commit: str | None) -> Iterator[Finding]:
+        name = scores.predictions_name(receipt)
+        try:
+            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], commit)
+            if name and path:
+                yield from scores.check_scores(receipt, scores.read_predictions(path, name), prefix)
+                return
+        except HarnessError as error:
+            yield Finding("unreadable", receipt.stage, str(name), found=str(error))
+        self.report.remarks.append(
+            Finding("not-recomputed", receipt.stage, f"{prefix}scores", name)
+        )
+
+
+def _base(receipt: Receipt) -> dict[str, Any]:
+    """As reported; or else the weights among its inputs that are not an adapter's."""
+    adapters = {
+        _folder(n) for n, digests in receipt.inputs.artifacts.items() if "adapter" in digests
+    }
+    named = {k: v for k, v in receipt.inputs.artifacts.get(BASE, {}).items() if k != "outside"}
+    return (
+        section(receipt.results, "base")
+        or named
+        or {
+            name: digests["weights"]
+            for name, digests in receipt.inputs.artifacts.items()
+            if "weights" in digests
+            and "adapter" not in digests
+            and _folder(name) not in adapters - {"."}
+        }
+    )
+
+
+def _data(receipt: Receipt) -> dict[str, Any]:
+    """The inputs that are not part of a model's folder."""
+    inputs = receipt.inputs.artifacts
+    models = {_folder(name) for name, digests in inputs.items() if "weights" in digests} - {"."}
+    return {
+        name: identity_of(digests)
+        for name, digests in inputs.items()
+        if "weights" not in digests and _folder(name) not in models and name != "checkpoint"
+    }
+
+
+def _named_data(receipts: list[Receipt]) -> dict[str, Any]:
+    """The user's own files, from which the rows were made."""
+    return {name: d for r in receipts for name, d in _data(r).items() if name in SPLITS}
+
+
+def _folder(name: str) -> str:
+    return str(PurePosixPath(name).parent)

@@ -1,0 +1,1 @@
+"""`harness keep`, `get` and `replay`."""

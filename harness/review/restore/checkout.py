@@ -1,0 +1,148 @@
+"""A replay's scratch checkout, and the recorded inputs that git does not bring into it."""
+
+import os
+import posixpath
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.errors import UsageError
+from harness.identity.files import digest_file
+from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
+from harness.project.params import flatten
+from harness.project.paths import ORIGIN_NOTE, git_top
+from harness.receipts.checks import Reader, check_named
+from harness.receipts.external_inputs import BASE
+from harness.receipts.findings import Finding
+from harness.receipts.receipt import Receipt
+from harness.review.diff.sides import Side
+from harness.review.reading import files_of
+from harness.review.report import Report
+from harness.review.restore.get import locate, locate_role
+from harness.review.storage.fetch import Fetcher
+from harness.review.storage.git import Git, is_in_empty_submodule
+from harness.review.storage.history import Sighting
+
+
+def check_out(fetcher: Fetcher, commit: str) -> Project:
+    """A clone that borrows the objects leaves nothing in the repository, even if we are killed."""
+    git, folder = fetcher.git, fetcher.scratch / "checkout"
+    objects = git.root / git.text("rev-parse", "--git-path", "objects")
+    folder.mkdir()
+    clone = Git(folder)
+    clone.run("init", "-q", f"--object-format={git.text('rev-parse', '--show-object-format')}")
+    borrowed = [objects.resolve(), *git.submodules.values()]
+    (folder / ".git/objects/info/alternates").write_text("".join(f"{one}\n" for one in borrowed))
+    (folder / ORIGIN_NOTE).write_bytes(os.fsencode(git.text("rev-parse", "--show-toplevel")))
+    if git.shallow:
+        shutil.copy(git.root / git.text("rev-parse", "--git-path", "shallow"), folder / ".git")
+    clone.run("checkout", "-q", "--detach", commit)
+    _check_out_submodules(clone, commit)
+    return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
+
+
+def _check_out_submodules(clone: Git, commit: str) -> None:
+    """As plain files. One whose commit is not here stays empty, which `bring_inputs` reports."""
+    for kind, oid, path in list(clone.entries(commit, [])):
+        if kind == "commit" and clone.commit(oid):
+            clone.run("update-index", "--force-remove", path)
+            clone.run("read-tree", "-u", f"--prefix={path}/", oid)
+
+
+def bring_inputs(
+    scratch: Project,
+    old: Side,
+    needed: list[Declaration],
+    targets: list[Declaration],
+    held: list[Declaration],
+    report: Report,
+) -> bool:
+    """Restore the recorded files. False if an earlier stage has to make some of them again."""
+    complete, as_recorded = True, {step.name for step in held}
+    remade = [out for step in targets for out in step.outs]
+    producible = [out for step in needed if step not in held for out in step.outs]
+    names = {*(step.name for step in needed), *(name for step in needed for name in step.upstream)}
+    for receipt in (old.receipts[name] for name in sorted(names & old.receipts.keys())):
+        files = receipt.outputs if receipt.stage in as_recorded else files_of(receipt)
+        if receipt.stage not in as_recorded:
+            for name in receipt.inputs.sources.keys() - receipt.committable_sources.keys():
+                if not os.path.lexists(scratch.root / name):
+                    _restore(scratch, old, receipt, name, receipt.inputs.sources[name])
+            for finding in _other_sources(scratch, receipt, producible):
+                (report.findings if finding.kind == "absent" else report.remarks).append(finding)
+        for name, digests in files.items():
+            if is_within(name, remade) or os.path.lexists(scratch.root / name):
+                continue
+            if _restore(scratch, old, receipt, name, digests["sha256"]):
+                continue
+            if is_within(name, producible):
+                complete = False
+            else:
+                report.findings.append(Finding("absent", receipt.stage, name, digests["sha256"]))
+        if receipt.stage in scratch.stages:
+            report.findings += _bring_named(scratch, old, receipt, producible)
+            _bring_neighbours(scratch, old, receipt)
+    return complete
+
+
+def _other_sources(scratch: Project, receipt: Receipt, producible: list[str]) -> Iterator[Finding]:
+    for name, sha256 in receipt.inputs.sources.items():
+        source = scratch.root / name
+        if is_within(name, producible) or (source.is_file() and digest_file(source) == sha256):
+            continue
+        if is_in_empty_submodule(scratch, name):
+            yield Finding("absent", receipt.stage, name, sha256, details={"submodule": True})
+        else:
+            yield Finding("other-source", receipt.stage, name, sha256)
+
+
+def _bring_named(
+    scratch: Project, old: Side, receipt: Receipt, producible: list[str]
+) -> Iterator[Finding]:
+    """They are read where they lie. One that is absent or has changed there may be DVC's."""
+    declared = scratch.stages[receipt.stage]
+    on_hub = flatten(receipt.inputs.config).get("model.revision") is not None
+    for finding in check_named(scratch, receipt, declared, Reader.of_cache()):
+        path = finding.details["path"]
+        if path is None or (finding.kind, finding.name, on_hub) == ("absent", BASE, True):
+            continue  # the diff tells of other params, and the stage fetches a hub model
+        name = posixpath.normpath(posixpath.join(declared.wdir, path))
+        inside = not (is_outside(name) or name.startswith("~"))
+        if inside and is_within(name, producible):
+            continue
+        seen = Sighting(receipt, commit=old.commit)
+        if not (inside and _place(scratch, name, locate_role(old.fetcher, seen, finding.name))):
+            details = {"path": path, "other": finding.kind != "absent"}
+            yield Finding("absent", receipt.stage, finding.name, finding.expected, None, details)
+
+
+def _bring_neighbours(scratch: Project, old: Side, receipt: Receipt) -> None:
+    """Deps beside a project that is a subfolder of its repository."""
+    repository = Project(git_top(scratch.root) or scratch.root)
+    for role, path in scratch.stages[receipt.stage].outside_deps.items():
+        name = repository.relative(scratch.root / path)
+        is_lacking = not (is_outside(name) or os.path.lexists(repository.root / name))
+        if is_lacking and role in receipt.inputs.artifacts:
+            seen = Sighting(receipt, commit=old.commit)
+            _place(repository, name, locate_role(old.fetcher, seen, role))
+
+
+def _restore(scratch: Project, old: Side, receipt: Receipt, name: str, sha256: str) -> bool:
+    seen = Sighting(receipt, commit=old.commit)
+    return _place(scratch, name, locate(old.fetcher, seen, name, sha256))
+
+
+def _place(scratch: Project, name: str, source: Path | None) -> bool:
+    copy = inside_checkout(scratch, name)
+    if source and source.is_dir():
+        shutil.copytree(source, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    elif source:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+    return source is not None
+
+
+def inside_checkout(scratch: Project, name: str) -> Path:
+    if not (path := scratch.root / name).resolve().is_relative_to(scratch.root):
+        raise UsageError(f"{name} leaves the project through a link")
+    return path

@@ -1,0 +1,217 @@
+"""Reading a project's history, through the git command."""
+
+import functools
+import hashlib
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from attrs import define, field
+
+from harness.errors import UsageError
+from harness.project.dvc_yaml import Project, is_within
+from harness.project.paths import git_top
+
+_CHANGE = re.compile(rb"\x01([0-9a-f]+) (\S+)\0|:+[^\0]* ([0-9a-f]{40,64}) [A-Z]+\0([^\0]*)\0")
+_SIGNATURES = {
+    "G": "good",
+    "U": "good, by a key of unknown trust",
+    "X": "good, but expired",
+    "Y": "good, by an expired key",
+    "R": "by a revoked key",
+    "B": "BAD",
+}
+
+
+def plain_environment() -> dict[str, str]:
+    """Inside a hook, git's variables would point a scratch checkout at the user's own index."""
+    local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+    return {name: value for name, value in os.environ.items() if name not in local}
+
+
+def is_in_empty_submodule(project: Project, name: str) -> bool:
+    """Git leaves an empty folder for a submodule that it has not fetched."""
+    nearest = next(above for above in (project.root / name).parents if above.is_dir())
+    if any(nearest.iterdir()) or (top := git_top(nearest)) is None:
+        return False
+    modules, path = top / ".gitmodules", re.escape(os.fsencode(nearest.relative_to(top)))
+    return modules.is_file() and bool(re.search(rb"path *= *%s\s" % path, modules.read_bytes()))
+
+
+class Change(NamedTuple):
+    commit: str
+    date: str
+    path: str
+    blob: str
+
+
+@define(slots=False)
+class Git:
+    """Paths are relative to `root`, which may lie below the top of the repository."""
+
+    root: Path
+    borrowed: tuple[str, ...] = ()
+    """Folders of objects to read besides the repository's own."""
+    _sha256: dict[str, str] = field(factory=dict)
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        command = ["git", "--literal-pathspecs", *arguments]
+        environment = plain_environment()
+        if self.borrowed:
+            environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = os.pathsep.join(self.borrowed)
+        try:
+            done = subprocess.run(
+                command, cwd=self.root, input=stdin, env=environment, capture_output=True
+            )
+        except FileNotFoundError as error:
+            raise UsageError("git is not installed") from error
+        if done.returncode:
+            raise UsageError(f"git {arguments[0]}: {done.stderr.decode(errors='replace').strip()}")
+        return done.stdout
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.run(*arguments)).strip()
+
+    @functools.cached_property
+    def problem(self) -> str | None:
+        """Why there is no history to read, if there is none."""
+        try:
+            self.shallow  # noqa: B018 - the cheapest question that fails outside a repository
+        except UsageError as error:
+            return "this is not a git repository" if "not a git" in str(error) else str(error)
+        return None
+
+    @functools.cached_property
+    def shallow(self) -> bool:
+        return self.text("rev-parse", "--is-shallow-repository") == "true"
+
+    @functools.cached_property
+    def head(self) -> str | None:
+        return None if self.problem else self.commit("HEAD")
+
+    def commit(self, revision: str) -> str | None:
+        try:
+            return self.text("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except UsageError:
+            return None
+
+    def require_commit(self, revision: str) -> str:
+        """A git revision, or the name of a DVC experiment."""
+        if self.problem:
+            raise UsageError(f"{revision} is no file or folder, and {self.problem}")
+        if commit := self.commit(revision):
+            return commit
+        named = {oid for ref, oid in self.experiments.items() if ref.endswith(f"/{revision}")}
+        if len(named) == 1:
+            return named.pop()
+        hint = "; this clone is shallow, so try `git fetch --unshallow`" if self.shallow else ""
+        raise UsageError(f"{revision} is no file, folder, git revision or experiment{hint}")
+
+    @functools.cached_property
+    def refs(self) -> dict[str, str]:
+        lines = self.text("for-each-ref", "--format=%(refname) %(objectname)").splitlines()
+        return dict(line.split(" ") for line in lines)
+
+    @property
+    def experiments(self) -> dict[str, str]:
+        own = re.compile(r"refs/exps/[0-9a-f]{2}/")
+        return {ref: oid for ref, oid in self.refs.items() if own.match(ref)}
+
+    @functools.cached_property
+    def submodules(self) -> dict[str, str]:
+        """The folder of objects of each one that is checked out, by its path."""
+        top = git_top(self.root)
+        if top is None or not (top / ".gitmodules").is_file() or self.problem:
+            return {}
+        where = r'printf "%s\0%s/objects\0" "$displaypath" "$(git rev-parse --absolute-git-dir)"'
+        listed = self.run("submodule", "foreach", "--quiet", "--recursive", where)
+        fields = list(map(os.fsdecode, listed.split(b"\0")[:-1]))
+        return dict(zip(fields[::2], fields[1::2], strict=True))
+
+    def tree(self, commit: str, paths: Iterable[str]) -> dict[str, str]:
+        """The blob of each file at or below the paths, and of all in a submodule that has one."""
+        paths = list(paths)
+        entries = self.entries(commit, [*_few(paths), *self.holding(paths)]) if paths else []
+        return {path: oid for kind, oid, path in entries if kind == "blob"}
+
+    def holding(self, paths: Collection[str]) -> list[str]:
+        return [one for one in self.submodules if any(is_within(path, [one]) for path in paths)]
+
+    def entries(
+        self, commit: str, paths: list[str], prefix: str = ""
+    ) -> Iterator[tuple[str, str, str]]:
+        """Kind, object and path. A submodule is followed by its files, if its commit is here."""
+        whole = ["--full-tree"] if prefix else []
+        for line in self.run("ls-tree", "-r", "-z", *whole, commit, "--", *paths).split(b"\0")[:-1]:
+            head, path = os.fsdecode(line).split("\t", 1)
+            _, kind, oid = head.split()
+            yield kind, oid, prefix + path
+            if kind == "commit" and self._with_submodules.commit(oid):
+                yield from self._with_submodules.entries(oid, [], f"{prefix}{path}/")
+
+    @functools.cached_property
+    def _with_submodules(self) -> "Git":
+        folders = () if self.borrowed else tuple(self.submodules.values())
+        return Git(self.root, folders) if folders else self
+
+    def read(self, commit: str, path: str) -> bytes | None:
+        blob = self.tree(commit, [path]).get(path)
+        return dict(self.blobs([blob]))[blob] if blob else None
+
+    def blobs(self, oids: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        request = "".join(f"{oid}\n" for oid in oids).encode()
+        ask = self._with_submodules.run
+        reply = ask("cat-file", "--batch", "--buffer", stdin=request) if request else b""
+        position = 0
+        while position < len(reply):
+            start = reply.index(b"\n", position) + 1
+            oid, _, *size = reply[position:start].decode().split()
+            if not size:
+                raise UsageError(f"git has lost the object {oid}: run `git fsck`")
+            position = start + int(size[0]) + 1
+            yield oid, reply[start : position - 1]
+
+    def sha256(self, oids: Iterable[str]) -> Mapping[str, str]:
+        for oid, content in self.blobs(set(oids) - self._sha256.keys()):
+            self._sha256[oid] = hashlib.sha256(content).hexdigest()
+        return self._sha256
+
+    def changes(
+        self, paths: Iterable[str], scope: str = "--all", merges: str = "-c"
+    ) -> list[Change]:
+        """Each version of the paths, newest first, on every side of every merge."""
+        log = self.run(
+            *("log", scope, "--full-history", merges, "--root", "--raw", "-z", "--relative"),
+            *("--no-abbrev", "--no-renames", "--no-follow", "--no-color", "--no-show-signature"),
+            *("--format=%x01%H %cs", "--", *_few(list(paths))),
+        )
+        changes, commit, date = [], "", ""
+        for header, day, blob, path in _CHANGE.findall(log):
+            if header:
+                commit, date = header.decode(), day.decode()
+            elif blob.strip(b"0"):
+                changes.append(Change(commit, date, os.fsdecode(path), blob.decode()))
+        return changes
+
+    def describe(self, commit: str) -> dict[str, str]:
+        shown = "--format=%cI%x00%an <%ae>%x00%G?%x00%GS%x00%s"
+        fields = self.run("log", "-1", "--no-show-signature", shown, commit, "--")
+        date, author, code, signer, subject = fields.decode(errors="replace").split("\0", 4)
+        # Without an allowed-signers file, git reports an SSH signature as none.
+        signed = b"\ngpgsig" in self.run("cat-file", "commit", commit).partition(b"\n\n")[0]
+        signature = _SIGNATURES.get(code, "present, not checked here" if signed else "none")
+        return {
+            "commit": commit,
+            "date": date,
+            "author": author,
+            "signature": f"{signature} ({signer})" if signer else signature,
+            "subject": subject.strip(),
+        }
+
+
+def _few(paths: list[str]) -> list[str]:
+    """A command line has room for only so many; callers pick their own out of the answer."""
+    return paths if len(paths) < 1000 else sorted({path.partition("/")[0] for path in paths})

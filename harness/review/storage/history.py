@@ -1,0 +1,165 @@
+"""Every receipt that the project has had: in the tree, kept, and under any git ref."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from attrs import define, field
+
+from harness.errors import UsageError
+from harness.identity.files import read_limited
+from harness.project.dvc_yaml import RECEIPTS, Project
+from harness.receipts.codec import MAX_RECEIPT_BYTES
+from harness.receipts.findings import Finding
+from harness.receipts.receipt import Receipt
+from harness.receipts.store import KEPT, current_paths, kept_paths
+from harness.review.reading import decode_or_find
+from harness.review.report import Report
+from harness.review.scores import OF_OUR_STAGES, is_score
+from harness.review.storage.git import Change, Git
+
+DIGEST_PREFIX = re.compile(r"(?:sha256:)?([0-9a-f]{6,64})", re.IGNORECASE)
+_OWN_ID = re.compile(rb'"id"\s*:\s*"([0-9a-f]{64})"')
+
+
+@define
+class Sighting:
+    """One receipt, and where it was seen."""
+
+    receipt: Receipt
+    current: bool = False
+    kept: bool = False
+    commit: str | None = None
+    """The earliest that has it."""
+    date: str | None = None
+    experiment: str | None = None
+
+
+def _searchable(content: bytes) -> bytes:
+    """UTF-16 would hide every digest from a search of the bytes."""
+    if 0 in content[:4]:
+        with contextlib.suppress(UnicodeError):
+            return content.decode(json.detect_encoding(content)).encode()
+    return content
+
+
+@define
+class _Text:
+    content: bytes = field(converter=_searchable)
+    path: str
+    change: Change | None
+    read: Receipt | Finding | None = None
+
+
+@define
+class History:
+    """Receipts are decoded only when their bytes hold what is being looked for."""
+
+    git: Git
+    report: Report
+    _texts: list[_Text] = field(factory=list)
+    _by_id: dict[str, list[_Text]] = field(factory=dict)
+    _experiments: dict[str, str] = field(factory=dict)
+
+    @classmethod
+    def read(cls, project: Project, report: Report, more: Iterable[Path] = ()) -> "History":
+        history = cls(Git(project.root), report)
+        for path in (*current_paths(project), *kept_paths(project), *more):
+            name = project.relative(path)
+            try:
+                history._texts.append(_Text(read_limited(path, MAX_RECEIPT_BYTES), name, None))
+            except UsageError as error:
+                report.findings.append(Finding("unreadable", path.stem, name, found=str(error)))
+            else:
+                history._decode(history._texts[-1])
+        history._read_git()
+        return history
+
+    def containing(self, *wanted: str) -> list[Sighting]:
+        """Those that hold any of these texts, newest first."""
+        needles = [text.encode() for text in wanted]
+        return self._sight(t for t in self._texts if any(needle in t.content for needle in needles))
+
+    def scores(self) -> list[Sighting]:
+        """Newest first. Those of the bundled stages that score nothing are not decoded."""
+        ours = [b'"%s":' % key.encode() for key in OF_OUR_STAGES]
+        likely = (
+            text
+            for text in self._texts
+            if b'"scores"' in text.content
+            or b'"metrics"' in text.content
+            or not any(key in text.content for key in ours)
+        )
+        return [seen for seen in self._sight(likely) if is_score(seen.receipt)]
+
+    def by_id(self, wanted: str) -> Sighting | None:
+        if not self._by_id:
+            for text in self._texts:
+                for claimed in _OWN_ID.findall(text.content):
+                    self._by_id.setdefault(claimed.decode(), []).append(text)
+        sightings = self._sight(self._by_id.get(wanted, ()))
+        return next((seen for seen in sightings if seen.receipt.id == wanted), None)
+
+    def expand(self, prefix: str) -> str | None:
+        """The one digest that starts so."""
+        pattern = re.compile(rb'"(%s[0-9a-f]{%d})"' % (prefix.encode(), 64 - len(prefix)))
+        found = sorted({d.decode() for text in self._texts for d in pattern.findall(text.content)})
+        if len(found) > 1:
+            raise UsageError(f"{prefix} is ambiguous: it starts {', '.join(found[:5])}")
+        return found[0] if found else None
+
+    def searched(self) -> dict[str, Any]:
+        in_git = [text.change for text in self._texts if text.change]
+        kept = sum(text.path.startswith(KEPT) for text in self._texts if not text.change)
+        return {
+            "current": len(self._texts) - len(in_git) - kept,
+            "kept": kept,
+            "in_git": len(in_git),
+            "refs": 0 if self.git.problem else len(self.git.refs),
+            "experiments": len(self._experiments),
+        }
+
+    def is_partial(self) -> bool:
+        return not self.git.problem and self.git.shallow
+
+    def _read_git(self) -> None:
+        git = self.git
+        if git.problem:
+            self.report.remarks.append(Finding("no-history", "", "git", found=git.problem))
+            return
+        if git.shallow:
+            self.report.remarks.append(Finding("shallow", "", "git"))
+        self._experiments = {oid: ref.split("/", 4)[4] for ref, oid in git.experiments.items()}
+        first = {c.blob: c for c in git.changes([RECEIPTS]) if c.path.endswith(".json")}
+        self._texts += [_Text(body, first[oid].path, first[oid]) for oid, body in git.blobs(first)]
+
+    def _sight(self, texts: Iterable[_Text]) -> list[Sighting]:
+        sightings: dict[str, Sighting] = {}
+        for text, receipt in self._decoded(texts):
+            seen = sightings.setdefault(receipt.id, Sighting(receipt))
+            if text.change:
+                seen.commit, seen.date = text.change.commit, text.change.date
+                seen.experiment = self._experiments.get(seen.commit)
+            elif text.path.startswith(KEPT):
+                seen.kept = True
+            else:
+                seen.current = True
+        return list(sightings.values())
+
+    def _decoded(self, texts: Iterable[_Text]) -> Iterator[tuple[_Text, Receipt]]:
+        for text in texts:
+            if isinstance(read := self._decode(text), Receipt):
+                yield text, read
+
+    def _decode(self, text: _Text) -> Receipt | Finding:
+        if text.read is None:
+            text.read = decode_or_find(text.content, text.path)
+            if isinstance(text.read, Finding) and text.change:  # history cannot be mended
+                text.read.details["side"] = text.change.commit[:8]
+                self.report.remarks.append(text.read)
+            elif isinstance(text.read, Finding):
+                self.report.findings.append(text.read)
+        return text.read

@@ -1,0 +1,1 @@
+"""`harness init`: create a project, or upgrade one."""

@@ -1,0 +1,138 @@
+"""Start a project from this repository's own pipeline files. Nothing that exists is changed."""
+
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from attrs import define, field
+from ruamel.yaml import YAML
+
+from harness.errors import UsageError
+
+_COPIED = (".gitignore", ".dvcignore", ".gitattributes")
+_GPU_PARAMS = "examples/gpu/params.yaml"
+_HARNESS_DEP = re.compile(r"^ +- harness(/\S*)?( +#.*)?\n", re.MULTILINE)
+_NEEDED_RULE = re.compile(r"^(/artifacts/.*|__pycache__/?|\* .*)$", re.MULTILINE)
+
+
+@define
+class Started:
+    root: Path
+    set_up: list[str] = field(factory=list)
+    written: list[str] = field(factory=list)
+    same: list[str] = field(factory=list)
+    skipped: dict[str, list[str]] = field(factory=dict)
+    """Files that differ from their templates; for an ignore file, the rules that it lacks."""
+
+
+def start_project(folder: Path, *, gpu: bool = False) -> Started:
+    files, started = render_templates(gpu=gpu), Started(folder.resolve())
+    if shutil.which("git") is None:
+        raise UsageError("git is not installed, and DVC needs it")
+    for name in files:
+        _require_room(started.root / name)
+    for name, content in files.items():
+        _place(name, content, started)
+    git_root = _find_git_root(started.root)
+    if git_root is None:
+        _run("git", ["git", "init", "--quiet"], started.root)
+        started.set_up.append("git")
+    if not _has_dvc(started.root, git_root or started.root):
+        _init_dvc(started.root, in_subfolder=git_root not in (None, started.root))
+        started.set_up.append("DVC")
+    return started
+
+
+def render_templates(*, gpu: bool = False) -> dict[str, str]:
+    root = _template_root()
+
+    def read(name: str) -> str:
+        return (root / name).read_text(encoding="utf-8")
+
+    scripts = sorted(f"stages/{path.name}" for path in root.glob("stages/*.py"))
+    params = read("params.yaml")
+    return {
+        # An installed harness is in the probe's fingerprint, by content, and no dep.
+        "dvc.yaml": _HARNESS_DEP.sub("", read("dvc.yaml")),
+        "params.yaml": _with_values(params, read(_GPU_PARAMS)) if gpu else params,
+    } | {name: read(name) for name in (*scripts, *_COPIED)}
+
+
+def _template_root() -> Path:
+    """A wheel has the files inside the package. A checkout has them at its root."""
+    package = Path(__file__).resolve().parents[1]
+    for root in (package / "templates", package.parent):
+        if (root / _GPU_PARAMS).is_file():
+            return root
+    raise UsageError(f"the harness at {package} has no templates: install it again with pip")
+
+
+def _with_values(commented: str, preset: str) -> str:
+    yaml, stream = YAML(), io.StringIO()
+    yaml.width = sys.maxsize
+    yaml.representer.add_representer(
+        type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    params, values = yaml.load(commented), yaml.load(preset)
+    # A plan holds the launch configs of one kind of GPU, and its file is not the user's.
+    values["kernels"].pop("plan", None)
+    for section, settings in values.items():
+        for key, value in settings.items():
+            params.setdefault(section, {})[key] = value
+    yaml.dump(params, stream)
+    return stream.getvalue()
+
+
+def _require_room(path: Path) -> None:
+    nearest = next(parent for parent in path.parents if os.path.lexists(parent))
+    if not nearest.is_dir():
+        raise UsageError(f"{nearest} is in the way: it is not a folder")
+
+
+def _place(name: str, content: str, started: Started) -> None:
+    path = started.root / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(path):
+        with path.open("xb") as stream:
+            stream.write(content.encode())
+        started.written.append(name)
+        return
+    theirs = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    rules = _NEEDED_RULE.findall(content) if name in _COPIED else []
+    if theirs == content:
+        started.same.append(name)
+    else:
+        started.skipped[name] = [rule for rule in rules if rule not in theirs.splitlines()]
+
+
+def _find_git_root(root: Path) -> Path | None:
+    """A folder that the repository around it ignores can commit nothing, so it gets its own."""
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
+    if top in (None, root):
+        return top
+    asked = subprocess.run(["git", "check-ignore", "dvc.yaml"], cwd=root, capture_output=True)
+    return None if asked.returncode == 0 else top
+
+
+def _has_dvc(root: Path, git_root: Path) -> bool:
+    within = [folder for folder in (root, *root.parents) if folder.is_relative_to(git_root)]
+    return any((folder / ".dvc").is_dir() for folder in within)
+
+
+def _init_dvc(root: Path, *, in_subfolder: bool) -> None:
+    # -P, or a dvc.py or yaml.py of the user's would be imported.
+    _run("DVC", [sys.executable, "-P", "-m", "dvc", "init", *["--subdir"] * in_subfolder], root)
+    # It turns DVC's analytics off, as the user has not seen DVC's notice of them.
+    shutil.copyfile(_template_root() / ".dvc/config", root / ".dvc/config")
+
+
+def _run(tool: str, command: list[str], root: Path) -> None:
+    environment = os.environ | {"DVC_NO_ANALYTICS": "1"}
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        cause = " ".join(done.stderr.split())
+        raise UsageError(f"cannot set up {tool}: {cause}; the files are written, so run it again")

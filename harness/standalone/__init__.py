@@ -1,0 +1,1 @@
+"""The commands that work outside the pipeline. No stage runs this code."""

@@ -1,0 +1,122 @@
+"""A score with a receipt, outside any pipeline, for an adapter that was trained anywhere."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from attrs import field, frozen
+
+from harness.adapters.folder import read_note, require_adapter_files
+from harness.config import Runtime
+from harness.data.rows import read_rows
+from harness.evaluation.config import Evaluate
+from harness.evaluation.report import write_metrics, write_predictions
+from harness.evaluation.scoring import Job, score_adapter
+from harness.evaluation.source import find_base
+from harness.evaluation.texts import find_tokenizer
+from harness.identity.base import require_base_files
+from harness.identity.files import write_atomically
+from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.runtime import require_device
+from harness.models.determinism import set_determinism
+from harness.models.distributed import joined
+from harness.project.dvc_yaml import Declaration, Project, is_outside
+from harness.receipts.store import find_maker
+from harness.recording.stage import Run, record
+
+
+@frozen
+class Config:
+    runtime: Runtime
+    evaluate: Evaluate
+    text: str = "text"
+    labels: tuple[str, ...] = ()
+    classes: tuple[str, ...] = field(default=())
+    base_name: str | None = None
+    round_base: bool = False
+
+    @classes.validator
+    def _distinct(self, _: object, names: Sequence[str]) -> None:
+        if len(set(names)) < len(names) or not all(names):
+            raise ValueError("classes must be distinct names, none of them empty")
+
+
+@frozen
+class Paths:
+    base: str | Path
+    adapter: Path
+    data: Path
+    tokenizer: Path | None = None
+    revision: str | None = None
+
+
+def evaluate_adapter(
+    name: str, paths: Paths, config: Config, gate: Callable[[Run[Config]], None]
+) -> Run[Config]:
+    """Writes receipts/NAME.json and artifacts/NAME/. `gate` runs before the scoring."""
+    require_device(config.runtime.device)
+    require_adapter_files(paths.adapter)
+    base = find_base(paths.base, paths.revision, paths.adapter)
+    require_base_files(base.folder)
+    tokenizer = find_tokenizer(base.folder, paths.adapter, paths.tokenizer)
+    outside = base.as_input | {"adapter": paths.adapter, "data": paths.data}
+    outside |= {"tokenizer": tokenizer} if paths.tokenizer else {}
+    labels = config.labels or tuple(read_note(paths.adapter).labels) or ("label",)
+    project = Project.find()
+    predictions, metrics = (f"artifacts/{name}/{f}" for f in ("predictions.jsonl", "metrics.json"))
+    # What lies in the project is a dep as well, so that `verify` reads it again.
+    names = map(project.relative, (paths.adapter, paths.data))
+    deps = tuple(dep for dep in names if not is_outside(dep) and dep not in (".", "data"))
+    declared = Declaration(name, deps=deps, outs=(predictions, metrics))
+    command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
+    set_determinism(config.runtime, seed=0)
+    with (
+        joined(config.runtime.device) as team,
+        _last_receipt_kept(project.receipt_path(name), project.root / predictions, team.leads),
+        record(project, declared, Config, command, packages, config=config, outside=outside) as run,
+    ):
+        team.from_leader(lambda: None)  # rank 0 may have waited for the lock, past any time-out
+        examples = read_rows(paths.data, config.text, labels)
+        gate(run)
+        job = Job(
+            base.folder,
+            paths.adapter,
+            tokenizer,
+            examples,
+            config.evaluate,
+            config.runtime.device,
+            classes=config.classes,
+            base_name=config.base_name,
+            round_base=config.round_base,
+            source=base,
+        )
+        scored = score_adapter(job, run)
+        origin = _origin(project, scored.results["adapter"], paths.adapter)
+        run.report(**scored.results, origin=origin, predictions=predictions)
+        run.report(base_source=base.describe())
+        if team.leads:
+            write_predictions(project.root / predictions, scored.predictions)
+            write_metrics(project.root / metrics, scored.results)
+    return run
+
+
+def _origin(project: Project, adapter: str, folder: Path) -> Any:
+    maker = find_maker(project, adapter, folder)
+    return {"stage": maker.stage, "receipt": maker.id} if maker else "unknown"
+
+
+@contextmanager
+def _last_receipt_kept(receipt: Path, predictions: Path, leads: bool) -> Iterator[None]:
+    """A refusal writes nothing, so the last score under this name is still true, and stays."""
+
+    def read(path: Path) -> bytes | None:
+        return path.read_bytes() if leads and path.is_file() else None
+
+    last, its_predictions = read(receipt), read(predictions)
+    try:
+        yield
+    finally:
+        if last and not receipt.exists() and read(predictions) == its_predictions:
+            write_atomically(receipt, last)

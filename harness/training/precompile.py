@@ -1,0 +1,25 @@
+"""Shorten the way to the first step on a GPU."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from harness.data.batches import Row
+from harness.kernels.binding import bind_kernels, uses_triton
+from harness.kernels.launch.compiling import compiling_only
+from harness.models.heads import Classifier
+from harness.training.step import loss_and_gradient
+
+
+def compile_ahead(
+    model: Classifier, rows: Sequence[Row], backends: Mapping[str, str], *, packed: bool
+) -> None:
+    """Compile the kernels of one micro-batch side by side. It leaves the model as it was."""
+    if not uses_triton(backends):
+        return
+    with (
+        torch.random.fork_rng([torch.cuda.current_device()]),
+        compiling_only(),
+        bind_kernels(backends, "cuda"),
+    ):
+        loss_and_gradient(model, [rows], packed=packed)
