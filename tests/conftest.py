@@ -2,7 +2,14 @@
 
 import pytest
 
+from harness.recording.logs import log_to_stderr
 from tests.toy.project import Scratch, build_toy, isolate, prefer_an_empty_python
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _log_as_a_command_does():
+    """Or the log would go where it does only after some test had called an entry point."""
+    log_to_stderr()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import typer
 
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
+from harness.recording.logs import log_to_stderr
 
 _COMMANDS = {
     "init": "init.init",
@@ -35,6 +36,7 @@ _HELP = (
 
 
 def main() -> None:
+    log_to_stderr()
     as_json = "--json" in takewhile("--".__ne__, sys.argv)
     try:
         _build_app(next(iter(sys.argv[1:]), ""))(prog_name="harness")

@@ -3,13 +3,15 @@
 import codecs
 import io
 import json
+import logging
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from harness.data.tables import TWICE, NoSuchColumn, Record, by_name, fold, read_table
+
+logger = logging.getLogger(__name__)
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -91,10 +93,9 @@ def _require_one_encoding(raw: bytes, encoding: str, file: str) -> None:
             )
     first = min(utf8)
     more = f" (and {len(utf8) - 1:,} more like it)" if len(utf8) > 1 else ""
-    print(
+    logger.warning(
         f"warning: {file}: line {first}{more} was read as {encoding}, and in UTF-8 it would be "
-        f"{utf8[first]!r:.60}: if that is what it says, save all of the file as UTF-8",
-        file=sys.stderr,
+        f"{utf8[first]!r:.60}: if that is what it says, save all of the file as UTF-8"
     )
 
 

@@ -1,12 +1,14 @@
 """Column names, and delimited text as spreadsheets and people save it."""
 
 import csv
-import sys
+import logging
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 Record = tuple[str, dict[str, Any]]
 """Where a row is, as "line 7", and its values by folded column name."""
@@ -74,7 +76,7 @@ def read_table(lines: Iterator[str], columns: Sequence[str], file: str) -> Itera
     if joins:
         more = f" (and {len(joins) - 1:,} more like it)" if joins[1:] else ""
         advice = f"it was read as one row: if it is not, {_MEND_QUOTES}"
-        print(f"warning: {file}: {joins[0]}{more}; {advice}", file=sys.stderr)
+        logger.warning(f"warning: {file}: {joins[0]}{more}; {advice}")
 
 
 def _find_header(lines: Sequence[str], columns: Sequence[str]) -> tuple[int, int, str]:

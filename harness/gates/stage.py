@@ -1,6 +1,6 @@
 """The gates as a stage of the pipeline."""
 
-import sys
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from harness.models.tiny import read_shapes
 from harness.receipts.external_inputs import PLAN
 from harness.recording.stage import Run
 
+logger = logging.getLogger(__name__)
+
 
 def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -> None:
     """Gate the kernels in use, any that the params add, and the model; raise unless all pass."""
@@ -32,11 +34,11 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
     results = summarise(outcomes, kernels.backends, command)
     run.report(**results)
     for warning in results["warnings"]:
-        print(f"{mode}: warning, outside the verdict: {warning}", file=sys.stderr)
+        logger.warning(f"{mode}: warning, outside the verdict: {warning}")
     if results["failures"]:
         raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))
     passed = sum(gate["status"] == "pass" for gate in results["gates"].values())
-    print(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
+    logger.info(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
 
 
 def _bench(run: Run[Any], seed: int, folder: Path) -> Bench:

@@ -42,6 +42,6 @@ def _call(function: "ctypes._NamedFuncPointer", *arguments: object) -> None:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(describe_gpu(*map(int, sys.argv[1:]))))
+        json.dump(describe_gpu(*map(int, sys.argv[1:])), sys.stdout)
     except OSError as error:
         sys.exit(str(error))

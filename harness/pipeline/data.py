@@ -1,6 +1,6 @@
 """Read, check and split the rows. For the tiny base, train a tokenizer on the train split."""
 
-import sys
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +13,8 @@ from harness.data.splits import Splits, all_texts, count_unseen, find_alike, loa
 from harness.data.tokens import train_tokenizer
 from harness.receipts.external_inputs import data_files
 from harness.recording.stage import stage
+
+logger = logging.getLogger(__name__)
 
 
 @frozen
@@ -35,7 +37,7 @@ def main() -> None:
             tokenizer.save(str(run.output("artifacts/data/tokenizer.json")))
             run.report(vocabulary=tokenizer.get_vocab_size())
         run.report(**describe(splits, data))
-        print("\n".join(summarise(run.results)), file=sys.stderr)
+        logger.info("\n".join(summarise(run.results)))
 
 
 def describe(splits: Splits, data: Data) -> dict[str, Any]:

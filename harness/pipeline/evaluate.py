@@ -1,5 +1,7 @@
 """Score the adapter on the test and validation splits, with adapted-native arithmetic."""
 
+import logging
+
 from attrs import frozen
 
 from harness.config import Data, Kernels, Model, Runtime
@@ -13,6 +15,8 @@ from harness.kernels.qwen import hide_fla
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.recording.stage import Run, stage
+
+logger = logging.getLogger(__name__)
 
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 VALIDATION = "artifacts/evaluate/validation.jsonl"
@@ -43,7 +47,7 @@ def main() -> None:
             scored.results["validation"]["predictions"] = VALIDATION
         launches = scored.usage.launches.sorted_configs()
         run.report(**scored.results, launch_configs=launches, predictions=PREDICTIONS)
-    print(*score_table(scored.results), sep="\n")
+    logger.info("\n".join(score_table(scored.results)))
 
 
 def _require_gates(run: Run[Config]) -> None:

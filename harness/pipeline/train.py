@@ -1,5 +1,6 @@
 """Train the LoRA adapter and its heads."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,8 @@ from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter
 from harness.training.precompile import compile_ahead
 from harness.training.recompute import recompute_layers
+
+logger = logging.getLogger(__name__)
 
 ROWS = "artifacts/data/train.jsonl"
 
@@ -85,7 +88,9 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
         encoded = form.encode(examples)
         run.report(chat_template=form.chat_template)
     if encoded.truncated and team.leads:
-        print(f"train: {encoded.truncated:,} of {len(examples):,} rows were cut to data.max_tokens")
+        logger.warning(
+            f"train: {encoded.truncated:,} of {len(examples):,} rows were cut to data.max_tokens"
+        )
 
     base = load_base(
         inputs.base_folder(run),
@@ -139,7 +144,7 @@ def _bound(run: Run[Config], team: Team, model: Classifier, rows: Sequence[Row])
             with bind_kernels(backends, run.config.runtime.device):  # so that it is not counted
                 choice = fit_budget(model, rows, train, train.memory_gib)
             if team.leads:
-                print(f"train: in {train.memory_gib:g} GiB, {describe_choice(choice)}")
+                logger.info(f"train: in {train.memory_gib:g} GiB, {describe_choice(choice)}")
         with bind_kernels(backends, run.config.runtime.device) as usage:
             yield usage
 

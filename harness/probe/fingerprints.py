@@ -1,8 +1,8 @@
 """Fingerprints that make DVC rerun on a change outside the project."""
 
 import json
+import logging
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from harness.project.paths import origin_of
 from harness.receipts import external_inputs
 from harness.recording.imports import belongs_to
 from harness.recording.upstream import require_frozen_to_hold
+
+logger = logging.getLogger(__name__)
 
 
 def write_fingerprints(project: Project) -> dict[str, Any]:
@@ -52,7 +54,7 @@ def write_fingerprints(project: Project) -> dict[str, Any]:
     runtime = fingerprints["runtime"]
     runtime = runtime | {"packages": runtime["packages"] | fingerprints["kernels"]}
     for warning in (*_left_behind(project), *warn_of_retraining(project, runtime)):
-        print(f"probe: {warning}", file=sys.stderr)
+        logger.warning(f"probe: {warning}")
     require_frozen_to_hold(project)
     return fingerprints
 

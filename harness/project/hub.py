@@ -6,8 +6,8 @@ commit's listing says which of them make up the base, and no others are let into
 
 import contextlib
 import glob
+import logging
 import re
-import sys
 from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +26,8 @@ from harness.identity.base import (
 )
 from harness.identity.cache import cache_folder
 from harness.identity.canonical import digest_value
+
+logger = logging.getLogger(__name__)
 
 # transformers acts on these if they are there, though the base does not call for them.
 _NOT_IGNORED = (ADAPTER_CONFIG, "tekken.json")
@@ -113,10 +115,9 @@ def _unconfirmed(name: str, snapshot: Path, *, code: bool) -> Path:
     has_tokenizer = TOKENIZER_CONFIG in needed and not needed.isdisjoint(VOCABULARIES)
     if not (has_tokenizer and has_weights_and_config(folder)):
         raise FileNotFoundError("the hub cannot be reached, and the cache has only a part of it")
-    print(
+    logger.warning(
         f"warning: the hub cannot be reached, and its cache has no list of the files of {name}: "
-        "using those that it holds. If one is missing, the base gets another identity",
-        file=sys.stderr,
+        "using those that it holds. If one is missing, the base gets another identity"
     )
     return folder
 

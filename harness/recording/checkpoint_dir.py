@@ -6,14 +6,16 @@ If DVC is killed, or the machine is taken before it writes dvc.lock, it runs the
 import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import re
 import shutil
-import sys
 from pathlib import Path
 from typing import BinaryIO
 
 from harness.project.dvc_yaml import Project
+
+logger = logging.getLogger(__name__)
 
 FOLDER_VARIABLE = "HARNESS_CHECKPOINTS"
 FINISHED = "finished"
@@ -34,7 +36,7 @@ def hold(folder: Path) -> BinaryIO:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"train: waiting for another run of the same training: {folder}", file=sys.stderr)
+            logger.info(f"train: waiting for another run of the same training: {folder}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         if os.fstat(lock.fileno()).st_nlink:  # or its last holder has removed the folder
             return lock

@@ -2,8 +2,8 @@
 
 import fcntl
 import json
+import logging
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -11,6 +11,8 @@ from pathlib import Path
 
 from harness.errors import UsageError
 from harness.project.dvc_yaml import Project, is_within
+
+logger = logging.getLogger(__name__)
 
 HELD_BY_PARENT = "HARNESS_LOCK"
 """Set for a child, which would otherwise wait for its own parent for ever."""
@@ -42,7 +44,7 @@ def locked(project: Project, stage: str) -> Iterator[int]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"{stage}: waiting for another run of this stage to end", file=sys.stderr)
+            logger.info(f"{stage}: waiting for another run of this stage to end")
             fcntl.flock(file, fcntl.LOCK_EX)
         file.truncate(0)  # the last run's claim
         try:

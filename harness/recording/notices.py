@@ -1,14 +1,15 @@
 """What a run tells its user of the things that its receipt leaves out."""
 
-import sys
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from harness.errors import printable_lines
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.params import flatten
 from harness.receipts.omissions import SENTENCES, leftovers_of, omissions
 from harness.receipts.receipt import Inputs, Receipt
 from harness.receipts.redaction import REDACTED, redact
+
+logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 5
 
@@ -44,7 +45,7 @@ def say_deps_to_add(declared: Declaration, code: Iterable[str]) -> None:
         advice = (
             f"DVC will not run it again when this code changes. {declared.deps_to_add(lacking)}"
         )
-        print(printable_lines(f"{declared.name}: note: {advice}"), file=sys.stderr, flush=True)
+        logger.warning(f"{declared.name}: note: {advice}")
 
 
 def _say_omissions(receipt: Receipt, kinds: Iterable[str]) -> None:
@@ -64,4 +65,4 @@ def _say(stage: str, sentence: str, names: Sequence[str]) -> None:
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     # Quoted, so that a control character in a name stays text.
     listed = ", ".join(repr(name[:200]) for name in names[:_MOST_NAMED]) + more
-    print(f"{stage}: note: {sentence.format(found=listed)}", file=sys.stderr, flush=True)
+    logger.warning(f"{stage}: note: {sentence.format(found=listed)}")

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from attrs import evolve
 
@@ -38,6 +38,7 @@ from harness.recording.imports import (
     require_loaded_as_on_disk,
 )
 from harness.recording.locking import claim_places, is_running, locked
+from harness.recording.logs import log_to_stderr
 from harness.recording.notices import say_before
 from harness.recording.outputs import clear_outputs
 from harness.recording.run import ConfigT, MeasureRuntime, Run
@@ -82,19 +83,24 @@ def stage(
 
 @contextmanager
 def exiting_on_error(who: str) -> Iterator[None]:
+    """What `cli.main` is to a command, for a stage: it shows the log, and words an error."""
+    log_to_stderr()
     try:
         yield
     except HarnessError as error:
-        print(printable_lines(f"{who}: {error}"), file=sys.stderr)
-        raise SystemExit(error.exit_code) from None
+        _exit(who, error)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            print(f"{who}: cannot write: {error}; make room and run it again", file=sys.stderr)
-        elif error.filename and error.errno in _OF_A_PATH:
-            print(f"{who}: cannot use {error.filename!r}: {error.strerror}", file=sys.stderr)
-        else:
-            raise
-        raise SystemExit(UsageError.exit_code) from None
+            _exit(who, UsageError(f"cannot write: {error}; make room and run it again"))
+        if error.filename and error.errno in _OF_A_PATH:
+            _exit(who, UsageError(f"cannot use {error.filename!r}: {error.strerror}"))
+        raise
+
+
+def _exit(who: str, error: HarnessError) -> NoReturn:
+    # Not logged: a script that turns logging off must still say why it ended.
+    sys.stderr.write(printable_lines(f"{who}: {error}\n"))
+    raise SystemExit(error.exit_code) from None
 
 
 def find_declaration(project: Project, dvc_stage: str) -> Declaration:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import sys
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from harness.project.params import flatten
 from harness.recording.checkpoint_dir import FINISHED, FOLDER_VARIABLE, hold
 from harness.training.chain import Step
 from harness.training.loop import State
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 _INPUTS, _PATTERN = "inputs.json", "step-*.safetensors"
@@ -47,7 +49,7 @@ class Checkpoints:
             self._held = hold(self._folder)
             write_atomically(self._folder / _INPUTS, json.dumps(self._inputs, indent=2).encode())
         if (self._folder / FINISHED).exists():
-            _say("starting at step 1: the last run of these inputs finished")
+            logger.info("train: starting at step 1: the last run of these inputs finished")
             self._drop_all_but(0)
             (self._folder / FINISHED).unlink()
             return None
@@ -56,13 +58,13 @@ class Checkpoints:
             try:
                 checkpoint = self._read(path)
             except (SafetensorError, ValueError, KeyError) as error:
-                _say(f"not using the checkpoint {path}: {error}")
+                logger.warning(f"train: not using the checkpoint {path}: {error}")
                 path.replace(path.with_suffix(".unusable"))
                 continue
-            _say(f"resuming after step {len(checkpoint.state.steps)}, from {path}")
+            logger.info(f"train: resuming after step {len(checkpoint.state.steps)}, from {path}")
             return checkpoint
         if reason := "no checkpoint is whole" if found else self._nearest_other():
-            _say(f"starting at step 1: {reason}")
+            logger.info(f"train: starting at step 1: {reason}")
         return None
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -135,7 +137,3 @@ def _seal(tensors: Mapping[str, torch.Tensor]) -> bytes:
 
 def _as_tensor(content: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
-def _say(message: str) -> None:
-    print(f"train: {message}", file=sys.stderr)

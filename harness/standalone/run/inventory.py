@@ -28,7 +28,7 @@ def main() -> None:
         "distributions": distributions,
         "locations": locations,
     }
-    print("\n" + json.dumps(inventory))
+    sys.stdout.write(f"\n{json.dumps(inventory)}\n")
 
 
 if __name__ == "__main__":

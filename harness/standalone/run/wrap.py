@@ -2,9 +2,9 @@
 
 import contextlib
 import glob
+import logging
 import os
 import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +23,8 @@ from harness.recording.stage import Run, find_declaration, record
 from harness.standalone.run.child import run_child
 from harness.standalone.run.environment import describe_environment, find_python
 from harness.standalone.run.scripts import find_scripts, named_files
+
+logger = logging.getLogger(__name__)
 
 
 @frozen
@@ -86,7 +88,7 @@ def _execute(command: Sequence[str], lock: int | None, variables: dict[str, str]
     try:
         status, stopped_by = run_child(command, lock, variables)
     except OSError as error:
-        print(f"harness: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        logger.error(f"harness: cannot run {command[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
     # A trainer that saves a checkpoint and exits 0 when it is told to stop has not finished.
     return status or -(stopped_by or 0)
@@ -152,7 +154,5 @@ def _new_files(project: Project, options: Options, before: dict[str, str]) -> li
         raise HarnessError(f"the command wrote no file that matches {', '.join(options.metrics)}")
     for pattern in options.metrics:
         if {*_matching(project, [pattern])}.isdisjoint(names):
-            print(
-                f"harness: note: the command wrote no file that matches {pattern}", file=sys.stderr
-            )
+            logger.warning(f"harness: note: the command wrote no file that matches {pattern}")
     return names
