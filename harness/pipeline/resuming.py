@@ -15,6 +15,7 @@ from harness.project.params import flatten
 from harness.receipts.codec import decode, encode
 from harness.receipts.external_inputs import PLAN
 from harness.receipts.findings import differences
+from harness.receipts.frozen import SAME_BITS
 from harness.receipts.store import keep_receipt
 from harness.recording.checkpoint_dir import checkpoint_root
 from harness.recording.stage import Run
@@ -22,16 +23,15 @@ from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
 from harness.training.segments import Stretch, combine, extend, manner
 
-_NO_BEARING = ("ranks", "checkpoint_every", "memory_gib")
-
 
 class Resumable:
     def __init__(self, run: Run[Any], team: Team, usage: Usage, trains_on: dict[str, Any]) -> None:
         """`trains_on` identifies the base, the rows and their format."""
         self._run, self._team, self._usage = run, team, usage
         self._project, self._runtime = Project.find(), run.runtime()
+        settings = asdict(run.config.train)
         inputs = trains_on | {
-            "train": {k: v for k, v in asdict(run.config.train).items() if k not in _NO_BEARING},
+            "train": {k: v for k, v in settings.items() if f"train.{k}" not in SAME_BITS},
             "source": run.inputs.sources,
             "harness": self._runtime["packages"].get("harness"),
         }

@@ -12,6 +12,7 @@ from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.params import flatten
 from harness.receipts.external_inputs import BASE, PLAN, SPLITS, named_roles
 from harness.receipts.findings import Finding
+from harness.receipts.graph import walk
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import find_cited, find_kept, read_if_intact
 
@@ -20,7 +21,8 @@ Stretch = dict[str, Any]
 TINY_MODEL = "artifacts/build"
 _TRAIN_ROWS = "artifacts/data/train.jsonl"
 _HELD_OUT = ("artifacts/data/test.jsonl", "artifacts/data/validation.jsonl")
-_SAME_BITS = ("train.ranks", "train.checkpoint_every", "train.memory_gib")
+SAME_BITS = ("train.ranks", "train.checkpoint_every", "train.memory_gib")
+"""The params that change no bit: neither a frozen training nor a checkpoint depends on them."""
 _THROUGH_THE_ROWS = {
     *SPLITS,
     *(f"data.{key}" for key in ("encoding", "text", "labels", "prompt", "completion")),
@@ -39,7 +41,7 @@ def is_finished(project: Project, receipt: Receipt) -> bool:
 
 def is_of_the_machine(name: str) -> bool:
     """Is it a param that says where and with what a run is done, and not what is done?"""
-    return name.startswith(("runtime.", "kernels.")) or name in _SAME_BITS
+    return name.startswith(("runtime.", "kernels.")) or name in SAME_BITS
 
 
 def judge_frozen(receipt: Receipt, declared: Declaration, finding: Finding) -> Finding:
@@ -115,13 +117,9 @@ def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
 
 def ancestors_cited(project: Project, receipt: Receipt) -> dict[tuple[str, str], Receipt | None]:
     """By stage and id, each receipt that it rests on: None where that is not to be had."""
-    found: dict[tuple[str, str], Receipt | None] = {}
-    waiting = list(receipt.inputs.upstream.items())
-    while waiting:
-        if (key := waiting.pop(0)) not in found:
-            found[key] = ancestor = find_cited(project, *key)
-            waiting += ancestor.inputs.upstream.items() if ancestor else ()
-    return found
+    start = receipt.inputs.upstream.items()
+    found = walk(start, lambda key: find_cited(project, *key), lambda r: r.inputs.upstream.items())
+    return dict(found)
 
 
 def check_kept_chain(project: Project, receipt: Receipt) -> Iterator[Finding]:

@@ -216,7 +216,7 @@ def _unstructure_result(result: Any) -> dict[str, Any]:
         return result.stored
     return {
         key: _CONVERTER.unstructure(value)
-        for key, one in _fields_by_key(type(result)).items()
+        for key, one in _fields_by_key(result.__class__).items()
         if (value := getattr(result, one.name)) is not None or one.default is not None
     } | result.extra
 

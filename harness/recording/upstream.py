@@ -8,6 +8,7 @@ from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import read_receipt
 from harness.receipts.findings import Finding
 from harness.receipts.frozen import is_finished, remedy
+from harness.receipts.graph import walk
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import read_if_intact
 
@@ -32,20 +33,14 @@ _REASONS = {
 
 def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Receipt]:
     """Check every ancestor, for DVC goes on past a failed gate that is not a direct dep."""
+
+    def cited_by(receipt: Receipt) -> Iterable[str]:
+        # A frozen training's own ancestors are among the kept.
+        return () if is_finished(project, receipt) else receipt.inputs.upstream
+
     stages = list(stages)
-    ancestors: dict[str, Receipt] = {}
-    waiting = list(stages)
-    while waiting:
-        name = waiting.pop(0)
-        if name in ancestors:
-            continue
-        if not project.receipt_path(name).exists():
-            raise HarnessError(f"refused: {receipt_name(name)} is missing; {_rerun(project, name)}")
-        ancestors[name] = receipt = read_receipt(project.receipt_path(name))
-        if receipt.stage != name:
-            raise HarnessError(f"refused: {receipt_name(name)} is a receipt of {receipt.stage}")
-        if not is_finished(project, receipt):  # its own ancestors are among the kept
-            waiting += receipt.inputs.upstream
+    found = walk(stages, lambda name: _read_current(project, name), cited_by)
+    ancestors = {name: receipt for name, receipt in found if receipt}
     read = Reader.of_cache()
     findings = [
         finding
@@ -75,6 +70,15 @@ def require_frozen_to_hold(project: Project) -> None:
     ]
     if findings:
         raise _refusal(project, findings, "")
+
+
+def _read_current(project: Project, name: str) -> Receipt:
+    if not project.receipt_path(name).exists():
+        raise HarnessError(f"refused: {receipt_name(name)} is missing; {_rerun(project, name)}")
+    receipt = read_receipt(project.receipt_path(name))
+    if receipt.stage != name:
+        raise HarnessError(f"refused: {receipt_name(name)} is a receipt of {receipt.stage}")
+    return receipt
 
 
 def _rerun(project: Project, stage: str) -> str:

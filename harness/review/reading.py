@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -51,21 +51,6 @@ def with_other_line_endings(path: Path) -> set[str]:
         return set()
     unix = path.read_bytes().replace(b"\r\n", b"\n")
     return {hashlib.sha256(form).hexdigest() for form in (unix, unix.replace(b"\n", b"\r\n"))}
-
-
-def in_order(receipts: Iterable[Receipt]) -> list[Receipt]:
-    """Each after the stages that it cites, or whose files it reads."""
-    waiting, ordered = sorted(receipts, key=lambda receipt: receipt.stage), list[Receipt]()
-    while waiting:
-        ready = [a for a in waiting if not any(b is not a and _follows(a, b) for b in waiting)]
-        ordered += ready or waiting[:1]
-        waiting = [a for a in waiting if not any(a is b for b in ready or waiting[:1])]
-    return ordered
-
-
-def _follows(later: Receipt, earlier: Receipt) -> bool:
-    cited = earlier.stage in later.inputs.upstream
-    return cited or not earlier.outputs.keys().isdisjoint(later.inputs.artifacts)
 
 
 def _edited_fields(git: Git, name: str, content: bytes, recorded_id: str) -> list[str]:

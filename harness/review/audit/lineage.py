@@ -1,6 +1,6 @@
 """Everything behind one receipt, as plain values."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +10,7 @@ from harness.errors import HarnessError
 from harness.receipts.adapter_metadata import Meaning
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
 from harness.receipts.findings import Finding
+from harness.receipts.graph import LookUp, ancestors, in_order
 from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made, has_made
@@ -23,14 +24,12 @@ from harness.review.audit.run_details import (
     nearest,
 )
 from harness.review.input_names import input_names, main_settings
-from harness.review.reading import files_of, in_order
+from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.scores import section
 from harness.review.storage.commits import find_commit
 from harness.review.storage.fetch import Fetcher
 from harness.review.storage.history import History, Sighting
-
-LookUp = Callable[[str], Receipt | None]
 
 
 def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
@@ -66,18 +65,11 @@ def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
 
 def _gated(receipt: Receipt, known: LookUp) -> bool | None:
     """Has a gate passed among its ancestors? None if a lost receipt may have been one."""
-    waiting, visited, lost = list(receipt.inputs.upstream.values()), set(), False
-    while waiting:
-        if (cited := waiting.pop(0)) in visited:
-            continue
-        visited.add(cited)
-        ancestor = known(cited)
-        if ancestor is None:
-            lost = True
-        elif _vouches_for(ancestor, receipt):
+    lost = False
+    for ancestor in ancestors(receipt, known):
+        if ancestor and _vouches_for(ancestor, receipt):
             return True
-        else:
-            waiting += ancestor.inputs.upstream.values()
+        lost |= ancestor is None
     return None if lost else False
 
 
@@ -96,17 +88,13 @@ def _vouches_for(gate: Receipt, run: Receipt) -> bool:
 
 def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], list[Finding]]:
     """The receipt and all that it cites, by id; and those that could not be found."""
-    found, lost, waiting = {start.receipt.id: start}, dict[str, Finding](), [start]
-    while waiting:
-        receipt = waiting.pop().receipt
-        for stage, cited in receipt.inputs.upstream.items():
-            if cited in found or cited in lost:
-                continue
-            if seen := history.by_id(cited):
-                found[cited] = seen
-                waiting.append(seen)
-            else:
-                lost[cited] = Finding("lost-receipt", receipt.stage, stage, cited)
+    cited = filter(None, ancestors(start.receipt, history.receipt))
+    found = {start.receipt.id: start} | {r.id: seen for r in cited if (seen := history.by_id(r.id))}
+    lost: dict[str, Finding] = {}
+    for receipt in (seen.receipt for seen in found.values()):
+        for stage, id_ in receipt.inputs.upstream.items():
+            if id_ not in found:
+                lost.setdefault(id_, Finding("lost-receipt", receipt.stage, stage, id_))
     return found, list(lost.values())
 
 
@@ -154,12 +142,12 @@ class Tracer:
         }
 
     def _training(self, maker: Sighting) -> dict[str, Any]:
-        ancestors = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
+        near = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
         stretches, problems = describe_stretches(self.history, maker.receipt)
         self.report.findings += problems
         return {
             "runtime": maker.receipt.inputs.runtime,
-            "gates": describe_gates(filter(is_gate, in_order(ancestors))),
+            "gates": describe_gates(filter(is_gate, in_order(near))),
             "stretches": stretches,
         }
 

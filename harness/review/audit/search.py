@@ -43,7 +43,7 @@ def audit(project: Project, target: str | None) -> Audit:
     report = Audit()
     history = History.read(project, report)
     report.searched = history.searched()
-    known = functools.cache(lambda id_: seen.receipt if (seen := history.by_id(id_)) else None)
+    known = functools.cache(history.receipt)
     if target is None:
         scores = history.scores()
         report.others = [summarise(seen, known) for seen in scores]

@@ -13,9 +13,9 @@ from harness.identity.canonical import digest_parsed, same_value
 from harness.project.params import flatten
 from harness.receipts.external_inputs import BASE, identity_of
 from harness.receipts.frozen import is_repeatable
+from harness.receipts.graph import LookUp, ancestors
 from harness.receipts.receipt import Receipt
 from harness.review import scores
-from harness.review.audit.lineage import LookUp
 from harness.review.audit.run_details import is_gate
 
 _SEED_KEY = re.compile(r"(^|[.:_])seed$")
@@ -56,15 +56,9 @@ def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[dict[str, Any]
 
 def _chain(run: Receipt, known: LookUp) -> list[Receipt]:
     """Empty if a receipt is lost, failed or resumed elsewhere: such a run is one of a kind."""
-    found, waiting = {run.id: run}, list(run.inputs.upstream.values())
-    while waiting:
-        if (cited := waiting.pop()) not in found:
-            if (ancestor := known(cited)) is None:
-                return []
-            found[cited] = ancestor
-            waiting += ancestor.inputs.upstream.values()
-    sound = all(one.verdict == "pass" and is_repeatable(one) for one in found.values())
-    return list(found.values()) if sound else []
+    found = [run, *ancestors(run, known)]
+    sound = [one for one in found if one and one.verdict == "pass" and is_repeatable(one)]
+    return sound if len(sound) == len(found) else []
 
 
 def _step(receipt: Receipt) -> _Step:

@@ -22,13 +22,13 @@ from harness.project.params import flatten
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import is_repeatable
+from harness.receipts.graph import in_order
 from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
 from harness.review.diff.causes import Pair, find_causes
 from harness.review.diff.effects import find_effects, is_unexplained, same_outcome, unexplained
 from harness.review.diff.sides import WORKING_TREE, Side, open_sides
 from harness.review.diff.tensors import compare_tensors
-from harness.review.reading import in_order
 from harness.review.report import Report
 from harness.review.storage.fetch import open_fetcher
 from harness.review.storage.git import Git

@@ -3,10 +3,11 @@
 from harness.probe.backup import put_back, receipts_aside
 from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
+from harness.receipts.graph import in_order
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import current_paths, keep_receipt
 from harness.review.audit.lineage import ancestry
-from harness.review.reading import in_order, read_or_find
+from harness.review.reading import read_or_find
 from harness.review.report import Report
 from harness.review.storage.history import History, Sighting
 

@@ -103,6 +103,9 @@ class History:
         sightings = self._sight(self._by_id.get(wanted, ()))
         return next((seen for seen in sightings if seen.receipt.id == wanted), None)
 
+    def receipt(self, wanted: str) -> Receipt | None:
+        return seen.receipt if (seen := self.by_id(wanted)) else None
+
     def expand(self, prefix: str) -> str | None:
         """The one digest that starts so."""
         pattern = re.compile(rb'"(%s[0-9a-f]{%d})"' % (prefix.encode(), 64 - len(prefix)))

@@ -27,12 +27,13 @@ from harness.receipts.external_inputs import (
 )
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import stretches_of
+from harness.receipts.graph import in_order
 from harness.receipts.metrics_files import read_figures
 from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import current_paths, kept_paths
 from harness.review import scores
-from harness.review.reading import files_of, in_order, read_or_find, with_other_line_endings
+from harness.review.reading import files_of, read_or_find, with_other_line_endings
 from harness.review.report import Report
 from harness.review.runtime_drift import runtime_differences
 from harness.review.storage.commits import find_commit
