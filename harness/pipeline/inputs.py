@@ -18,7 +18,7 @@ from harness.recording.stage import Run
 TWIN = "artifacts/build"
 
 
-def named_inputs(config: Any) -> external_inputs.Named:
+def named_inputs(config: Any) -> external_inputs.PathsByRole:
     template, plan = (
         external_inputs.chat_template_file(config.data),
         external_inputs.plan_file(config.kernels),

@@ -42,7 +42,7 @@ def write_fingerprints(project: Project) -> dict[str, Any]:
         for role, path in inputs.items():
             require_safe_from_dvc(project, role, path)
         fingerprints[name] = {
-            role: external_inputs.identify_named(role, inputs[role]) for role in inputs
+            role: external_inputs.identify_external(role, inputs[role]) for role in inputs
         }
     own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
     fingerprints["runtime"] = measure_runtime(params.runtime, (*MODEL_PACKAGES, *own))

@@ -12,7 +12,7 @@ from harness.project.paths import origin_of
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding, differences
-from harness.receipts.frozen import TINY_MODEL, is_of_the_machine
+from harness.receipts.frozen import TINY_MODEL, is_runtime_param
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made, read_if_intact
 
@@ -63,7 +63,7 @@ def _runtime_alone(
     params = {}
     for one in chain.values():
         for finding in check_receipt(project, one, chain, read):
-            if is_of_the_machine(finding.name):
+            if is_runtime_param(finding.name):
                 params[finding.name] = finding
             elif finding.name in receipt.outputs or not _will_be_mended(finding, begun=begun):
                 return []

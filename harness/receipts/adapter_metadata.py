@@ -14,7 +14,7 @@ _NO_NOTE = "none"
 
 
 @frozen
-class Meaning:
+class AdapterMetadata:
     """Digests, each None where it is not known. An older receipt has only those of the bytes."""
 
     note: str | None = None
@@ -23,14 +23,14 @@ class Meaning:
     tokenizer: str | None = None
 
     @classmethod
-    def of_folder(cls, folder: Path) -> "Meaning":
+    def of_folder(cls, folder: Path) -> "AdapterMetadata":
         digests = identify_meaning(folder)
         stored = digest_file(folder / ADAPTER_NOTE) if "note" in digests else _NO_NOTE
         note = digests.get("note", _NO_NOTE)
         return cls(note, stored, digest_bytes(folder), digests.get("tokenizer"))
 
     @classmethod
-    def in_receipt(cls, receipt: Receipt, adapter: str) -> "Meaning":
+    def in_receipt(cls, receipt: Receipt, adapter: str) -> "AdapterMetadata":
         files = {**receipt.inputs.artifacts, **receipt.outputs}
         entries = [name for name in files if files[name].get("adapter") == adapter]
         if not entries:
@@ -44,7 +44,7 @@ class Meaning:
             return cls(_NO_NOTE, _NO_NOTE, None, tokenizer)
         return cls(note, (beside or {}).get("sha256"), None, tokenizer)
 
-    def agrees_with(self, other: "Meaning") -> bool | None:
+    def agrees_with(self, other: "AdapterMetadata") -> bool | None:
         """None if that cannot be told."""
         if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
             return False

@@ -18,17 +18,22 @@ from harness.project.params import flatten, select_params
 from harness.project.paths import stands_for
 from harness.receipts.external_inputs import (
     BASE,
-    find_named,
+    external_roles,
+    find_external,
     identity_of,
-    named_roles,
     parts_unknown_to,
 )
 from harness.receipts.findings import Finding, differences
-from harness.receipts.frozen import check_kept_chain, check_stretches, is_finished, judge_frozen
+from harness.receipts.frozen import (
+    check_kept_chain,
+    check_stretches,
+    is_frozen_training,
+    judge_frozen,
+)
 from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.receipt import Receipt
 
-__all__ = ["Finding", "Reader", "check_named", "check_receipt", "declaration_of", "differences"]
+__all__ = ["Finding", "Reader", "check_external", "check_receipt", "declaration_of", "differences"]
 
 
 @frozen
@@ -56,7 +61,7 @@ def check_receipt(
         details = {"failures": receipt.results.get("failures", [])}
         yield Finding("failed", receipt.stage, "verdict", "pass", receipt.verdict, details)
     declared = declaration_of(project, receipt)
-    finished = is_finished(project, receipt)
+    finished = is_frozen_training(project, receipt)
     if finished:
         yield from check_kept_chain(project, receipt)
     else:
@@ -66,7 +71,7 @@ def check_receipt(
         *_check_declaration(project, receipt),
         *_check_params(project, receipt, declared),
         *_check_files(project, receipt, declared, read.sha256),
-        *check_named(project, receipt, declared, read),
+        *check_external(project, receipt, declared, read),
     ):
         yield judge_frozen(receipt, declared, finding) if finished else finding
 
@@ -128,14 +133,14 @@ def changed_params(
             yield change
 
 
-def check_named(
+def check_external(
     project: Project, receipt: Receipt, declared: Declaration, read: Reader
 ) -> Iterator[Finding]:
-    for role in sorted({*named_roles(receipt)} - declared.outside_deps.keys()):
+    for role in sorted({*external_roles(receipt)} - declared.outside_deps.keys()):
         recorded, value = receipt.inputs.artifacts[role], None
         expected = identity_of(recorded)
         try:
-            value, path = find_named(project, declared, role, recorded)
+            value, path = find_external(project, declared, role, recorded)
             found = path and (read.base(path) if role == BASE else {"sha256": read.sha256(path)})
         except UsageError as error:
             # A base that no longer parses is not the one that was recorded.

@@ -27,26 +27,26 @@ CHAT_TEMPLATE = "data.chat_template"
 PLAN = "kernels.plan"
 SPLITS = ("data.train", "data.validation", "data.test")
 ROLES = (*SPLITS, CHAT_TEMPLATE, BASE, PLAN)
-Named = dict[str, Path]
+PathsByRole = dict[str, Path]
 
 _REVISION, _REMOTE_CODE = "model.revision", "model.remote_code"
 _BUILT_IN = {(BASE, TINY), *((split, BUILT_IN_DATA) for split in SPLITS)}
 
 
-def data_files(data: Data) -> Named:
+def data_files(data: Data) -> PathsByRole:
     splits = zip(SPLITS, (data.train, data.validation, data.test), strict=True)
     return _paths({role: name for role, name in splits if name != BUILT_IN_DATA})
 
 
-def chat_template_file(data: Data) -> Named:
+def chat_template_file(data: Data) -> PathsByRole:
     return _paths({CHAT_TEMPLATE: data.chat_template})
 
 
-def plan_file(kernels: Kernels) -> Named:
+def plan_file(kernels: Kernels) -> PathsByRole:
     return _paths({PLAN: kernels.plan})
 
 
-def base_folder(model: Model) -> Named:
+def base_folder(model: Model) -> PathsByRole:
     """Empty for the tiny base. A hub model is fetched into the hub's own cache, if need be."""
     if model.base == TINY:
         return {}
@@ -61,17 +61,17 @@ def base_folder(model: Model) -> Named:
     return {BASE: folder}
 
 
-def identify_named(role: str, path: Path) -> dict[str, str]:
+def identify_external(role: str, path: Path) -> dict[str, str]:
     if not path.exists():
         raise UsageError(f"{role}: {path} does not exist")
     return identify_base_cached(path) if role == BASE else identify_cached(path)
 
 
-def named_files(role: str, path: Path) -> list[Path]:
+def external_files(role: str, path: Path) -> list[Path]:
     return base_files(path) if role == BASE else list_files(path)
 
 
-def _paths(values: dict[str, object]) -> Named:
+def _paths(values: dict[str, object]) -> PathsByRole:
     return {role: _locate(role, name) for role, name in values.items() if isinstance(name, str)}
 
 
@@ -88,7 +88,7 @@ def _locate(role: str, name: str, start: Path = Path()) -> Path:
     return path
 
 
-def named_roles(receipt: Receipt) -> list[str]:
+def external_roles(receipt: Receipt) -> list[str]:
     """Its inputs that can be found again from the params."""
     params = flatten(receipt.inputs.params)
     return [
@@ -100,7 +100,7 @@ def named_roles(receipt: Receipt) -> list[str]:
     ]
 
 
-def find_named(
+def find_external(
     project: Project, declared: Declaration, role: str, recorded: Mapping[str, Any] | None = None
 ) -> tuple[Any, Path | None]:
     """The param's value now, and what it leads to on this disk. Nothing is downloaded.

@@ -10,7 +10,7 @@ from harness.errors import HarnessError
 from harness.identity.canonical import same_value
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.params import flatten
-from harness.receipts.external_inputs import BASE, PLAN, SPLITS, named_roles
+from harness.receipts.external_inputs import BASE, PLAN, SPLITS, external_roles
 from harness.receipts.findings import Finding
 from harness.receipts.graph import walk
 from harness.receipts.receipt import Receipt
@@ -29,7 +29,7 @@ _THROUGH_THE_ROWS = {
 }
 
 
-def is_finished(project: Project, receipt: Receipt) -> bool:
+def is_frozen_training(project: Project, receipt: Receipt) -> bool:
     """Frozen, and a maker of weights. A frozen gate or score has to hold like any other."""
     declared = project.stages.get(receipt.stage)
     return (
@@ -39,7 +39,7 @@ def is_finished(project: Project, receipt: Receipt) -> bool:
     )
 
 
-def is_of_the_machine(name: str) -> bool:
+def is_runtime_param(name: str) -> bool:
     """Is it a param that says where and with what a run is done, and not what is done?"""
     return name.startswith(("runtime.", "kernels.")) or name in SAME_BITS
 
@@ -100,7 +100,7 @@ def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
     name, inputs = finding.name, receipt.inputs
     config = flatten(inputs.config)
     # These act only through an input, which is checked by its content.
-    indirect = set(named_roles(receipt))
+    indirect = set(external_roles(receipt))
     if _TRAIN_ROWS in inputs.artifacts:
         indirect |= _THROUGH_THE_ROWS
         if finding.expected is not None and finding.found is not None:
@@ -112,7 +112,7 @@ def _param_may_move(receipt: Receipt, finding: Finding) -> bool:
         and name not in flatten(inputs.params)
         and same_value(config[name], finding.found)
     )
-    return is_of_the_machine(name) or name in indirect or default_written_out
+    return is_runtime_param(name) or name in indirect or default_written_out
 
 
 def ancestors_cited(project: Project, receipt: Receipt) -> dict[tuple[str, str], Receipt | None]:
@@ -133,7 +133,7 @@ def require_kept(project: Project, stage: str) -> None:
     """Before a receipt is replaced: no frozen stage may lose what it rests on."""
     for declared in project.stages.values():
         receipt = read_if_intact(project.receipt_path(declared.name)) if declared.frozen else None
-        if receipt is None or not is_finished(project, receipt):
+        if receipt is None or not is_frozen_training(project, receipt):
             continue
         for (name, cited), ancestor in ancestors_cited(project, receipt).items():
             if name == stage and ancestor and not find_kept(project, cited):

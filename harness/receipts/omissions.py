@@ -44,7 +44,7 @@ def omissions(receipt: Receipt) -> Iterator[Finding]:
     for kind, names in listed.items():
         if names:
             yield Finding(kind, receipt.stage, kind, found=names)
-    if receipt.is_of_a_child and not receipt.inputs.sources:
+    if receipt.from_harness_run and not receipt.inputs.sources:
         yield Finding("no-sources", receipt.stage, "sources", found=[])
     elif receipt.verdict == "pass" and receipt.inputs.declaration.get("imports") == "unchecked":
         yield Finding("unobserved", receipt.stage, "imports", found=[])
@@ -55,7 +55,7 @@ def hidden_inputs(receipt: Receipt) -> list[str]:
     inputs = receipt.inputs
     hidden = list(altered_arguments(inputs.command, REDACTED))
     # Our own commands digest every path that they are given.
-    if receipt.is_of_a_child or receipt.from_dvc:
+    if receipt.from_harness_run or receipt.from_dvc:
         hidden += [
             argument
             for argument in altered_arguments(inputs.command, OUTSIDE)

@@ -63,7 +63,7 @@ class Receipt:
         return self.inputs.declaration.get("by", "dvc.yaml") == "dvc.yaml"
 
     @property
-    def is_of_a_child(self) -> bool:
+    def from_harness_run(self) -> bool:
         """Did `harness run` write it, for a program that knows nothing of us?"""
         return "python_from" in self.inputs.runtime
 

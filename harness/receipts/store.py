@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.identity.files import write_atomically
 from harness.project.dvc_yaml import RECEIPTS, Project
-from harness.receipts.adapter_metadata import Meaning
+from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.codec import encode, is_stage_name, read_receipt
 from harness.receipts.receipt import Receipt
 
@@ -54,18 +54,18 @@ def find_maker(project: Project, adapter: str, folder: Path | None = None) -> Re
 
     With the adapter's `folder`, that run must have written this note and tokenizer too.
     """
-    meaning = Meaning.of_folder(folder) if folder else Meaning()
+    metadata = AdapterMetadata.of_folder(folder) if folder else AdapterMetadata()
     for path in (*current_paths(project), *kept_paths(project)):
         receipt = read_receipt(path)
-        if receipt.verdict == "pass" and has_made(receipt, adapter, meaning):
+        if receipt.verdict == "pass" and has_made(receipt, adapter, metadata):
             return receipt
     return None
 
 
-def has_made(receipt: Receipt, adapter: str, meaning: Meaning) -> bool:
+def has_made(receipt: Receipt, adapter: str, metadata: AdapterMetadata) -> bool:
     if adapter not in adapters_made(receipt):
         return False
-    return Meaning.in_receipt(receipt, adapter).agrees_with(meaning) is not False
+    return AdapterMetadata.in_receipt(receipt, adapter).agrees_with(metadata) is not False
 
 
 def adapters_made(receipt: Receipt) -> list[str]:

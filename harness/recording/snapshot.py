@@ -13,7 +13,7 @@ from harness.identity.cache import stamp_files
 from harness.identity.files import list_files
 from harness.project.dvc_yaml import RECEIPTS, Declaration, Project, is_outside, is_within
 from harness.receipts.codec import MAX_RECEIPT_BYTES
-from harness.receipts.external_inputs import identify_named, named_files
+from harness.receipts.external_inputs import external_files, identify_external
 from harness.receipts.findings import differences
 
 _LEAST_BYTES_AN_ENTRY = 80
@@ -65,12 +65,12 @@ def take_snapshot(project: Project, declared: Declaration, outside: Mapping[str,
         raise too_many_files(len(paths))
     stamps = {name: _stamp(path) for name, path in paths.items()}
     stamps |= {
-        role: stamp_files(map(str, named_files(role, path)))[0] for role, path in outside.items()
+        role: stamp_files(map(str, external_files(role, path)))[0] for role, path in outside.items()
     }
     digests: dict[str, dict[str, Any]] = {name: identify_cached(paths[name]) for name in paths}
     sources = {name: digests.pop(name)["sha256"] for name in paths if declared.is_source(name)}
     for role, path in outside.items():
-        digests[role] = {**identify_named(role, path), "outside": True}
+        digests[role] = {**identify_external(role, path), "outside": True}
     return Snapshot(sources, digests, stamps)
 
 

@@ -7,7 +7,7 @@ from harness.project.dvc_yaml import Project, receipt_name
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import read_receipt
 from harness.receipts.findings import Finding
-from harness.receipts.frozen import is_finished, remedy
+from harness.receipts.frozen import is_frozen_training, remedy
 from harness.receipts.graph import walk
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import read_if_intact
@@ -36,7 +36,7 @@ def require_upstream(project: Project, stages: Iterable[str]) -> dict[str, Recei
 
     def cited_by(receipt: Receipt) -> Iterable[str]:
         # A frozen training's own ancestors are among the kept.
-        return () if is_finished(project, receipt) else receipt.inputs.upstream
+        return () if is_frozen_training(project, receipt) else receipt.inputs.upstream
 
     stages = list(stages)
     found = walk(stages, lambda name: _read_current(project, name), cited_by)
@@ -63,7 +63,7 @@ def require_frozen_to_hold(project: Project) -> None:
     findings = [
         finding
         for receipt in receipts
-        if is_finished(project, receipt)
+        if is_frozen_training(project, receipt)
         for finding in check_receipt(project, receipt, {}, Reader.of_cache())
         if finding.kind in ("param", "command", "unkept", "kept-failed")
         or (finding.kind == "artifact" and ("path" in finding.details or finding.details["output"]))

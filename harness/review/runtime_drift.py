@@ -38,25 +38,25 @@ def runtime_differences(receipts: Iterable[Receipt]) -> Iterator[Finding]:
         )
 
 
-def _compare(receipt: Receipt, here: dict[str, Any]) -> list[Finding]:
+def _compare(receipt: Receipt, current: dict[str, Any]) -> list[Finding]:
     recorded = flatten(receipt.inputs.runtime)
-    found = {key: value for key, value in flatten(here).items() if value != {}}
+    found = {key: value for key, value in flatten(current).items() if value != {}}
     return list(differences("runtime", receipt.stage, {k: recorded.get(k) for k in found}, found))
 
 
 def _machine(recorded: dict[str, Any]) -> dict[str, Any]:
-    here = {
+    current = {
         "python": platform.python_version(),
         "architecture": platform.machine(),
         # Only those set here: a stage sets some for itself.
         "environment": numeric_environment(os.environ),
     }
     if "gpu" not in recorded:
-        return here | {"cpu": describe_cpu()}
+        return current | {"cpu": describe_cpu()}
     try:
-        return here | {"gpu": describe_gpu()}
+        return current | {"gpu": describe_gpu()}
     except UsageError:
-        return here | {"device": "cpu"}
+        return current | {"device": "cpu"}
 
 
 def _child_runtime() -> dict[str, Any]:

@@ -15,7 +15,7 @@ from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.hub import cached_snapshot, fetch_snapshot
-from harness.receipts.external_inputs import BASE, find_named
+from harness.receipts.external_inputs import BASE, find_external
 from tests.project.mock_hub import COMMIT, NAME, MockHub
 
 
@@ -160,7 +160,7 @@ def test_a_review_finds_a_partly_cached_base_absent(hub, tmp_path, listed):
 
     def found():
         hub.asked.clear()
-        _, path = find_named(Project(tmp_path), Declaration("train"), BASE, recorded)
+        _, path = find_external(Project(tmp_path), Declaration("train"), BASE, recorded)
         assert hub.asked == []
         return path and identify_base(path)
 
@@ -179,11 +179,11 @@ def test_a_review_does_not_take_a_damaged_base_for_an_absent_one(tmp_path, name)
     identity_on_disk(tmp_path / "base", LAYOUTS["shards"])
     (tmp_path / "params.yaml").write_bytes(as_json(model={"base": "base"}))
     (tmp_path / "base" / name).write_text("{")
-    assert find_named(Project(tmp_path), Declaration("train"), BASE)[1] == tmp_path / "base"
+    assert find_external(Project(tmp_path), Declaration("train"), BASE)[1] == tmp_path / "base"
     with pytest.raises(UsageError, match=name):
         identify_base(tmp_path / "base")
     (tmp_path / "base/config.json").unlink()
-    assert find_named(Project(tmp_path), Declaration("train"), BASE)[1] is None
+    assert find_external(Project(tmp_path), Declaration("train"), BASE)[1] is None
 
 
 def test_files_that_decide_nothing_leave_a_folders_digests_as_they_were(tmp_path):

@@ -9,7 +9,7 @@ from harness.errors import UsageError
 from harness.pipeline.probe import main as probe
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.params import parse_mapping
-from harness.receipts.external_inputs import ROLES, find_named
+from harness.receipts.external_inputs import ROLES, find_external
 
 
 def aliases(form, first="[x]", levels=40):
@@ -76,4 +76,4 @@ def test_a_name_that_no_file_can_have(role, name, tmp_path, monkeypatch, isolate
     assert line.startswith(f"probe: {role}: ")
     assert ("cannot name a file" in line, line.isprintable(), len(line) < 250) == (True,) * 3
     with pytest.raises(UsageError, match="cannot name a file"):
-        find_named(Project(tmp_path), Declaration("data"), role)
+        find_external(Project(tmp_path), Declaration("data"), role)

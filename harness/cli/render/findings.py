@@ -144,7 +144,7 @@ def _special(finding: Finding) -> str | None:
         case _ if details.get("submodule"):
             return f"{name} is in a submodule: run `git submodule update --init --recursive`"
         case "artifact" | "absent" if "path" in details:
-            return _named_input(finding)
+            return _external_input(finding)
         case "source" | "stale" | "artifact":
             return _changed_file(finding)
         case "lock" if "path" in details:
@@ -190,7 +190,7 @@ def failures(finding: Finding) -> str:
     return "; ".join(map(str, listed)) if listed and isinstance(listed, list) else "no reason given"
 
 
-def _named_input(finding: Finding) -> str:
+def _external_input(finding: Finding) -> str:
     path, parts = finding.details["path"], finding.details.get("parts")
     if path is None:
         return f"it read {finding.name}, which the params no longer name"

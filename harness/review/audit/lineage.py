@@ -7,7 +7,7 @@ from typing import Any
 from attrs import frozen
 
 from harness.errors import HarnessError
-from harness.receipts.adapter_metadata import Meaning
+from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
 from harness.receipts.findings import Finding
 from harness.receipts.graph import LookUp, ancestors, in_order
@@ -29,7 +29,7 @@ from harness.review.report import Report
 from harness.review.scores import section
 from harness.review.storage.commits import find_commit
 from harness.review.storage.fetch import Fetcher
-from harness.review.storage.history import History, Sighting
+from harness.review.storage.history import History, HistoryEntry
 
 
 def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
@@ -42,7 +42,7 @@ def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
     return (" ".join(sorted(given)) or None), False
 
 
-def summarise(seen: Sighting, known: LookUp) -> dict[str, Any]:
+def summarise(seen: HistoryEntry, known: LookUp) -> dict[str, Any]:
     receipt = seen.receipt
     adapter, observed = adapter_of(receipt)
     return {
@@ -86,7 +86,9 @@ def _vouches_for(gate: Receipt, run: Receipt) -> bool:
     )
 
 
-def ancestry(history: History, start: Sighting) -> tuple[dict[str, Sighting], list[Finding]]:
+def ancestry(
+    history: History, start: HistoryEntry
+) -> tuple[dict[str, HistoryEntry], list[Finding]]:
     """The receipt and all that it cites, by id; and those that could not be found."""
     cited = filter(None, ancestors(start.receipt, history.receipt))
     found = {start.receipt.id: start} | {r.id: seen for r in cited if (seen := history.by_id(r.id))}
@@ -104,7 +106,7 @@ class Tracer:
     fetcher: Fetcher
     report: Report
 
-    def trace(self, start: Sighting) -> dict[str, Any]:
+    def trace(self, start: HistoryEntry) -> dict[str, Any]:
         chain, lost = ancestry(self.history, start)
         receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
         summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
@@ -125,7 +127,7 @@ class Tracer:
         return summary | {
             "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
             "base": _base(receipt),
-            "data": _named_data(near) | {k: v for w in workers for k, v in _data(w).items()},
+            "data": _external_data(near) | {k: v for w in workers for k, v in _data(w).items()},
             "names": {k: v for one in (*near, receipt) for k, v in input_names(one).items()},
             "commands": {worker.stage: worker.inputs.command for worker in workers},
             "settings": {worker.stage: main_settings(worker) for worker in workers},
@@ -141,7 +143,7 @@ class Tracer:
             "lineage": stages,
         }
 
-    def _training(self, maker: Sighting) -> dict[str, Any]:
+    def _training(self, maker: HistoryEntry) -> dict[str, Any]:
         near = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
         stretches, problems = describe_stretches(self.history, maker.receipt)
         self.report.findings += problems
@@ -152,18 +154,18 @@ class Tracer:
         }
 
     def _maker(
-        self, receipt: Receipt, adapter: str | None, chain: Mapping[str, Sighting]
-    ) -> Sighting | None:
+        self, receipt: Receipt, adapter: str | None, chain: Mapping[str, HistoryEntry]
+    ) -> HistoryEntry | None:
         if adapter is None:
             return None
-        meaning = Meaning.in_receipt(receipt, adapter)
+        metadata = AdapterMetadata.in_receipt(receipt, adapter)
 
-        def first(sightings: Iterable[Sighting]) -> Sighting | None:
-            return next((s for s in sightings if has_made(s.receipt, adapter, meaning)), None)
+        def first(entries: Iterable[HistoryEntry]) -> HistoryEntry | None:
+            return next((s for s in entries if has_made(s.receipt, adapter, metadata)), None)
 
         return first(chain.values()) or first(self.history.containing(adapter))
 
-    def _stage(self, seen: Sighting, likely: str | None) -> dict[str, Any]:
+    def _stage(self, seen: HistoryEntry, likely: str | None) -> dict[str, Any]:
         receipt, git = seen.receipt, self.history.git
         code, never = find_commit(git, receipt.committable_sources, [likely, seen.commit])
         if receipt.committable_sources and not code:
@@ -188,7 +190,7 @@ class Tracer:
             "artifacts": files,
         }
 
-    def _problems(self, start: Sighting, cited: list[Receipt]) -> Iterator[Finding]:
+    def _problems(self, start: HistoryEntry, cited: list[Receipt]) -> Iterator[Finding]:
         receipt = start.receipt
         for ancestor in cited:
             if ancestor.verdict != "pass":
@@ -243,7 +245,7 @@ def _data(receipt: Receipt) -> dict[str, Any]:
     }
 
 
-def _named_data(receipts: list[Receipt]) -> dict[str, Any]:
+def _external_data(receipts: list[Receipt]) -> dict[str, Any]:
     """The user's own files, from which the rows were made."""
     return {name: d for r in receipts for name, d in _data(r).items() if name in SPLITS}
 

@@ -12,7 +12,7 @@ from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
 from harness.identity.artifacts import adapter_folder, has_weights, identify, identify_tensors
 from harness.identity.weights import digest_weights
 from harness.project.dvc_yaml import RECEIPTS, Project
-from harness.receipts.adapter_metadata import Meaning
+from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made
@@ -23,7 +23,7 @@ from harness.review.reading import read_or_find, with_other_line_endings
 from harness.review.report import Report
 from harness.review.scores import is_score
 from harness.review.storage.fetch import open_fetcher
-from harness.review.storage.history import DIGEST_PREFIX, History, Sighting
+from harness.review.storage.history import DIGEST_PREFIX, History, HistoryEntry
 
 MOST_TRACED = 3
 
@@ -65,14 +65,14 @@ def audit(project: Project, target: str | None) -> Audit:
 
 def _resolve(
     project: Project, history: History, target: str, report: Audit
-) -> tuple[list[Sighting], list[Sighting]]:
+) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
     path = Path(target)
     if _looks_like_receipt(path):
         read = read_or_find(project, path)
         if isinstance(read, Finding):
             report.findings += [] if read in report.findings else [read]
             return [], []
-        runs = [history.by_id(read.id) or Sighting(read)]
+        runs = [history.by_id(read.id) or HistoryEntry(read)]
         return runs, _scores_of(history, runs, report)
     for digest in _digests(history, target):
         if (folder := adapter_folder(path)) and history.containing(digest):
@@ -118,7 +118,9 @@ def _digests(history: History, target: str) -> list[str]:
     raise UsageError(f"{target} is no file or folder, nor six or more hex digits of a digest")
 
 
-def _match(history: History, digest: str, report: Audit) -> tuple[list[Sighting], list[Sighting]]:
+def _match(
+    history: History, digest: str, report: Audit
+) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
     """The runs that the digest names or that made it, and the scores that rest on it."""
     mentions = history.containing(digest)
     named = [seen for seen in mentions if digest in (seen.receipt.id, seen.receipt.input_id)]
@@ -130,15 +132,15 @@ def _match(history: History, digest: str, report: Audit) -> tuple[list[Sighting]
 
 def _match_folder(
     history: History, adapter: str, folder: Path, report: Audit
-) -> tuple[list[Sighting], list[Sighting]]:
-    meaning, mentions = Meaning.of_folder(folder), history.containing(adapter)
-    own = _agreeing(mentions, adapter, [meaning], report)
+) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
+    metadata, mentions = AdapterMetadata.of_folder(folder), history.containing(adapter)
+    own = _agreeing(mentions, adapter, [metadata], report)
     made = [seen for seen in own or mentions if _among(adapter, seen.receipt.outputs)]
     if not own:
         stage, details = (made or mentions)[0].receipt.stage, {"meaning": True}
         report.findings.append(Finding("near-match", stage, str(folder), adapter, adapter, details))
-    for seen in () if meaning.tokenizer else own:
-        if Meaning.in_receipt(seen.receipt, adapter).tokenizer:
+    for seen in () if metadata.tokenizer else own:
+        if AdapterMetadata.in_receipt(seen.receipt, adapter).tokenizer:
             report.remarks.append(Finding("no-tokenizer", seen.receipt.stage, str(folder)))
     return made or own, [seen for seen in own if is_score(seen.receipt)]
 
@@ -148,28 +150,28 @@ def _among(digest: str, files: Mapping[str, Mapping[str, Any]]) -> bool:
 
 
 def _scores_of(
-    history: History, runs: list[Sighting], report: Audit, only: str | None = None
-) -> list[Sighting]:
+    history: History, runs: list[HistoryEntry], report: Audit, only: str | None = None
+) -> list[HistoryEntry]:
     """Of the adapters that these runs made, with the notes and tokenizers that they gave them."""
-    meanings: dict[str, list[Meaning]] = {}
+    known: dict[str, list[AdapterMetadata]] = {}
     for receipt in (seen.receipt for seen in runs):
         for adapter in adapters_made(receipt):
-            meanings.setdefault(adapter, []).append(Meaning.in_receipt(receipt, adapter))
+            known.setdefault(adapter, []).append(AdapterMetadata.in_receipt(receipt, adapter))
     return [
         seen
-        for adapter in ([only] if only else meanings)
-        for seen in _agreeing(history.containing(adapter), adapter, meanings[adapter], report)
+        for adapter in ([only] if only else known)
+        for seen in _agreeing(history.containing(adapter), adapter, known[adapter], report)
         if is_score(seen.receipt)
     ]
 
 
 def _agreeing(
-    mentions: list[Sighting], adapter: str, meanings: list[Meaning], report: Audit
-) -> list[Sighting]:
+    mentions: list[HistoryEntry], adapter: str, known: list[AdapterMetadata], report: Audit
+) -> list[HistoryEntry]:
     agreeing = []
     for seen in mentions:
         receipt = seen.receipt
-        verdicts = set(map(Meaning.in_receipt(receipt, adapter).agrees_with, meanings))
+        verdicts = set(map(AdapterMetadata.in_receipt(receipt, adapter).agrees_with, known))
         if verdicts != {False}:
             agreeing.append(seen)
         if True not in verdicts and is_score(receipt):

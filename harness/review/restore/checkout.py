@@ -11,7 +11,7 @@ from harness.identity.files import digest_file
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
 from harness.project.params import flatten
 from harness.project.paths import ORIGIN_NOTE, git_top
-from harness.receipts.checks import Reader, check_named
+from harness.receipts.checks import Reader, check_external
 from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
@@ -21,7 +21,7 @@ from harness.review.report import Report
 from harness.review.restore.get import locate, locate_role
 from harness.review.storage.fetch import Fetcher
 from harness.review.storage.git import Git, is_in_empty_submodule
-from harness.review.storage.history import Sighting
+from harness.review.storage.history import HistoryEntry
 
 
 def check_out(fetcher: Fetcher, commit: str) -> Project:
@@ -80,7 +80,7 @@ def bring_inputs(
             else:
                 report.findings.append(Finding("absent", receipt.stage, name, digests["sha256"]))
         if receipt.stage in scratch.stages:
-            report.findings += _bring_named(scratch, old, receipt, producible)
+            report.findings += _bring_external(scratch, old, receipt, producible)
             _bring_neighbours(scratch, old, receipt)
     return complete
 
@@ -96,13 +96,13 @@ def _other_sources(scratch: Project, receipt: Receipt, producible: list[str]) ->
             yield Finding("other-source", receipt.stage, name, sha256)
 
 
-def _bring_named(
+def _bring_external(
     scratch: Project, old: Side, receipt: Receipt, producible: list[str]
 ) -> Iterator[Finding]:
     """They are read where they lie. One that is absent or has changed there may be DVC's."""
     declared = scratch.stages[receipt.stage]
     on_hub = flatten(receipt.inputs.config).get("model.revision") is not None
-    for finding in check_named(scratch, receipt, declared, Reader.of_cache()):
+    for finding in check_external(scratch, receipt, declared, Reader.of_cache()):
         path = finding.details["path"]
         if path is None or (finding.kind, finding.name, on_hub) == ("absent", BASE, True):
             continue  # the diff tells of other params, and the stage fetches a hub model
@@ -110,7 +110,7 @@ def _bring_named(
         inside = not (is_outside(name) or name.startswith("~"))
         if inside and is_within(name, producible):
             continue
-        seen = Sighting(receipt, commit=old.commit)
+        seen = HistoryEntry(receipt, commit=old.commit)
         if not (inside and _place(scratch, name, locate_role(old.fetcher, seen, finding.name))):
             details = {"path": path, "other": finding.kind != "absent"}
             yield Finding("absent", receipt.stage, finding.name, finding.expected, None, details)
@@ -123,12 +123,12 @@ def _bring_neighbours(scratch: Project, old: Side, receipt: Receipt) -> None:
         name = repository.relative(scratch.root / path)
         is_lacking = not (is_outside(name) or os.path.lexists(repository.root / name))
         if is_lacking and role in receipt.inputs.artifacts:
-            seen = Sighting(receipt, commit=old.commit)
+            seen = HistoryEntry(receipt, commit=old.commit)
             _place(repository, name, locate_role(old.fetcher, seen, role))
 
 
 def _restore(scratch: Project, old: Side, receipt: Receipt, name: str, sha256: str) -> bool:
-    seen = Sighting(receipt, commit=old.commit)
+    seen = HistoryEntry(receipt, commit=old.commit)
     return _place(scratch, name, locate(old.fetcher, seen, name, sha256))
 
 

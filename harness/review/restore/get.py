@@ -23,7 +23,7 @@ from harness.review.input_names import input_names
 from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.storage.fetch import Fetcher, open_fetcher
-from harness.review.storage.history import DIGEST_PREFIX, History, Sighting
+from harness.review.storage.history import DIGEST_PREFIX, History, HistoryEntry
 
 Wanted = dict[str, tuple[str, str]]
 """The recorded name and SHA-256 of each file, by its path below the target."""
@@ -38,14 +38,14 @@ def get(project: Project, given: str, target: Path, remote: str | None) -> tuple
         raise UsageError(f"{target} exists: name a path that does not")
     history = History.read(project, Report())
     digest = history.expand(prefix[1].lower())
-    sightings = history.containing(digest) if digest else []
-    offers = [(seen, wanted) for seen in sightings if (wanted := _files(seen.receipt, str(digest)))]
-    roles = [(seen, role) for seen in sightings for role in _roles(seen.receipt, str(digest))]
-    if sightings and not (offers or roles):
+    entries = history.containing(digest) if digest else []
+    offers = [(seen, wanted) for seen in entries if (wanted := _files(seen.receipt, str(digest)))]
+    roles = [(seen, role) for seen in entries for role in _roles(seen.receipt, str(digest))]
+    if entries and not (offers or roles):
         raise CannotTell(
             f"{given} is no file's, weights' or adapter's: try `harness audit {given}`"
         )
-    if not digest or not sightings:
+    if not digest or not entries:
         shallow = "; this clone is shallow: `git fetch --unshallow`" if history.is_partial() else ""
         raise CannotTell(f"no receipt names an artifact with the digest {given}{shallow}")
     # The run that wrote a folder knows all of its files.
@@ -79,7 +79,7 @@ def get(project: Project, given: str, target: Path, remote: str | None) -> tuple
     )
 
 
-def locate(fetcher: Fetcher, seen: Sighting, name: str, sha256: str) -> Path | None:
+def locate(fetcher: Fetcher, seen: HistoryEntry, name: str, sha256: str) -> Path | None:
     for commit in _likely_commits(fetcher, seen, name):
         if found := fetcher.find(name, sha256, commit, remote=True):
             return found[1]
@@ -88,7 +88,7 @@ def locate(fetcher: Fetcher, seen: Sighting, name: str, sha256: str) -> Path | N
     return next((path for path in cached if fetcher.digest(path) == sha256), None)
 
 
-def locate_role(fetcher: Fetcher, seen: Sighting, role: str) -> Path | None:
+def locate_role(fetcher: Fetcher, seen: HistoryEntry, role: str) -> Path | None:
     """The file or the folder that a param or a flag named, checked against the receipt."""
     recorded = seen.receipt.inputs.artifacts[role]
     name = _role_path(Project(fetcher.git.root), seen.receipt, role)
@@ -116,7 +116,7 @@ def _role_path(project: Project, receipt: Receipt, role: str) -> str:
     return role if is_outside(repository.relative(project.root / path)) else path
 
 
-def _likely_commits(fetcher: Fetcher, seen: Sighting, name: str) -> Iterator[str | None]:
+def _likely_commits(fetcher: Fetcher, seen: HistoryEntry, name: str) -> Iterator[str | None]:
     yield None if seen.current else seen.commit
     if not fetcher.git.problem:
         versions = {change.blob: change.commit for change in fetcher.git.changes([LOCK_FILE])}

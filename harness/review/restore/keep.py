@@ -9,7 +9,7 @@ from harness.receipts.store import current_paths, keep_receipt
 from harness.review.audit.lineage import ancestry
 from harness.review.reading import read_or_find
 from harness.review.report import Report
-from harness.review.storage.history import History, Sighting
+from harness.review.storage.history import History, HistoryEntry
 
 
 def keep(project: Project) -> tuple[list[Receipt], Report]:
@@ -23,7 +23,7 @@ def keep(project: Project) -> tuple[list[Receipt], Report]:
     if broken := [r for r in chain.values() if not chain.keys() >= {*r.inputs.upstream.values()}]:
         history = History.read(project, Report(), receipts_aside(project))
         for receipt in broken:
-            found, lost = ancestry(history, Sighting(receipt))
+            found, lost = ancestry(history, HistoryEntry(receipt))
             chain |= {cited: seen.receipt for cited, seen in found.items()}
             report.findings += lost
     if report.findings:

@@ -7,7 +7,7 @@ from attrs import define, field, frozen
 from harness.errors import UsageError
 from harness.project.dvc_yaml import RECEIPTS, Declaration, Project, is_within
 from harness.receipts.findings import Finding
-from harness.receipts.frozen import is_finished, is_repeatable
+from harness.receipts.frozen import is_frozen_training, is_repeatable
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import keep_receipt
 from harness.review.diff.compare import compare
@@ -110,7 +110,7 @@ def _held(
 ) -> list[Declaration]:
     """The stages whose outputs are taken as recorded, for no run here is the run that made them."""
     receipts = {step: old.receipts[step.name] for step in needed if _ran(step, old)}
-    finished = [step for step, receipt in receipts.items() if is_finished(scratch, receipt)]
+    finished = [step for step, receipt in receipts.items() if is_frozen_training(scratch, receipt)]
     current = {receipt.id for receipt in old.receipts.values()}
     moved_on = any({*receipts[step].inputs.upstream.values()} - current for step in finished)
     return [

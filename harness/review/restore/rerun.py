@@ -32,7 +32,7 @@ def steps_outside_dvc(scratch: Project, receipts: Mapping[str, Receipt]) -> list
     """Each run of `harness run`, as if it were a stage: it has no address."""
     steps = []
     for receipt in receipts.values():
-        if receipt.is_of_a_child and not receipt.from_dvc:
+        if receipt.from_harness_run and not receipt.from_dvc:
             declared = declaration_of(scratch, receipt)
             deps = (*declared.deps, *map(receipt_name, receipt.inputs.upstream))
             steps.append(evolve(declared, deps=deps, outs=(*declared.outs, declared.receipt)))

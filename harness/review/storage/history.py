@@ -26,7 +26,7 @@ _OWN_ID = re.compile(rb'"id"\s*:\s*"([0-9a-f]{64})"')
 
 
 @define
-class Sighting:
+class HistoryEntry:
     """One receipt, and where it was seen."""
 
     receipt: Receipt
@@ -78,12 +78,14 @@ class History:
         history._read_git()
         return history
 
-    def containing(self, *wanted: str) -> list[Sighting]:
+    def containing(self, *wanted: str) -> list[HistoryEntry]:
         """Those that hold any of these texts, newest first."""
         needles = [text.encode() for text in wanted]
-        return self._sight(t for t in self._texts if any(needle in t.content for needle in needles))
+        return self._entries(
+            t for t in self._texts if any(needle in t.content for needle in needles)
+        )
 
-    def scores(self) -> list[Sighting]:
+    def scores(self) -> list[HistoryEntry]:
         """Newest first. Those of the bundled stages that score nothing are not decoded."""
         ours = [b'"%s":' % key.encode() for key in OF_OUR_STAGES]
         likely = (
@@ -93,15 +95,15 @@ class History:
             or b'"metrics"' in text.content
             or not any(key in text.content for key in ours)
         )
-        return [seen for seen in self._sight(likely) if is_score(seen.receipt)]
+        return [seen for seen in self._entries(likely) if is_score(seen.receipt)]
 
-    def by_id(self, wanted: str) -> Sighting | None:
+    def by_id(self, wanted: str) -> HistoryEntry | None:
         if not self._by_id:
             for text in self._texts:
                 for claimed in _OWN_ID.findall(text.content):
                     self._by_id.setdefault(claimed.decode(), []).append(text)
-        sightings = self._sight(self._by_id.get(wanted, ()))
-        return next((seen for seen in sightings if seen.receipt.id == wanted), None)
+        entries = self._entries(self._by_id.get(wanted, ()))
+        return next((seen for seen in entries if seen.receipt.id == wanted), None)
 
     def receipt(self, wanted: str) -> Receipt | None:
         return seen.receipt if (seen := self.by_id(wanted)) else None
@@ -139,10 +141,10 @@ class History:
         first = {c.blob: c for c in git.changes([RECEIPTS]) if c.path.endswith(".json")}
         self._texts += [_Text(body, first[oid].path, first[oid]) for oid, body in git.blobs(first)]
 
-    def _sight(self, texts: Iterable[_Text]) -> list[Sighting]:
-        sightings: dict[str, Sighting] = {}
+    def _entries(self, texts: Iterable[_Text]) -> list[HistoryEntry]:
+        entries: dict[str, HistoryEntry] = {}
         for text, receipt in self._decoded(texts):
-            seen = sightings.setdefault(receipt.id, Sighting(receipt))
+            seen = entries.setdefault(receipt.id, HistoryEntry(receipt))
             if text.change:
                 seen.commit, seen.date = text.change.commit, text.change.date
                 seen.experiment = self._experiments.get(seen.commit)
@@ -150,7 +152,7 @@ class History:
                 seen.kept = True
             else:
                 seen.current = True
-        return list(sightings.values())
+        return list(entries.values())
 
     def _decoded(self, texts: Iterable[_Text]) -> Iterator[tuple[_Text, Receipt]]:
         for text in texts:

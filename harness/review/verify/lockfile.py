@@ -11,7 +11,7 @@ from harness.project.params import select_params
 from harness.receipts.checks import declaration_of
 from harness.receipts.codec import encode
 from harness.receipts.dvc_hashes import Place, Tracking, folder_hash
-from harness.receipts.external_inputs import named_roles
+from harness.receipts.external_inputs import external_roles
 from harness.receipts.findings import Finding
 from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.receipt import Receipt
@@ -49,7 +49,7 @@ class LockCheck:
         project, skipped = self.tracking.project, ignored_outs(receipt)
         paths = {name: name for name in (*declared.file_outs, *declared.file_deps)}
         paths |= declared.outside_deps
-        for role, value in select_params(project.root, named_roles(receipt)).items():
+        for role, value in select_params(project.root, external_roles(receipt)).items():
             if isinstance(value, str):
                 paths[role] = project.relative(project.root / declared.wdir / value)
         for key, path in paths.items():

@@ -20,9 +20,9 @@ from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.dvc_hashes import Tracking
 from harness.receipts.external_inputs import (
     BASE,
-    find_named,
+    external_roles,
+    find_external,
     identity_of,
-    named_roles,
     parts_unknown_to,
 )
 from harness.receipts.findings import Finding, differences
@@ -188,7 +188,7 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
             name = scores.predictions_name(split)
             yield Finding("not-recomputed", receipt.stage, f"{prefix}scores", name)
     declared = project.stages.get(receipt.stage)
-    checked = {*named_roles(receipt), *(declared.outside_deps if declared else ())}
+    checked = {*external_roles(receipt), *(declared.outside_deps if declared else ())}
     if stretches_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
         yield Finding("resumed", receipt.stage, "stretches", found=len(stretches_of(receipt)))
@@ -199,10 +199,10 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
 
 
 def _unchecked_base(project: Project, receipt: Receipt, read: Reader) -> Iterator[Finding]:
-    if BASE in named_roles(receipt):
+    if BASE in external_roles(receipt):
         with contextlib.suppress(UsageError):  # which is a finding already
             recorded = receipt.inputs.artifacts[BASE]
-            _, path = find_named(project, declaration_of(project, receipt), BASE, recorded)
+            _, path = find_external(project, declaration_of(project, receipt), BASE, recorded)
             if path and parts_unknown_to(receipt, BASE, read.base(path)):
                 yield Finding("extras-unchecked", receipt.stage, BASE)
 
