@@ -30,7 +30,7 @@ model:
   revision: null  # for a name on the hub: its commit, in quotes
   remote_code: false  # whether the base's own Python code may run
   preset: qwen3.5-9b  # the head sizes of the tiny base
-  seed: 0  # of the tiny base, or of the twin that the gates run on
+  seed: 0  # of the tiny base, or of the proxy model that the gates run on
 
 parity:
   seed: 0

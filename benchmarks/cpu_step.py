@@ -19,8 +19,8 @@ from harness.data.examples import class_names
 from harness.data.formats import ClassifyFormat
 from harness.data.rows import read_rows
 from harness.data.tokens import load_tokenizer
-from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.determinism import set_determinism
+from harness.models.families.decoder import Decoder
 from harness.models.loading import load_base
 from harness.probe.params import Params
 from harness.project.params import read_mapping
@@ -69,7 +69,7 @@ def ours(folder: Path, classes: dict[str, int]) -> Step:
 
     def step(rows: Sequence[Row]) -> None:
         torch.set_deterministic_debug_mode("error")
-        with bind_kernels(model_backends("torch", "cpu", "fp32", hybrid=False), "cpu"):
+        with Decoder().bind(Decoder().backends("torch", "cpu", "fp32"), "cpu"):
             chain.add(train_step(model, optimizer, [rows], packed=True), TRAIN.lr)
         chain.settle()
 

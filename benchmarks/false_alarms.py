@@ -12,7 +12,7 @@ from harness.gates.engine.results import blocking, check_command, describe
 from harness.gates.engine.suite import MODEL, plan, run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.models.determinism import set_determinism
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 
 _SEEDS_AT_A_TIME = 5
 

@@ -24,13 +24,15 @@ from benchmarks.gpu_peers import ALPHA, LR, RANK, Step, Timing
 from harness.config import Runtime
 from harness.data.batches import Row
 from harness.gates.engine.workers import fresh_processes
-from harness.kernels.binding import bind_kernels, model_backends, route_attention
+from harness.kernels.binding import route_attention
 from harness.kernels.launch.launches import planned
 from harness.kernels.launch.plan import read_plan
-from harness.kernels.qwen import hide_fla, qwen_module
+from harness.kernels.transformers_path import hide_fla, qwen_module
 from harness.models.determinism import set_determinism
+from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import tiny_config
 from harness.models.loading import Base
-from harness.models.tiny import PRESETS, tiny_config
 from harness.recording.startup import spare_the_collector
 from harness.training.budget import GIB, describe_choice, fit_budget
 from harness.training.chain import Chain
@@ -42,7 +44,7 @@ from harness.training.step import make_optimizer, train_step, weights_of
 
 VOCABULARY, ROWS, LENGTH, CARD_GIB = 248_320, 8, 2048, 78
 BUDGETS = (24.7, 48, CARD_GIB)
-BACKENDS = model_backends("fla", "cuda", "bf16", delta="fused")
+BACKENDS = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
 
 
 def draw_base(layers: int) -> Any:
@@ -110,7 +112,7 @@ def our_step(layers: int, gib: float | None) -> Iterator[tuple[Step, Chain, int]
     rows = [Row(tokens, {}, start=1) for tokens in draw_rows()]
     recompute_layers(model)
     compile_ahead(model, rows, BACKENDS, packed=True)
-    with bind_kernels(BACKENDS, "cuda") as usage:
+    with Qwen35().bind(BACKENDS, "cuda") as usage:
         if gib:
             choice = fit_budget(model, rows, Train(steps=1, batch=ROWS, micro_batch=ROWS), gib)
             print(f"in {gib:g} GiB, {describe_choice(choice)}")

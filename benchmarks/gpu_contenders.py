@@ -16,13 +16,15 @@ from harness.config import Runtime
 from harness.data.batches import Row
 from harness.gates.engine.workers import fresh_processes
 from harness.identity.weights import tensor_bytes
-from harness.kernels.binding import bind_kernels, model_backends, route_attention
+from harness.kernels.binding import route_attention
 from harness.kernels.launch import launches
 from harness.kernels.launch.plan import read_plan
-from harness.kernels.qwen import qwen_module
+from harness.kernels.transformers_path import qwen_module
 from harness.models.determinism import set_determinism
+from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import tiny_config
 from harness.models.loading import Base
-from harness.models.tiny import PRESETS, tiny_config
 from harness.training.lora import add_lora
 from harness.training.precompile import compile_ahead
 from harness.training.step import make_optimizer, train_step, weights_of
@@ -102,11 +104,11 @@ class Ours:
         route_attention(backbone)
         model = add_lora(Base(backbone, "", {}), {"class": _CLASSES}, rank=RANK, alpha=2 * RANK)
         optimizer = make_optimizer(model, _LR)
-        backends = model_backends("fla", "cuda", "bf16", delta="fused")
+        backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
         stack.enter_context(launches.planned(read_plan(self.plan, "cuda")))
         if self.ahead and not self.autotuned:
             compile_ahead(model, rows, backends, packed=True)
-        usage = stack.enter_context(bind_kernels(backends, "cuda"))
+        usage = stack.enter_context(Qwen35().bind(backends, "cuda"))
 
         def step() -> float:
             loss = train_step(model, optimizer, [rows], packed=True).item()

@@ -13,7 +13,7 @@ from harness.gates.engine.execution import Function, Inputs, run_function
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import GROUPED, LARGE, draw
 from harness.kernels import mamba3, references
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 
 _ROUNDS = 7
 

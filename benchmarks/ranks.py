@@ -17,12 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness.config import Runtime
 from harness.data.batches import Row, collate
-from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
 from harness.models.heads import Classifier
 from harness.models.loading import load_base
-from harness.models.tiny import PRESETS, build_tiny, save_tiny
 from harness.training.lora import add_lora, trainable
 from harness.training.step import count_present_labels, make_optimizer, summed_loss, train_step
 
@@ -74,7 +75,7 @@ def compare(folder: Path, team: Team, rank: int, each: int) -> str:
         base = load_base(folder).place("cpu", "fp32")
         model = add_lora(base, {"class": ROWS}, rank=rank, alpha=rank)
         steps.append(contender(model, parts, team))
-    with bind_kernels(model_backends("torch", "cpu", "fp32"), "cpu"):
+    with Qwen35().bind(Qwen35().backends("torch", "cpu", "fp32"), "cpu"):
         _, *times = [[seconds(step) for step in steps] for _ in range(1 + ROUNDS)]
     ratios = [own / ddp for ddp, own in times]
     megabytes = sum(tensor.nbytes for tensor in trainable(model).values()) / 1e6

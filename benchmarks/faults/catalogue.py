@@ -58,7 +58,7 @@ BATCHES = Site("harness.training.step", "collate", "model", "torch")
 RECOMPUTE = Site("harness.training.recompute", "checkpoint", "model", "torch")
 BUDGET = Site("harness.kernels.recomputing", "checkpoint", "model", "torch")
 DROPOUT = Site("torch.nn.functional", "dropout", "model", "torch")
-WIRING = Site("harness.kernels.qwen_layers", "_attention", "model", "fla")
+WIRING = Site("harness.models.families.qwen3_5.layers", "_attention", "model", "fla")
 SAVING = Site("harness.gates.model.gradients", "save_adapter", "model", "torch")
 STEP = Site("harness.gates.model.step", "train_step", "model", "torch")
 

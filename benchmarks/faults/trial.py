@@ -18,7 +18,7 @@ from harness.gates.engine.report import Figure, largest_difference
 from harness.gates.engine.suite import plan, with_fresh_run
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels.launch.interpreter import ENVIRONMENT
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 
 BENCH = Bench(Runtime(threads=1), PRESETS["qwen3.5-9b"].for_device("cpu"))
 

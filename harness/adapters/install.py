@@ -147,7 +147,7 @@ def _check(
     settings = read_settings(adapter.config, reasons)
     naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
-    text = text_part(naming, settings, adapter.tensors)
+    text = text_part(model, naming, settings, adapter.tensors)
     if text.left_out and not text.tensors:
         reasons.add("it adapts the vision tower alone, so a text would get the base's score")
         reasons.raise_if_any()

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from attrs import frozen
 from torch import nn
 
-PEFT_PREFIX = "base_model.model."
-# Where Qwen3.5's text model lies: in the multimodal wrapper with a head and without one, under
-# a head of its own, and bare. Longest first.
-_QWEN_ROOTS = ("model.language_model.", "language_model.", "model.", "")
-_QWEN_TEXT_MODELS = ("Qwen3_5TextModel", "Qwen3_5MoeTextModel")
-_QWEN_PARTS = ("layers.", "embed_tokens.", "norm.")
-_QWEN_TOWERS = {"model.visual.": "model.language_model.", "visual.": "language_model."}
+from harness.models.families import family_of
+from harness.models.heads import PEFT_PREFIX
+
+# Where a multimodal family's text model lies: in the wrapper with a head and without one, under a
+# head of its own, and bare. Longest first.
+_ROOTS = ("model.language_model.", "language_model.", "model.", "")
+_PARTS = ("layers.", "embed_tokens.", "norm.")
 
 
 @frozen
@@ -47,24 +47,21 @@ def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = No
         here, _ = find_backbone(model)
         return Naming() if here == root else Naming(root, here)
     text_models = [
-        f"{name}." if name else ""
+        (f"{name}." if name else "", tower)
         for name, module in model.named_modules()
-        if type(module).__name__ in _QWEN_TEXT_MODELS
+        if hasattr(module, "embed_tokens") and (tower := family_of(module).vision_tower)
     ]
-    roots = {
-        candidate
-        for candidate in _QWEN_ROOTS
-        for part in _QWEN_PARTS
-        if any(key.startswith(PEFT_PREFIX + candidate + part) for key in keys)
-    }
-    roots = roots or {
-        root
-        for tower, root in _QWEN_TOWERS.items()
-        if any(key.startswith(PEFT_PREFIX + tower) for key in keys)
-    }
-    if len(text_models) != 1 or len(roots) != 1 or roots == set(text_models):
+    if len(text_models) != 1:
         return Naming()
-    return Naming(in_file=roots.pop(), in_model=text_models[0])
+    ((here, tower),) = text_models
+
+    def has_keys(prefix: str) -> bool:
+        return any(key.startswith(PEFT_PREFIX + prefix) for key in keys)
+
+    roots = {root for root in _ROOTS for part in _PARTS if has_keys(root + part)} or {
+        f"{outer}language_model." for outer in ("model.", "") if has_keys(f"{outer}{tower.name}.")
+    }
+    return Naming(roots.pop(), here) if len(roots) == 1 and roots != {here} else Naming()
 
 
 def likely_cause(key: str, modules: Collection[str]) -> tuple[str, str]:

@@ -12,10 +12,11 @@ from harness.adapters.kinds import (
     kind_of,
     why_unfit,
 )
-from harness.adapters.naming import PEFT_PREFIX, likely_cause
+from harness.adapters.naming import likely_cause
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import Selection
 from harness.adapters.settings import Settings
+from harness.models.heads import PEFT_PREFIX
 
 # FP32 holds every value of these exactly.
 _EXACT_IN_FP32 = (torch.float32, torch.bfloat16, torch.float16)

@@ -9,9 +9,9 @@ from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPP
 from torch import nn
 
 from harness.adapters.kinds import kind_of
-from harness.adapters.naming import PEFT_PREFIX
 from harness.adapters.refusal import Reasons
 from harness.adapters.settings import Settings
+from harness.models.heads import PEFT_PREFIX
 from harness.models.precision import own_tensors
 
 HEAD_NAMES = ("classifier", "score", "qa_outputs", "lm_head")

@@ -12,12 +12,12 @@ from harness.adapters.kinds import has_own_forward, kind_of, matrix
 from harness.adapters.plan import Plan
 from harness.adapters.refusal import Reasons
 from harness.errors import HarnessError, UsageError
+from harness.models.families import FAMILIES
 
 Style = Literal["column", "row", "group", "gather"]
 """`column` and `group` leave the output split, for a `row` layer; `gather` joins it again."""
 
-# Blocks that read their head count from the tensors that they are given, and so work on a share.
-_PAIRED_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3_5")
+_PAIRED = [prefix for family in FAMILIES for prefix in family.paired_blocks]
 _PAIRS = {
     "Attention": (("q_proj", "k_proj", "v_proj"), "o_proj"),
     "MLP": (("gate_proj", "up_proj"), "down_proj"),
@@ -60,7 +60,7 @@ def default_layout(model: nn.Module) -> dict[str, Style]:
     }
     for name, block in model.named_modules():
         for part, (columns, row) in _PAIRS.items():
-            known = type(block).__name__ in [family + part for family in _PAIRED_FAMILIES]
+            known = type(block).__name__ in [prefix + part for prefix in _PAIRED]
             if known and _divides(block, row, ranks) and _is_bare(block):
                 layout |= {f"{name}.{column}": "column" for column in columns}
                 layout[f"{name}.{row}"] = "row"

@@ -1,20 +1,17 @@
 """A multimodal base's vision tower, which a text never passes through."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 
 from attrs import evolve, frozen
 from torch import Tensor, nn
 
-from harness.adapters.naming import PEFT_PREFIX, Naming, find_backbone
+from harness.adapters.naming import Naming, find_backbone
 from harness.adapters.settings import Settings
+from harness.models.families import family_of
+from harness.models.heads import PEFT_PREFIX
 
-_TEXT_MODEL, _QWEN_TOWER = "language_model.", "visual"
-# The endings that PEFT shortens the names in Qwen3.5's tower to. Its text model has none of them.
-_IN_QWEN_TOWER = re.compile(
-    r"(.*\.)?(visual(\..*)?|merger(\..*)?|qkv|proj|linear_fc[12]|norm[12]|(pos|patch)_embed)"
-)
+_TEXT_MODEL = "language_model."
 
 
 @frozen
@@ -25,20 +22,24 @@ class TextPart:
     """How many tensors belong to a tower that the model was loaded without."""
 
 
-def text_part(naming: Naming, settings: Settings, tensors: Mapping[str, Tensor]) -> TextPart:
-    """All of the adapter, unless it was trained in Qwen3.5's wrapper and goes on the text model."""
-    if not naming.in_file.endswith(_TEXT_MODEL) or naming.in_model.endswith(_TEXT_MODEL):
+def text_part(
+    model: nn.Module, naming: Naming, settings: Settings, tensors: Mapping[str, Tensor]
+) -> TextPart:
+    """All of the adapter, unless it was trained in a wrapper and goes on the text model."""
+    is_unwrapped = naming.in_file.endswith(_TEXT_MODEL) and not naming.in_model.endswith(
+        _TEXT_MODEL
+    )
+    tower = family_of(model.get_submodule(naming.in_model.removesuffix("."))).vision_tower
+    if not (is_unwrapped and tower):
         return TextPart(settings, dict(tensors), {})
-    tower = f"{PEFT_PREFIX}{naming.in_file.removesuffix(_TEXT_MODEL)}{_QWEN_TOWER}."
-    kept = {key: tensor for key, tensor in tensors.items() if not key.startswith(tower)}
+    prefix = f"{PEFT_PREFIX}{naming.in_file.removesuffix(_TEXT_MODEL)}{tower.name}."
+    kept = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
     lists = {"target_modules": settings.target_modules, "modules_to_save": settings.modules_to_save}
     for field, entries in lists.items():
         if isinstance(entries, list):
-            own = [entry for entry in entries if not _IN_QWEN_TOWER.fullmatch(entry)]
+            own = [entry for entry in entries if not tower.targets.fullmatch(entry)]
             settings = evolve(settings, **{field: own})  # type: ignore[arg-type]
-    return TextPart(
-        settings, kept, dict(Counter(_QWEN_TOWER for key in tensors if key not in kept))
-    )
+    return TextPart(settings, kept, dict(Counter(tower.name for key in tensors if key not in kept)))
 
 
 def tower_modules(model: nn.Module) -> frozenset[str]:

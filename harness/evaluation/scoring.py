@@ -15,16 +15,17 @@ from harness.data.formats import Format, GenerateFormat
 from harness.errors import AdapterRefused, HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.completing import Completer
 from harness.evaluation.config import Evaluate
-from harness.evaluation.loading import load_for_scoring, require_bf16
+from harness.evaluation.loading import load_for_scoring
 from harness.evaluation.metrics import Prediction, score_head
 from harness.evaluation.predicting import Adapted, ClassPredictor, Predicted
 from harness.evaluation.source import BaseSource
-from harness.evaluation.tasks import ClassTask, Completion, OwnHeads, Task, choose_task, is_qwen
+from harness.evaluation.tasks import ClassTask, Completion, OwnHeads, Task, choose_task
 from harness.evaluation.texts import Encoder, load_encoder, require_same_format
 from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached, read_config
 from harness.identity.roles import SCORE_LABEL, score_identity
-from harness.kernels.binding import Usage, bind_kernels, model_backends, route_attention
+from harness.kernels.binding import Usage, route_attention
+from harness.models.families import family_of
 from harness.models.loading import load_base
 from harness.recording.stage import Run
 
@@ -40,7 +41,7 @@ class Job:
     settings: Evaluate
     device: str = "cpu"
     use: str = "torch"
-    """The back end of Qwen3.5's own kernels."""
+    """The back end of the family's own kernels."""
     classes: Sequence[str] = ()
     base_name: str | None = None
     round_base: bool = False
@@ -184,8 +185,6 @@ def _install(
         changes = task.config_changes(encoder)
         model = load_for_scoring(job.base, task.auto_class, round_base=job.round_base, **changes)
     else:
-        if not job.round_base and not job.format:  # the pipeline's loader names the param instead
-            require_bf16(job.base)
         base = load_base(
             job.base,
             head=isinstance(task, Completion),
@@ -221,10 +220,10 @@ def _predictor(adapted: Adapted, task: Task, encoder: Encoder) -> ClassPredictor
 @contextmanager
 def _bound(model: Any, task: Task, job: Job) -> Iterator[Usage]:
     """Another model of an adapter that was trained elsewhere runs as transformers ships it."""
-    if task.auto_class and not is_qwen(model):
+    family = family_of(model)
+    if task.auto_class and not family.has_own_kernels:
         yield Usage({})
         return
     route_attention(model)
-    chosen = model_backends(job.use, job.device, "bf16", hybrid=is_qwen(model))
-    with bind_kernels(chosen, job.device) as usage:
+    with family.bind(family.backends(job.use, job.device, "bf16"), job.device) as usage:
         yield usage

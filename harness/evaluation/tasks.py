@@ -15,6 +15,7 @@ from harness.data.examples import Example, class_names
 from harness.data.formats import ClassifyFormat
 from harness.errors import UsageError
 from harness.evaluation.texts import Encoder
+from harness.kernels.binding import is_routed
 from harness.models.heads import Classifier, Heads, last_places
 
 
@@ -134,14 +135,10 @@ def _output_layer(model: Any) -> list[str]:
     return [name for name, module in model.named_modules() if module is head]
 
 
-def is_qwen(model: Any) -> bool:
-    return any(type(module).__name__ == "Qwen3_5TextModel" for module in model.modules())
-
-
 def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
-    # Qwen3.5's bound kernels take no mask, and being causal need none for padding on the right.
+    # Bound kernels take no mask, and being causal need none for padding on the right.
     place = torch.arange(tokens.shape[1], device=tokens.device)
-    mask = None if is_qwen(model) else (place < spans[:, 1:]).long()
+    mask = None if is_routed(model) else (place < spans[:, 1:]).long()
     return model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
 
 

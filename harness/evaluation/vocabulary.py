@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from harness.adapters.folder import AdapterFolder
-from harness.adapters.naming import PEFT_PREFIX, choose_naming
+from harness.adapters.naming import choose_naming
 from harness.adapters.selection import embedding_layers
 from harness.errors import AdapterRefused
+from harness.models.heads import PEFT_PREFIX
 
 # Where PEFT saves a layer: beside its trained twin, under a delta, or as it is.
 _SPELLINGS = ("original_module.", "base_layer.", "")

@@ -10,11 +10,10 @@ from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import Mode
 from harness.gates.engine.results import check_command, summarise, write_table
 from harness.gates.engine.suite import MODEL, plan, run_jobs
-from harness.kernels.binding import model_backends
 from harness.kernels.launch.plan import read_plan
-from harness.models.architecture import is_hybrid
 from harness.models.determinism import set_determinism
-from harness.models.tiny import read_shapes
+from harness.models.families import family_of
+from harness.models.shapes import read_shapes
 from harness.receipts.external_inputs import PLAN
 from harness.recording.stage import Run
 
@@ -48,9 +47,9 @@ def _bench(run: Run[Any], seed: int, folder: Path) -> Bench:
         read_shapes(folder),
         seed,
         folder,
-        hybrid=is_hybrid(folder),
+        family=family_of(folder),
         remote_code=config.model.remote_code,
-        generates=config.data.task == "generate",
+        output_layer=config.data.task == "generate",
         plan=tuple(read_plan(run.outside.get(PLAN), config.runtime.device).items()),
     )
 
@@ -59,5 +58,5 @@ def _gated(kernels: Kernels, bench: Bench) -> list[str]:
     """Both delta layers, whichever is used, so that `train` and `evaluate` rerun no gate."""
     device = bench.runtime.device
     delta = "fused" if device == "cuda" else "peft"
-    in_use = model_backends(kernels.use, device, "bf16", hybrid=bench.hybrid, delta=delta)
+    in_use = bench.family.backends(kernels.use, device, "bf16", delta)
     return list(dict.fromkeys([*in_use, "delta", *kernels.check, MODEL]))

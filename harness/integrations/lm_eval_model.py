@@ -19,14 +19,13 @@ from harness.config import Arithmetic
 from harness.data.formats import decode_exactly
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.errors import AdapterRefused, HarnessError, UsageError
-from harness.evaluation.loading import load_for_scoring
+from harness.evaluation.loading import load_for_scoring, refusing_wide_bases
 from harness.evaluation.source import BaseSource, find_base
 from harness.evaluation.texts import find_tokenizer
 from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached
 from harness.integrations.prompting import Prompter
-from harness.kernels.qwen import as_shipped
-from harness.models.architecture import is_hybrid
+from harness.models.families import family_of
 
 _NO_BEARING = re.compile(r"_.*|transformers_version|use_cache|output_.*|.*_token_id")
 
@@ -64,8 +63,9 @@ class AdaptedLM(HFLM):
             raise UsageError(f"the tokenizer in {vocabulary} has no eos_token, which lm-eval needs")
         template = Path(chat_template) if chat_template else None
         self._prompter = Prompter(tokenizer, note, adapter, template, thinking)
-        self._is_hybrid = is_hybrid(base)
-        model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
+        self._family = family_of(base)
+        with refusing_wide_bases():
+            model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
         self._source.label(model)
         resized = fit_vocabulary(model, read_adapter(adapter))
         if self._prompter.generates:  # the base's may hold a repetition penalty, even for greedy
@@ -207,8 +207,10 @@ class AdaptedLM(HFLM):
             return super()._model_generate(*arguments, **stops | options)
 
     def _known_kernels(self) -> AbstractContextManager[None]:
-        """Left alone on a GPU, Qwen3.5 would take fla's kernels, autotuned and ungated."""
-        return as_shipped(self.model) if self._is_hybrid else nullcontext()
+        """Left alone on a GPU, a hybrid would take fla's kernels, autotuned and ungated."""
+        return (
+            self._family.as_shipped(self.model) if self._family.has_own_kernels else nullcontext()
+        )
 
 
 @contextmanager

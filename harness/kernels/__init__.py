@@ -1,4 +1,4 @@
-"""Kernels, their references, and the only code that reaches into Triton, fla and transformers."""
+"""Kernels, their references, and the only code that reaches into Triton and fla."""
 
 from importlib import import_module
 from types import ModuleType

@@ -13,7 +13,7 @@ from harness.errors import KernelDidNotRun, NotRun
 from harness.kernels import references
 from harness.kernels.launch.packages import fla_function
 from harness.kernels.packing import Packing
-from harness.kernels.qwen import transformers_torch_path
+from harness.kernels.transformers_path import transformers_torch_path
 
 Function = Callable[..., Any]
 

@@ -6,10 +6,9 @@ Left alone, transformers picks a package or falls back to PyTorch, with one warn
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from attrs import define, field, frozen
 from torch import Tensor
@@ -19,24 +18,13 @@ from harness.kernels import backends
 from harness.kernels.backends import Function
 from harness.kernels.launch.launches import Launches, pinned_launches
 from harness.kernels.launch.packages import require_triton
-from harness.kernels.ops import conv_fused, lora, loss, pointwise
+from harness.kernels.ops import lora, loss
 from harness.kernels.packing import Packing
-from harness.kernels.qwen import qwen_module
-from harness.kernels.qwen_layers import LayerKernels, fused_layers
+from harness.kernels.patching import replaced
 from harness.kernels.recomputing import is_recomputing_for_a_budget
 
+_BOUND = "bound"
 _EVIDENCE = {"fla": backends.LAUNCH_EVIDENCE, "fused": backends.FUSED_EVIDENCE}
-
-
-def model_backends(
-    use: str, device: str, precision: str, *, hybrid: bool = True, delta: str = "peft"
-) -> dict[str, str]:
-    """The back end of each of the model's kernels, for `kernels.use` and `train.delta`."""
-    chosen = {"gdn": use, "conv": use} if hybrid else {}
-    if hybrid and use == "fla":
-        chosen |= dict.fromkeys(("conv", "norm", "glu"), "fused")
-    chosen["attention"] = backends.attention_backend(device, precision)
-    return chosen | ({"lora": "fused"} if delta == "fused" else {})
 
 
 def uses_triton(chosen: Mapping[str, str]) -> bool:
@@ -94,28 +82,46 @@ def route_attention(model: Any) -> None:
 
     transformers makes no mask for an attention that it does not know, even inside a graph.
     """
-    model.config.get_text_config()._attn_implementation = "bound"
+    model.config.get_text_config()._attn_implementation = _BOUND
+
+
+def is_routed(model: Any) -> bool:
+    return model.config.get_text_config()._attn_implementation == _BOUND
 
 
 @contextmanager
-def bind_kernels(chosen: Mapping[str, str], device: str) -> Iterator[Usage]:
-    """For whole rows, right-padded or packed, with no cache. Call `require_ran` afterwards."""
+def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Usage]:
+    """Attention and the LoRA layer, which every family has."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     usage = Usage(chosen)
-    attention = partial(_attend, usage, _Mixer.of_attention(chosen["attention"]))
+    attention = bound_attention(usage)
     with ExitStack() as stack:
         if uses_triton(chosen):
             require_triton(device)
             usage.launches = stack.enter_context(pinned_launches())
-        stack.enter_context(
-            patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", lambda *_: attention)
-        )
-        if "gdn" in chosen:
-            stack.enter_context(_bound_qwen(usage, attention, device))
+        stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, get_interface=lambda *_: attention))
         if "lora" in chosen:
             stack.enter_context(_bound_lora(usage))
         yield usage
+
+
+def bound_attention(usage: Usage) -> Function:
+    """This and the next two stand in for transformers' functions, and count their calls."""
+    backend = usage.backends["attention"]
+    mixer = _Mixer(backends.time_major_attention(backend), backends.packed_attention(backend))
+    return partial(_attend, usage, mixer)
+
+
+def bound_gdn(usage: Usage, device: str) -> Function:
+    backend = usage.backends["gdn"]
+    rule = backends.gdn(backend, device)
+    mixer = _Mixer(lambda *inputs: rule(*inputs)[0], backends.packed_gdn(backend, device))
+    return partial(_run_gdn, usage, mixer)
+
+
+def bound_conv(usage: Usage, device: str) -> Function:
+    return partial(_run_conv, usage, backends.conv(usage.backends["conv"], device))
 
 
 @frozen
@@ -125,36 +131,9 @@ class _Mixer:
     padded: Function
     packed: Function
 
-    @classmethod
-    def of_gdn(cls, backend: str, device: str) -> "_Mixer":
-        rule = backends.gdn(backend, device)
-        return cls(lambda *inputs: rule(*inputs)[0], backends.packed_gdn(backend, device))
-
-    @classmethod
-    def of_attention(cls, backend: str) -> "_Mixer":
-        return cls(backends.time_major_attention(backend), backends.packed_attention(backend))
-
     def __call__(self, given: Mapping[str, Any], *inputs: Tensor) -> Tensor:
         packing: Packing | None = given.get("packing")
         return self.packed(packing, *inputs) if packing else self.padded(*inputs)
-
-
-def _bound_qwen(usage: Usage, attention: Function, device: str) -> AbstractContextManager[Any]:
-    gdn = partial(_run_gdn, usage, _Mixer.of_gdn(usage.backends["gdn"], device))
-    if usage.backends["conv"] != "fused":
-        conv = partial(_run_conv, usage, backends.conv(usage.backends["conv"], device))
-        return patch.multiple(
-            qwen_module(), torch_chunk_gated_delta_rule=gdn, causal_conv1d_fn=conv
-        )
-    return fused_layers(
-        LayerKernels(
-            norm=usage.counting("norm", pointwise.norm),
-            glu=usage.counting("glu", pointwise.glu),
-            conv=usage.counting("conv", conv_fused.split_conv),
-            gdn=gdn,
-            attention=attention,
-        )
-    )
 
 
 @contextmanager
@@ -162,9 +141,9 @@ def _bound_lora(usage: Usage) -> Iterator[None]:
     from peft.tuners.lora import Linear
 
     with (
-        patch.object(Linear, "forward", usage.counting("lora", lora.peft_forward)),
-        patch.object(lora, "project_logits", usage.counting("lora", lora.fused_logits)),
-        patch.object(loss, "output_loss", usage.counting("lora", loss.fused_output_loss)),
+        replaced(Linear, forward=usage.counting("lora", lora.peft_forward)),
+        replaced(lora, project_logits=usage.counting("lora", lora.fused_logits)),
+        replaced(loss, output_loss=usage.counting("lora", loss.fused_output_loss)),
     ):
         yield
 

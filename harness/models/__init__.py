@@ -1,1 +1,1 @@
-"""A base: loading it, its tiny twin, and the heads on top of it."""
+"""A base: loading it, its family, and the heads on top of it."""

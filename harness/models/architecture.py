@@ -1,4 +1,4 @@
-"""What a checkpoint's config says: which kernels it needs, and where its text model lies."""
+"""What a checkpoint's config says: whether it can be trained, and where its text model lies."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,15 +6,9 @@ from typing import Any
 
 from harness.errors import UsageError
 from harness.identity.base import named_code, read_config
+from harness.models.families import family_of
 
-_HYBRID_TYPES = ("qwen3_5", "qwen3_5_text")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _LIMITS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
-
-
-def is_hybrid(folder: Path) -> bool:
-    """Qwen3.5, with Gated DeltaNet and its conv. Any other base mixes tokens by attention alone."""
-    return read_config(folder).get("model_type") in _HYBRID_TYPES
 
 
 def load_config(folder: Path, *, remote_code: bool) -> Any:
@@ -43,30 +37,13 @@ def read_text_config(folder: Path, *, remote_code: bool) -> Any:
     if stored.get("quantization_config"):
         raise UsageError("the base is quantized: give its BF16 checkpoint")
     config = load_config(folder, remote_code=remote_code)
-    if kind not in _HYBRID_TYPES:
-        _require_plain_decoder(config)
+    family_of(folder).require_trainable(config)
     text = config.get_text_config()
     # A wrapper ties by its own setting, whatever its text config has.
     text.tie_word_embeddings = stored.get(
         "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)
     )
     return text
-
-
-def _require_plain_decoder(config: Any) -> None:
-    kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if config.is_encoder_decoder or getattr(config, "is_decoder", None) is False:
-        problem = "is no causal decoder"
-    elif config.get_text_config() is not config:
-        problem = "is multimodal"
-    elif kinds:
-        problem = f"has {', '.join(sorted(kinds))} layers, whose kernels have no gate"
-    else:
-        return
-    raise UsageError(
-        f"the base, a {config.model_type}, {problem}; the pipeline takes dense Qwen3.5, and "
-        "causal decoders made of attention. For another model, see harness.stage"
-    )
 
 
 def declared_root(folder: Path, prefix: str) -> str:

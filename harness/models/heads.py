@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from harness.kernels.ops import lora
 from harness.kernels.packing import Packing
 
+PEFT_PREFIX = "base_model.model."
 HEADS_FILE = "heads.safetensors"
 PLACES_AT_ONCE = 1024
 """The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""

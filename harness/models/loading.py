@@ -12,8 +12,10 @@ from harness.identity.base import base_weight_files
 from harness.identity.canonical import digest_value
 from harness.identity.weights import describe_tensors, locate_tensors
 from harness.kernels.binding import route_attention
-from harness.kernels.qwen import silence_cpu_warning
+from harness.kernels.transformers_path import silence_cpu_warning
 from harness.models.architecture import declared_root, read_text_config
+from harness.models.families import family_of
+from harness.models.families.interface import ModelFamily
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -33,6 +35,10 @@ class Base:
     @property
     def backbone(self) -> Any:
         return self.model.base_model
+
+    @property
+    def family(self) -> ModelFamily:
+        return family_of(self.model)
 
     def place(self, device: str, precision: str) -> "Base":
         """For FP32 work the weights are upcast, which is exact."""
@@ -68,43 +74,51 @@ def identify_parts(model: Any, backbone: Any, entries: dict[str, Any]) -> dict[s
 _WIDER = (torch.float32, torch.float16)
 
 
+class NotBF16(UsageError):
+    def __init__(self, stored_as: str) -> None:
+        super().__init__(
+            f"the base's matrices are stored as {stored_as}, not BF16; to use it rounded to BF16, "
+            "and have the receipts say so, set model.round_to_bf16: true"
+        )
+        self.stored_as = stored_as
+
+
 def load_base(
     folder: Path, *, head: bool = False, round_to_bf16: bool = False, remote_code: bool = False
 ) -> Base:
-    """On the CPU. Of a multimodal wrapper, the text model alone; with `head`, its output layer."""
-    stored = locate_tensors(base_weight_files(folder))
-    if not round_to_bf16 and not any(tensor.dtype == "BF16" for tensor in stored.values()):
-        kinds = ", ".join(sorted({tensor.dtype for tensor in stored.values()}))
-        raise UsageError(
-            f"the base's matrices are stored as {kinds}, not BF16; to use it rounded to BF16, "
-            "and have the receipts say so, set model.round_to_bf16: true"
-        )
+    """Of a multimodal wrapper, the text model alone; with `head`, its output layer too."""
     config = read_text_config(folder, remote_code=remote_code)
-    whole, unloaded, unused = load_with(
-        "AutoModelForCausalLM", folder, config=config, trust_remote_code=remote_code
+    options = {"config": config, "trust_remote_code": remote_code}
+    whole, unused = load_pretrained(
+        folder, "AutoModelForCausalLM", head=head, round_to_bf16=round_to_bf16, **options
     )
-    model, prefix = whole if head else whole.base_model, whole.base_model_prefix
-    if lacking := sorted(name for name in unloaded if head or name.startswith(f"{prefix}.")):
-        raise UsageError(f"{folder} lacks {len(lacking)} of the base's tensors, as {lacking[0]}")
+    model = whole if head else whole.base_model
     parts = {name for name, _ in whole.base_model.named_children()}
     if surplus := sorted(name for name in unused if bare(name, whole).partition(".")[0] in parts):
         raise UsageError(f"{folder} has {surplus[0]}, for which its config.json leaves no place")
-    if not round_to_bf16:
-        restore_stored_types(whole, stored)
     route_attention(model)
     used = parts | {name for name, _ in model.named_children()}
+    stored = locate_tensors(base_weight_files(folder))
     owners = (bare(name, whole).partition(".")[0] for name in stored)
     left_out = Counter(owner for owner in owners if owner not in used)
-    return Base(model.requires_grad_(False), declared_root(folder, prefix), dict(left_out))
+    root = declared_root(folder, whole.base_model_prefix)
+    return Base(model.requires_grad_(False), root, dict(left_out))
 
 
-def load_with(auto_class: str, folder: Path, **options: Any) -> tuple[Any, set[str], set[str]]:
-    """The model in BF16, the tensors that it did not get, and those that it had no use for.
+def load_pretrained(
+    folder: Path, auto_class: str, *, head: bool, round_to_bf16: bool, **options: Any
+) -> tuple[Any, set[str]]:
+    """Every base is loaded here, on the CPU. Gives the model, and the tensors that it did not use.
 
-    transformers only warns of either, and fills a tensor that it did not get with noise.
+    transformers only warns of a tensor that it did not get, and fills it with noise. Unless `head`
+    is set, the head may be such: the adapter may bring one, which `install_adapter` checks.
     """
     import transformers
 
+    stored = locate_tensors(base_weight_files(folder))
+    kinds = {tensor.dtype for tensor in stored.values()}
+    if not round_to_bf16 and "BF16" not in kinds:
+        raise NotBF16(", ".join(sorted(kinds)))
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     silence_cpu_warning()
@@ -121,4 +135,14 @@ def load_with(auto_class: str, folder: Path, **options: Any) -> tuple[Any, set[s
         cause = str(error).partition("\n")[0]
         raise UsageError(f"{auto_class} cannot load {folder}: {cause}") from error
     unloaded = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-    return model, unloaded, set(report["unexpected_keys"])
+    if lacking := sorted(name for name in unloaded if head or _is_in_backbone(model, name)):
+        raise UsageError(f"{folder} lacks {len(lacking)} of the base's tensors, as {lacking[0]}")
+    if not round_to_bf16:
+        restore_stored_types(model, stored)
+    return model, set(report["unexpected_keys"])
+
+
+def _is_in_backbone(model: Any, name: str) -> bool:
+    prefix = f"{model.base_model_prefix}."
+    is_inside = name.startswith(prefix) and not name.startswith(f"{prefix}pooler.")
+    return is_inside or model.base_model is model

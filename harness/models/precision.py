@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from harness.identity.weights import StoredTensor
+from harness.models.families import family_of
 
 _OTHER_FLOATS = ("F32", "F16")
 
@@ -32,9 +33,9 @@ def bare(name: str, model: Any) -> str:
 
 def widen_where_needed(model: nn.Module, keep: Collection[str] = ()) -> None:
     """The modules named in `keep` leave their output in FP32."""
+    aware = family_of(model).fp32_aware
     for name, module in model.named_modules():
-        # Qwen3.5's own modules are written for such tensors.
-        if any(module.children()) or type(module).__name__.startswith("Qwen3_5"):
+        if any(module.children()) or type(module).__name__.startswith(aware):
             continue
         if any(tensor.dtype in (torch.float32, torch.float16) for tensor in module.parameters()):
             compute_in_fp32(module, keep=name in keep)

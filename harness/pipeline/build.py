@@ -1,4 +1,4 @@
-"""Make the model that the gates run on: the tiny Qwen3.5, or a pretrained base's tiny twin."""
+"""Make the model that the gates run on: the tiny base, or a small proxy of a pretrained one."""
 
 import math
 
@@ -7,10 +7,10 @@ from attrs import asdict, frozen
 from harness.config import Model, Runtime
 from harness.identity.packages import MODEL_PACKAGES
 from harness.identity.weights import locate_tensors, weight_files
-from harness.kernels.qwen import hide_fla
+from harness.kernels.transformers_path import hide_fla
+from harness.models.architecture import read_text_config
 from harness.models.determinism import set_determinism
-from harness.models.proxy import write_twin
-from harness.models.tiny import PRESETS, build_tiny, save_tiny
+from harness.models.families import PRESETS, family_of, family_of_preset
 from harness.receipts.external_inputs import BASE, base_folder
 from harness.recording.stage import stage
 
@@ -30,10 +30,13 @@ def main() -> None:
         hide_fla()
         folder = run.output("artifacts/build")
         if base := run.outside.get(BASE):
-            shapes = write_twin(base, folder, device, model.seed, remote_code=model.remote_code)
+            config = read_text_config(base, remote_code=model.remote_code)
+            shapes = family_of(base).write_proxy(
+                base, config, folder, device, model.seed, remote_code=model.remote_code
+            )
         else:
             shapes = PRESETS[model.preset].for_device(device)
-            save_tiny(build_tiny(shapes, model.seed), shapes, folder)
+            family_of_preset(model.preset).write_preset(shapes, folder, model.seed)
         run.report(
             shapes=asdict(shapes),
             head_counts="reduced for a CPU, in the real ratios" if device == "cpu" else "real",

@@ -8,14 +8,13 @@ from harness.data.formats import Format, choose_format
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.gates.require import require_gated_launches, require_planned_launches
 from harness.identity.base import identify_base_cached
-from harness.kernels.binding import model_backends
 from harness.kernels.launch.launches import Launches
 from harness.kernels.launch.plan import read_plan
-from harness.models.architecture import is_hybrid
+from harness.models.families import family_of
 from harness.receipts import external_inputs
 from harness.recording.stage import Run
 
-TWIN = "artifacts/build"
+TINY_BASE = "artifacts/build"
 
 
 def named_inputs(config: Any) -> external_inputs.PathsByRole:
@@ -27,7 +26,9 @@ def named_inputs(config: Any) -> external_inputs.PathsByRole:
 
 
 def base_folder(run: Run[Any]) -> Path:
-    return run.input(TWIN) if run.config.model.base == TINY else run.outside[external_inputs.BASE]
+    return (
+        run.input(TINY_BASE) if run.config.model.base == TINY else run.outside[external_inputs.BASE]
+    )
 
 
 def tokenizer_place(run: Run[Any]) -> Path:
@@ -47,7 +48,7 @@ def row_format(run: Run[Any]) -> Format:
 
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
-    return model_backends(use, device, precision, hybrid=is_hybrid(base_folder(run)), delta=delta)
+    return family_of(base_folder(run)).backends(use, device, precision, delta)
 
 
 def require_cleared_launches(run: Run[Any], launches: Launches, precision: str) -> None:

@@ -15,12 +15,13 @@ from harness.data.formats import ClassifyFormat, require_rows_fit
 from harness.errors import UsageError
 from harness.gates.require import require_gated
 from harness.identity.adapter import digest_adapter
-from harness.kernels.binding import Usage, bind_kernels
+from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
-from harness.kernels.qwen import hide_fla
+from harness.kernels.transformers_path import hide_fla
 from harness.models.architecture import longest_row
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.models.families import family_of
 from harness.models.heads import Classifier
 from harness.models.loading import Base, load_base
 from harness.pipeline import inputs
@@ -141,11 +142,11 @@ def _bound(run: Run[Config], team: Team, model: Classifier, rows: Sequence[Row])
         part, *_ = micro_batches(first, train.micro_batch, packed=train.packing)
         compile_ahead(model, part, backends, packed=train.packing)
         if train.memory_gib:
-            with bind_kernels(backends, run.config.runtime.device):  # so that it is not counted
+            with family_of(model.backbone).bind(backends, run.config.runtime.device):
                 choice = fit_budget(model, rows, train, train.memory_gib)
             if team.leads:
                 logger.info(f"train: in {train.memory_gib:g} GiB, {describe_choice(choice)}")
-        with bind_kernels(backends, run.config.runtime.device) as usage:
+        with family_of(model.backbone).bind(backends, run.config.runtime.device) as usage:
             yield usage
 
 

@@ -25,9 +25,9 @@ from harness.gates.kernels import KERNEL_GATES
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.kernels.launch.plan import read_plan
-from harness.models.architecture import is_hybrid
 from harness.models.determinism import set_determinism
-from harness.models.tiny import PRESETS, Shapes, read_shapes
+from harness.models.families import family_of
+from harness.models.shapes import Shapes, read_shapes
 from harness.project.dvc_yaml import Declaration, Project
 from harness.receipts.findings import Finding
 from harness.recording.stage import record
@@ -119,7 +119,7 @@ def _resolve(request: Request) -> _Config:
     if request.tiny:
         shapes = read_shapes(request.tiny)
     else:
-        real = read_shapes(request.model) if request.model else PRESETS["qwen3.5-9b"]
+        real = read_shapes(request.model) if request.model else Shapes()
         shapes = real.for_device(request.runtime.device)
     kernels = tuple(dict.fromkeys(request.kernels or every_kernel))
     backends = tuple(dict.fromkeys(request.backends or _BACKENDS))
@@ -127,9 +127,10 @@ def _resolve(request: Request) -> _Config:
 
 
 def _select(request: Request, config: _Config) -> list[Job]:
-    hybrid = request.tiny is None or is_hybrid(request.tiny)
     configs = tuple(read_plan(request.plan, request.runtime.device).items())
-    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny, hybrid, plan=configs)
+    bench = Bench(config.runtime, config.shapes, config.seed, request.tiny, plan=configs)
+    if request.tiny:
+        bench = evolve(bench, family=family_of(request.tiny))
     jobs = plan("parity", bench, config.kernels, config.backends)
     jobs += plan("repeat", bench, config.kernels, config.backends)
     for kernel in request.kernels:

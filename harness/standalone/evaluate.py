@@ -12,6 +12,7 @@ from harness.adapters.folder import read_note, require_adapter_files
 from harness.config import Runtime
 from harness.data.rows import read_rows
 from harness.evaluation.config import Evaluate
+from harness.evaluation.loading import refusing_wide_bases
 from harness.evaluation.report import write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
 from harness.evaluation.source import find_base
@@ -92,7 +93,8 @@ def evaluate_adapter(
             round_base=config.round_base,
             source=base,
         )
-        scored = score_adapter(job, run)
+        with refusing_wide_bases():
+            scored = score_adapter(job, run)
         origin = _origin(project, scored.results["adapter"], paths.adapter)
         run.report(**scored.results, origin=origin, predictions=predictions)
         run.report(base_source=base.describe())

@@ -13,12 +13,12 @@ from harness.kernels.launch import tuning
 from harness.kernels.launch.plan import write_plan
 from harness.kernels.packing import Packing
 from harness.models.determinism import set_determinism
-from harness.models.tiny import PRESETS, Shapes, read_shapes
+from harness.models.shapes import Shapes, read_shapes
 
 
 def tune(output: Path, model: Path | None, rows: int, tokens: int) -> tuning.Timings:
     """Gated DeltaNet is the one kernel in training whose config fla would choose by timing."""
-    shapes = read_shapes(model) if model else PRESETS["qwen3.5-9b"]
+    shapes = read_shapes(model) if model else Shapes()
     if output.is_dir() or not output.parent.is_dir():
         raise UsageError(f"cannot write the plan to {output}: give a file in a folder that exists")
     require_device("cuda")

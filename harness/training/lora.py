@@ -15,11 +15,10 @@ from harness.data.formats import Format, GenerateFormat, thinking_of
 from harness.data.tokens import save_tokenizer
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS
 from harness.identity.files import write_atomically
-from harness.models.heads import HEADS_FILE, Classifier, Heads, NextToken
+from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Classifier, Heads, NextToken
 from harness.models.loading import Base
 from harness.training.readme import make_readme
 
-_PEFT_PREFIX = "base_model.model."
 _WRAPPED_ROOT = "model.language_model."
 _WRAPPER = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
 
@@ -45,13 +44,12 @@ def add_lora(
     from transformers.pytorch_utils import Conv1D
 
     backbone = base.backbone
-    linear = {n: m for n, m in backbone.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
         lora_dropout=dropout,
-        target_modules=sorted({name.rpartition(".")[2] for name in linear}),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        target_modules=base.family.lora_targets(backbone),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in backbone.modules()),
     )
     heads = _make_heads(base, classes)
     model = Classifier(peft.get_peft_model(backbone, config), heads).eval()
@@ -90,7 +88,7 @@ def save_adapter(
     backbone: Any = model.backbone
     root, head_prefix = note.get("root", ""), f"{backbone.get_base_model().base_model_prefix}."
     factors = peft.get_peft_model_state_dict(backbone, save_embedding_layers=False)
-    factors = {root + key.removeprefix(_PEFT_PREFIX): value for key, value in factors.items()}
+    factors = {root + key.removeprefix(PEFT_PREFIX): value for key, value in factors.items()}
     # PEFT would write the base's absolute path, and the targets in set order.
     config = backbone.peft_config["default"].to_dict()
     config |= {
@@ -116,7 +114,7 @@ def save_adapter(
         (folder / "README.md").write_bytes(make_readme(form, note, hub or {}, head_prefix).encode())
     for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note)):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
-    files = {ADAPTER_WEIGHTS: {_PEFT_PREFIX + key: value for key, value in factors.items()}}
+    files = {ADAPTER_WEIGHTS: {PEFT_PREFIX + key: value for key, value in factors.items()}}
     if isinstance(model.heads, Heads):
         files[HEADS_FILE] = model.heads.stored_tensors()
     for name, tensors in files.items():

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from harness.data.batches import Row
-from harness.kernels.binding import bind_kernels, uses_triton
+from harness.kernels.binding import uses_triton
 from harness.kernels.launch.compiling import compiling_only
+from harness.models.families import family_of
 from harness.models.heads import Classifier
 from harness.training.step import loss_and_gradient
 
@@ -20,6 +21,6 @@ def compile_ahead(
     with (
         torch.random.fork_rng([torch.cuda.current_device()]),
         compiling_only(),
-        bind_kernels(backends, "cuda"),
+        family_of(model.backbone).bind(backends, "cuda"),
     ):
         loss_and_gradient(model, [rows], packed=packed)

@@ -16,7 +16,7 @@ from harness.gates.engine.suite import plan
 from harness.gates.kernels import delta as gate
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors, composed
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 from tests.evaluation.bench import torch_settings_kept
 
 BENCH = Bench(Runtime("cpu", 1), PRESETS["qwen3.5-9b"])

@@ -17,11 +17,11 @@ from harness.data.tokens import identify_tokenizer, load_tokenizer, train_tokeni
 from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter
 from harness.identity.base import identify_base
-from harness.models.proxy import write_twin
-from harness.models.tiny import Shapes, build_tiny, save_tiny
+from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
+from harness.models.shapes import Shapes
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.bench import evaluate, predictions, results
-from tests.models.checkpoints import edit_config, write_checkpoint
+from tests.models.checkpoints import edit_config, write_checkpoint, write_proxy
 
 pytestmark = [pytest.mark.usefixtures("isolated"), pytest.mark.filterwarnings("ignore")]
 BASE, ADAPTER = Path("base"), Path("adapter")
@@ -188,11 +188,11 @@ def test_files_get_the_users_mode(umask, mode):
     shapes, before = Shapes(2, 1, 16, 1, 1, 16, 16, 4, 32), os.umask(umask)
     try:
         classifier()
-        write_twin(BASE, Path("twin"), "cpu", 0, remote_code=False)
+        write_proxy(BASE, Path("proxy"), "cpu", 0, remote_code=False)
         save_tiny(build_tiny(shapes, 0), shapes, Path("tiny"))
     finally:
         os.umask(before)
-    files = [file for folder in ("adapter", "twin", "tiny") for file in Path(folder).iterdir()]
+    files = [file for folder in ("adapter", "proxy", "tiny") for file in Path(folder).iterdir()]
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {mode}
 
 

@@ -6,8 +6,7 @@ from harness.data.examples import class_names
 from harness.data.formats import ClassifyFormat
 from harness.data.tokens import identify_tokenizer
 from harness.identity.base import identify_base
-from harness.kernels.binding import bind_kernels, model_backends
-from harness.models.architecture import is_hybrid
+from harness.models.families import family_of
 from harness.models.loading import load_base
 from harness.training.config import Train
 from harness.training.loop import train_lora
@@ -40,6 +39,6 @@ def train(base, folder, form, examples, *, steps, tokenizer=None, hub=None):
     model = add_lora(loaded.place("cpu", "fp32"), classes, rank=8, alpha=16)
     if steps:
         settings = Train(steps=steps, batch=len(rows), micro_batch=len(rows), lr=0.01)
-        with bind_kernels(model_backends("torch", "cpu", "fp32", hybrid=is_hybrid(base)), "cpu"):
+        with family_of(base).bind(family_of(base).backends("torch", "cpu", "fp32"), "cpu"):
             train_lora(model, rows, settings)
     save_adapter(model, folder, note, hub, TrainedOn(form, tokenizer, examples))

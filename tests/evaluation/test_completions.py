@@ -14,7 +14,7 @@ from harness.evaluation.completing import CUT, Completer
 from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import score_head
 from harness.evaluation.predicting import Adapted
-from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.families.decoder import Decoder
 from harness.models.loading import load_base
 from harness.training.config import Train
 from harness.training.loop import train_lora
@@ -23,7 +23,7 @@ from tests.models.checkpoints import byte_tokenizer, write_checkpoint
 
 TOKENIZER = byte_tokenizer()
 FORMAT = GenerateFormat(TOKENIZER, 16)
-BOUND = model_backends("torch", "cpu", "fp32", hybrid=False)
+BOUND = Decoder().backends("torch", "cpu", "fp32")
 TAUGHT = {"1": "one", "2": "twé", "3": "three"}
 ASKED = [
     ("1", "one", True),
@@ -45,7 +45,7 @@ def folder(tmp_path_factory):
     rows = FORMAT.encode([Exchange("", *pair) for pair in TAUGHT.items()]).rows
     rows.append(Row(TOKENIZER.convert_tokens_to_ids(["4", "a", "b", "<end>"]), {}, start=1))
     model = add_lora(base.place("cpu", "fp32"), None, rank=8, alpha=16)
-    with bind_kernels(BOUND, "cpu"):
+    with Decoder().bind(BOUND, "cpu"):
         train_lora(model, rows, Train(steps=80, batch=4, micro_batch=4, lr=0.01))
     save_adapter(model, folder / "adapter", note)
     return folder
@@ -55,7 +55,7 @@ def predict(folder, **settings):
     model = load_base(folder / "base", head=True).model
     installed = install_adapter(model, folder / "adapter", fp32_outputs=["lm_head"])
     completer = Completer(Adapted(model, installed, Evaluate(batch=3, **settings), "cpu"), FORMAT)
-    with bind_kernels(BOUND, "cpu"):
+    with Decoder().bind(BOUND, "cpu"):
         return completer.predict([Exchange("", *row[:2]) for row in ASKED], baseline=True)
 
 

@@ -13,7 +13,7 @@ from harness.gates.engine.jobs import Outcome, could_not_run
 from harness.gates.engine.report import Figure, Report
 from harness.gates.engine.results import summarise
 from harness.gates.engine.suite import plan
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 from harness.receipts.codec import read_receipt
 
 PASSED = Outcome(Report([Figure("dq", "relative error", 1e-7, 1e-5)]))

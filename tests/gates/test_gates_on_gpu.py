@@ -11,10 +11,10 @@ from harness.gates.engine.workers import fresh_processes
 from harness.gates.model import scored
 from harness.gates.model.gradients import gradient_parity
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
-from harness.kernels.binding import model_backends
 from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import Qwen35
 from harness.training.precompile import compile_ahead
 from harness.training.step import loss_and_gradient
 
@@ -70,7 +70,7 @@ def test_compiling_ahead_changes_no_bit(afresh):
         for ahead in (True, False):
             model, rows = adapted_model(FUSED, dropout=0.1), draw_rows(70, 9)
             if ahead:
-                backends = model_backends("fla", "cuda", "bf16", delta="fused")
+                backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
                 compile_ahead(model, rows, backends, packed=True)
             with bound_kernels(FUSED):
                 gradients.append(loss_and_gradient(model, [rows], packed=True)[1])

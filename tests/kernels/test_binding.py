@@ -5,16 +5,18 @@ import torch
 
 from harness.errors import HarnessError, KernelDidNotRun, NotRun
 from harness.gates.require import require_gated, require_gated_launches
-from harness.kernels.binding import Usage, bind_kernels, model_backends
+from harness.kernels.binding import Usage
 from harness.kernels.launch import packages
 from harness.kernels.launch.launches import Launches, pinned_launches
 from harness.kernels.ops import conv_fused, lora, pointwise
 from harness.kernels.packing import Packing
-from harness.kernels.qwen import qwen_module, transformers_torch_path
-from harness.models.tiny import Shapes, build_tiny
+from harness.kernels.transformers_path import qwen_module, transformers_torch_path
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import build_tiny
+from harness.models.shapes import Shapes
 from harness.receipts.receipt import Inputs, Receipt
 
-TORCH = model_backends("torch", "cpu", "fp32")
+TORCH = Qwen35().backends("torch", "cpu", "fp32")
 RUNTIME = {"packages": {"fla": {"sha256": "a"}}}
 
 
@@ -27,7 +29,7 @@ def test_the_torch_path_is_the_function_and_not_its_dispatcher():
 def test_every_layer_calls_the_bound_back_end_and_the_binding_ends():
     model = build_tiny(Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32), 0).model.float()
     tokens = torch.arange(10).view(2, 5)
-    with bind_kernels(TORCH, "cpu") as usage:
+    with Qwen35().bind(TORCH, "cpu") as usage:
         with pytest.raises(KernelDidNotRun, match="never called"):
             usage.require_ran(backward=False)
         bound = model(input_ids=tokens).last_hidden_state

@@ -7,7 +7,7 @@ from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import Case, draw
 from harness.kernels import references
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 
 
 def inputs_for(length, precision="fp64"):

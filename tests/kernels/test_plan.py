@@ -15,7 +15,7 @@ from harness.gates.engine.report import Figure, Report
 from harness.gates.require import require_planned_launches
 from harness.kernels.launch import plan, tuning
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
-from harness.models.tiny import PRESETS
+from harness.models.families import PRESETS
 from harness.standalone.tune import tune
 
 HERE = {"gpu": "NVIDIA H200", "fla": "0.6.2", "triton": "3.6.0"}

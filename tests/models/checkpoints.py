@@ -7,6 +7,9 @@ import transformers as hf
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from harness.models.architecture import read_text_config
+from harness.models.families import family_of
+
 SPECIAL = ["<end>", "<turn>", "</turn>"]
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</turn>\n{% endfor %}"
@@ -91,3 +94,8 @@ def store(folder, tensors, shards):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_proxy(base, folder, device, seed, *, remote_code):
+    config = read_text_config(base, remote_code=remote_code)
+    family_of(base).write_proxy(base, config, folder, device, seed, remote_code=remote_code)

@@ -1,4 +1,4 @@
-"""A user's checkpoint: what identifies it, what loads, and what its adapter and twin are like."""
+"""A user's checkpoint: what identifies it, what loads, and what its adapter and proxy are like."""
 
 import pytest
 import torch
@@ -20,16 +20,19 @@ from harness.gates.engine.jobs import run_job
 from harness.gates.engine.suite import MODEL, plan
 from harness.identity.base import identify_base
 from harness.identity.weights import digest_tensors
-from harness.kernels.binding import bind_kernels, model_backends
-from harness.kernels.qwen import as_shipped
-from harness.models.architecture import is_hybrid
+from harness.models.families import family_of
 from harness.models.loading import load_base
-from harness.models.proxy import write_twin
-from harness.models.tiny import read_shapes
+from harness.models.shapes import read_shapes
 from harness.training.lora import add_lora, save_adapter, trainable
 from tests.adapters.zoo import distance
 from tests.evaluation.bench import torch_settings_kept
-from tests.models.checkpoints import byte_tokenizer, edit_config, store, write_checkpoint
+from tests.models.checkpoints import (
+    byte_tokenizer,
+    edit_config,
+    store,
+    write_checkpoint,
+    write_proxy,
+)
 
 TOKENS = torch.arange(3, 12)[None]
 TEXT_MODEL = "model.language_model."
@@ -145,8 +148,8 @@ def test_remote_code_runs_only_when_allowed_and_is_part_of_the_base(tmp_path, mo
     assert "code" in identify_base(base)
     assert not witness.exists()
 
-    write_twin(base, tmp_path / "twin", "cpu", 0, remote_code=True)
-    for folder in (base, tmp_path / "twin"):
+    write_proxy(base, tmp_path / "proxy", "cpu", 0, remote_code=True)
+    for folder in (base, tmp_path / "proxy"):
         assert type(load_base(folder, head=True, remote_code=True).model).__name__[:3] == "Own"
     assert witness.exists()
 
@@ -159,8 +162,8 @@ def trained_adapter(folder, name):
     for tensor in trainable(model).values():
         tensor.data.normal_(std=0.2)
     save_adapter(model, folder / "adapter", note)
-    chosen = model_backends("torch", "cpu", "fp32", hybrid=is_hybrid(folder / "base"))
-    with bind_kernels(chosen, "cpu"), torch.no_grad():
+    chosen = family_of(folder / "base").backends("torch", "cpu", "fp32")
+    with family_of(folder / "base").bind(chosen, "cpu"), torch.no_grad():
         return model.hidden_at(TOKENS, torch.arange(9))
 
 
@@ -171,7 +174,7 @@ def load_as_declared(folder, dtype):
 
 @torch.no_grad()
 def hidden_states(model):
-    with as_shipped(model):
+    with family_of(model).as_shipped(model):
         return model.base_model(input_ids=TOKENS, use_cache=False).last_hidden_state[0]
 
 
@@ -202,11 +205,13 @@ def test_the_adapter_refuses_another_base_of_the_same_shape(tmp_path):
 @pytest.mark.parametrize(
     ("name", "failing"), [("llama", set()), ("gpt2", set()), ("granite", {"completion"})]
 )
-def test_a_decoders_twin_is_gated_and_scaled_logits_bar_it_from_generating(tmp_path, name, failing):
+def test_a_decoders_proxy_is_gated_and_scaled_logits_bar_it_from_generating(
+    tmp_path, name, failing
+):
     write_checkpoint(tmp_path / "base", name)
-    twin = tmp_path / "twin"
-    write_twin(tmp_path / "base", twin, "cpu", 0, remote_code=False)
-    bench = Bench(Runtime(threads=1), read_shapes(twin), tiny=twin, hybrid=is_hybrid(twin))
+    proxy = tmp_path / "proxy"
+    write_proxy(tmp_path / "base", proxy, "cpu", 0, remote_code=False)
+    bench = Bench(Runtime(threads=1), read_shapes(proxy), tiny=proxy, family=family_of(proxy))
     jobs = plan("parity", bench, [MODEL], ["torch"])
     with torch_settings_kept():
         outcomes = {job: run_job(job) for job in jobs if job.variant.precision == "fp32"}

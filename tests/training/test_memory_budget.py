@@ -10,11 +10,13 @@ from harness.config.structuring import structure
 from harness.data.batches import Row
 from harness.errors import UsageError
 from harness.gates.engine.workers import fresh_processes
-from harness.kernels.binding import bind_kernels, model_backends, route_attention
+from harness.kernels.binding import route_attention
 from harness.kernels.launch import interpreter
 from harness.kernels.ops.loss import linear_cross_entropy
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import build_tiny
 from harness.models.loading import Base
-from harness.models.tiny import Shapes, build_tiny
+from harness.models.shapes import Shapes
 from harness.training import step
 from harness.training.budget import GIB, choose, fit_budget, peak_bytes
 from harness.training.config import Train
@@ -23,7 +25,7 @@ from harness.training.lora import add_lora, trainable
 from harness.training.recompute import recompute_layers, set_recomputing
 
 SMALL = Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32)
-TORCH = model_backends("torch", "cpu", "fp32")
+TORCH = Qwen35().backends("torch", "cpu", "fp32")
 CONFIG = Train(steps=3, batch=4, micro_batch=2, dropout=0.2)
 # The one long row is not in the first step.
 ROWS = [Row(range(1, 200 if n == 5 else 9 + n), {"odd": n % 2}) for n in range(12)]
@@ -43,13 +45,13 @@ def adapted(classes=CLASSES):
 
 def fitted(gib):
     model = adapted()
-    with bind_kernels(TORCH, "cpu"):
+    with Qwen35().bind(TORCH, "cpu"):
         return model, fit_budget(model, ROWS, CONFIG, gib)
 
 
 def train(model):
     steps = []
-    with bind_kernels(TORCH, "cpu") as usage:
+    with Qwen35().bind(TORCH, "cpu") as usage:
         peak = peak_bytes(model, lambda: steps.extend(train_lora(model, ROWS, CONFIG)))
     # The trained tensors move into one vector, and the profiler does not see the old ones go.
     peak -= sum(tensor.nbytes for tensor in trainable(model).values())
@@ -108,11 +110,11 @@ def interpreting():
 
 def _fused_runs():
     """By the way of recomputing: the gradient, the receipt's counts, and the launches."""
-    backends = model_backends("fla", "cpu", "fp32", delta="fused") | {"gdn": "torch"}
+    backends = Qwen35().backends("fla", "cpu", "fp32", delta="fused") | {"gdn": "torch"}
     model, runs = adapted(), {}
     for how in ("none", "selective", "full"):
         set_recomputing(model, how)
-        with bind_kernels(backends, "cpu") as usage:
+        with Qwen35().bind(backends, "cpu") as usage:
             _, gradient = step.loss_and_gradient(model, [ROWS[:1]], packed=True, stream="s")
         usage.require_ran(backward=True)
         launches = Counter(
@@ -135,7 +137,7 @@ def _fused_losses():
     """Of a language model, as training binds it: PyTorch's loss, the fused one, and bad labels."""
     model, parts, found = adapted(None), [[Row(ROWS[0].tokens, {}, start=3)]], []
     for backends in (TORCH, TORCH | {"lora": "fused"}):
-        with bind_kernels(backends, "cpu") as usage:
+        with Qwen35().bind(backends, "cpu") as usage:
             loss, gradient = step.loss_and_gradient(model, parts, stream="s")
         found.append((torch.cat([loss[None], gradient]), usage.launches.matching("cross_entropy")))
     x, weight = torch.randn(1, 16), torch.randn(20, 16)
@@ -154,7 +156,7 @@ def test_the_fused_layer_brings_the_fused_loss(interpreting):
 def test_a_loss_in_pieces_makes_each_logit_once_and_only_rounds_otherwise(classes):
     model, places = adapted(classes), []
     rows = ROWS[:5] if classes else [Row(row.tokens, {}, start=6) for row in ROWS[:2]]
-    with bind_kernels(TORCH, "cpu"):
+    with Qwen35().bind(TORCH, "cpu"):
         whole = step.loss_and_gradient(model, [rows], stream="s")
         head = model.heads if classes else model.heads.layer
         head.register_forward_pre_hook(lambda _, inputs: places.append(len(inputs[0])))

@@ -7,9 +7,11 @@ from attrs import asdict, evolve
 from harness.data.batches import MISSING, Row, shuffled_steps
 from harness.errors import HarnessError, UsageError
 from harness.identity.weights import digest_tensors, digest_weights
-from harness.kernels.binding import bind_kernels, model_backends
+from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
 from harness.models.loading import load_base
-from harness.models.tiny import PRESETS, Shapes, build_tiny, read_shapes, save_tiny
+from harness.models.shapes import Shapes, read_shapes
 from harness.training.config import Train
 from harness.training.loop import learning_rate, train_lora
 from harness.training.lora import add_lora, save_adapter
@@ -34,7 +36,7 @@ def train(base, config, spoil=None):
     model = add_lora(loaded, {"odd": 2, "never": 3}, rank=2, alpha=4, dropout=config.dropout)
     if spoil:
         model.heads["odd"].bias.register_hook(spoil)
-    with bind_kernels(model_backends("torch", "cpu", "fp32"), "cpu"):
+    with Qwen35().bind(Qwen35().backends("torch", "cpu", "fp32"), "cpu"):
         return model, train_lora(model, ROWS, config)
 
 

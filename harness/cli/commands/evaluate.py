@@ -78,9 +78,8 @@ def _gate_fused_delta(run: Any) -> None:
     from harness.gates.engine.gate import Bench
     from harness.gates.engine.results import summarise
     from harness.gates.engine.suite import plan, run_jobs
-    from harness.models.tiny import PRESETS
 
-    bench = Bench(run.config.runtime, PRESETS["qwen3.5-9b"])
+    bench = Bench(run.config.runtime)
     jobs = plan("parity", bench, ["delta"], ["fla"]) + plan("repeat", bench, ["delta"], ["fla"])
     found = summarise(run_jobs(jobs), ["fla"], "harness check --device cuda")
     run.report(delta_gates=found["gates"])

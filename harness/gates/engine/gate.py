@@ -7,10 +7,12 @@ import torch
 from attrs import field, frozen
 from torch import Tensor
 
-from harness.config import Runtime
+from harness.config import Model, Runtime
 from harness.gates.engine.execution import Function, Inputs
 from harness.gates.engine.report import Report
-from harness.models.tiny import Shapes
+from harness.models.families import family_of_preset
+from harness.models.families.interface import ModelFamily
+from harness.models.shapes import Shapes
 
 _DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -20,15 +22,14 @@ class Bench:
     """What all the gates of one run have in common."""
 
     runtime: Runtime
-    shapes: Shapes
+    shapes: Shapes = field(factory=Shapes)
     seed: int = 0
     tiny: Path | None = None
     """The model gates' weights; without it they are drawn from the seed."""
-    hybrid: bool = True
-    """Whether that model is a Qwen3.5, and not a decoder of attention alone."""
+    family: ModelFamily = field(default=family_of_preset(Model().preset))
     remote_code: bool = False
-    generates: bool = True
-    """Whether its output layer is used, and so gated."""
+    output_layer: bool = True
+    """Whether the task uses it, so that it is gated."""
     plan: tuple[tuple[str, str], ...] = ()
     """The kernel plan's launch configs, by kernel. They hold in BF16."""
 

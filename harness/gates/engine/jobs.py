@@ -104,7 +104,7 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
             stack.enter_context(fresh_memory_as_nan())
             if variant.precision == "bf16" and GATES[job.gate].follows_plan:
                 stack.enter_context(planned(dict(variant.bench.plan)))
-            if expected:
+            if variant.backend in GATES[job.gate].triton:
                 require_triton(variant.device)
                 launches = stack.enter_context(pinned_launches())
             outcome = work()

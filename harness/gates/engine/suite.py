@@ -30,7 +30,7 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
     jobs = []
     for gate in gates:
         # A decoder of attention alone has no kernel of fla's, whatever is asked for.
-        is_plain = gate in MODEL_GATES and not bench.hybrid
+        is_plain = gate in MODEL_GATES and not bench.family.has_own_kernels
         wanted = list(dict.fromkeys(["torch", *backends])) if is_plain else backends
         for backend, precision in gate.variants(bench.runtime.device, wanted):
             if is_plain and backend == "fla":

@@ -24,8 +24,6 @@ from harness.gates.model.setup import (
 )
 from harness.gates.model.step import against_formulas, training_steps
 from harness.gates.repeat import bit_difference
-from harness.kernels.backends import FUSED_EVIDENCE, LAUNCH_EVIDENCE
-from harness.kernels.qwen import as_shipped
 from harness.models.heads import Classifier
 from harness.training.lora import load_adapter, save_adapter, trainable
 from harness.training.step import loss_and_gradient
@@ -40,11 +38,11 @@ def gradient_parity(variant: Variant, *, stepwise: bool = False) -> Report:
         draw_rows(37, 64, 9, 120),
         BOUNDS[variant.precision],
     )
-    slow = {"attention": "composed"}
-    slow |= {"gdn": "stepwise", "conv": "stepwise"} if variant.bench.hybrid else {}
+    family = variant.bench.family
+    slow = {"attention": "composed"} | dict.fromkeys(family.kernels("torch"), "stepwise")
     with bound_kernels(variant):
         logits, gradients = _logits_and_gradients(model, [rows])
-    with bound_kernels(variant, slow) if stepwise else as_shipped(model.backbone):
+    with bound_kernels(variant, slow) if stepwise else family.as_shipped(model.backbone):
         expected_logits, expected = _logits_and_gradients(model, [rows])
 
     difference = largest_difference(logits, expected_logits)
@@ -148,11 +146,11 @@ def _gradient_cases(variant: Variant) -> ParityCases:
 
 
 def _completion_cases(variant: Variant) -> ParityCases:
-    return {"against-transformers": completion_loss} if variant.bench.generates else {}
+    return {"against-transformers": completion_loss} if variant.bench.output_layer else {}
 
 
 def _scored_cases(variant: Variant) -> ParityCases:
-    kinds = {"heads": False} | ({"output-layer": True} if variant.bench.generates else {})
+    kinds = {"heads": False} | ({"output-layer": True} if variant.bench.output_layer else {})
     return {name: partial(same_as_scored, generates=kind) for name, kind in kinds.items()}
 
 
@@ -169,8 +167,8 @@ def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str
     return _all(device, ["torch"] if device == "cpu" else wanted)
 
 
-_FORWARD = {"fla": LAUNCH_EVIDENCE["gdn"][:1], "fused": FUSED_EVIDENCE["lora"]}
-_model_gate = partial(Gate, variants=_those_that_train, triton=_FORWARD)
+# `bound_kernels` proves the launches, for whichever kernels the family has.
+_model_gate = partial(Gate, variants=_those_that_train, triton={"fla": (), "fused": ()})
 MODEL_GATES = (
     _model_gate("gradient-parity", variants=_all, parity=_gradient_cases),
     _model_gate("padding", parity=lambda _: {"padding": padding}),

@@ -17,7 +17,6 @@ from harness.gates.model.setup import (
     tiny_base,
 )
 from harness.gates.repeat import bit_difference
-from harness.kernels.qwen import as_shipped
 from harness.models.heads import PLACES_AT_ONCE
 from harness.training.lora import trainable
 from harness.training.recompute import layers_of, recompute_layers, set_recomputing
@@ -79,7 +78,7 @@ def completion_loss(variant: Variant) -> Report:
         with torch.no_grad():
             logits = all_logits(model, rows[:1])
     tokens, labels = _for_transformers(rows, variant.device)
-    with as_shipped(base.model):
+    with base.family.as_shipped(base.model):
         own = base.model(input_ids=tokens, labels=labels, use_cache=False)
         expected = torch.autograd.grad(own.loss, list(trainable(model).values()))
     return _compared(

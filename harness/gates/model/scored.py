@@ -19,7 +19,6 @@ from harness.gates.model.setup import (
     tiny_base,
 )
 from harness.gates.repeat import bit_difference
-from harness.kernels.binding import model_backends
 from harness.models.heads import Classifier, NextToken
 from harness.training.lora import save_adapter
 from harness.training.step import make_optimizer, train_step
@@ -38,7 +37,7 @@ def same_as_scored(variant: Variant, *, generates: bool) -> Report:
         # After a step, so that a forward on factors packed before it would show.
         train_step(trained, optimizer, batches[:1], packed=True)
         found = _logits(trained, batches)
-    chosen = model_backends("fla", variant.device, variant.precision, hybrid=variant.bench.hybrid)
+    chosen = variant.bench.family.backends("fla", variant.device, variant.precision)
     scored = _installed(variant, trained, generates)
     with bound_kernels(variant, chosen, backward=False), torch.no_grad():
         expected = _logits(scored, batches)

@@ -12,10 +12,8 @@ from torch import Tensor
 from harness.config import TINY_VOCABULARY
 from harness.data.batches import MISSING, Row, collate
 from harness.gates.engine.gate import Variant
-from harness.kernels.binding import bind_kernels, model_backends
 from harness.models.heads import Classifier
 from harness.models.loading import Base, load_base
-from harness.models.tiny import build_tiny, save_tiny
 from harness.training.lora import add_lora, trainable
 
 CLASSES = {"three": 3, "five": 5, "eleven": 11}
@@ -45,7 +43,7 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     bench = variant.bench
     with tempfile.TemporaryDirectory() as scratch:
         if not bench.tiny:
-            save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
+            bench.family.write_preset(bench.shapes, Path(scratch), bench.seed)
         base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
     # Norms and biases start at 0 or 1, where a kernel that was given the wrong one would pass.
     generator = torch.Generator().manual_seed(bench.seed)
@@ -89,10 +87,9 @@ def bound_kernels(
 ) -> Iterator[None]:
     """The back end `fused` is fla's, with the fused LoRA layer in place of PEFT's."""
     use, delta = ("fla", "fused") if variant.backend == "fused" else (variant.backend, "peft")
-    chosen = chosen or model_backends(
-        use, variant.device, variant.precision, hybrid=variant.bench.hybrid, delta=delta
-    )
-    with bind_kernels(chosen, variant.device) as usage:
+    family = variant.bench.family
+    chosen = chosen or family.backends(use, variant.device, variant.precision, delta)
+    with family.bind(chosen, variant.device) as usage:
         yield
     usage.require_ran(backward=backward)
 

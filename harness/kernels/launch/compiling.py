@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
+
+from harness.kernels.patching import replaced
 
 _MOST_THREADS = 16
 
@@ -29,7 +30,7 @@ def compiling_only() -> Iterator[None]:
         with (
             # What does not compile fails again, and is reported, when it is really launched.
             AsyncCompileMode(pool, ignore_errors=True),
-            patch.object(JITFunction, "run", order),
+            replaced(JITFunction, run=order),
             # That mode belongs to one thread, so the backward has to stay on it.
             torch.autograd.set_multithreading_enabled(False),
         ):

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from attrs import define, field
 
 from harness.errors import NotRun
+from harness.kernels.patching import replaced
 
 _PREFERRED_WARPS = 4
 
@@ -107,9 +107,7 @@ def _patched_triton() -> Iterator[None]:
             launches.counts[kernel.fn.__name__] += 1
         return result
 
-    with ExitStack() as patches:
-        patches.enter_context(patch.object(Autotuner, "run", run_pinned))
-        patches.enter_context(patch.object(launcher, "run", run_counted))
+    with replaced(Autotuner, run=run_pinned), replaced(launcher, run=run_counted):
         yield
 
 

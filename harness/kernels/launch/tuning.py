@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 from harness.errors import NotRun
 from harness.kernels.launch.compiling import compiling_only
 from harness.kernels.launch.launches import allowed_configs, describe_config, launch_with
+from harness.kernels.patching import replaced
 
 Timings = dict[str, dict[str, float]]
 """Milliseconds by kernel and config, summed over its launches; infinite where one did not fit."""
@@ -24,7 +24,7 @@ def compile_configs(work: Callable[[], object]) -> None:
         for config in allowed_configs(tuner, args, kwargs):
             launch_with(tuner, config, args, kwargs)
 
-    with compiling_only(), patch.object(Autotuner, "run", order_each):
+    with compiling_only(), replaced(Autotuner, run=order_each):
         work()
 
 
@@ -43,7 +43,7 @@ def time_configs(work: Callable[[], object]) -> Timings:
         }
         launches[tuner.base_fn.__name__].append(times)
 
-    with patch.object(Autotuner, "run", time_each):
+    with replaced(Autotuner, run=time_each):
         work()
     return {
         name: {config: sum(times.get(config, math.inf) for times in each) for config in each[0]}

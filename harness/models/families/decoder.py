@@ -1,8 +1,9 @@
-"""A base's tiny twin: its architecture and head sizes, a few layers, and random weights."""
+"""Causal decoders that mix tokens by attention alone, such as Llama and GPT-2."""
 
 import copy
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +14,53 @@ from harness.config import TINY_VOCABULARY
 from harness.errors import UsageError
 from harness.identity.base import CONFIG, code_files
 from harness.identity.weights import safetensors_in
-from harness.models.architecture import is_hybrid, read_text_config
-from harness.models.tiny import (
-    PRESETS,
-    SHAPES_FILE,
-    Shapes,
-    build_tiny,
-    draw_matrix,
-    read_shapes,
-    save_tiny,
-)
+from harness.models.families.interface import ModelFamily, draw_matrix
+from harness.models.shapes import SHAPES_FILE, Shapes
 
 _FEED_FORWARD = 512
-_CARRIED_OVER = ("rms_norm_eps", "rope_parameters", "attention_bias", "hidden_act")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def write_twin(base: Path, folder: Path, device: str, seed: int, *, remote_code: bool) -> Shapes:
-    config = read_text_config(base, remote_code=remote_code)
-    if is_hybrid(base):
-        shapes = read_shapes(base).for_device(device)
-        settings = {name: getattr(config, name) for name in _CARRIED_OVER}
-        save_tiny(build_tiny(shapes, seed, settings), shapes, folder, settings)
+class Decoder(ModelFamily):
+    paired_blocks = ("Llama", "Mistral", "Qwen2", "Qwen3")
+
+    def accepts(self, config: Mapping[str, Any]) -> bool:
+        """An adapter installs on any model. Only training asks more."""
+        return True
+
+    def require_trainable(self, config: Any) -> None:
+        kinds = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+        if config.is_encoder_decoder or getattr(config, "is_decoder", None) is False:
+            problem = "is no causal decoder"
+        elif config.get_text_config() is not config:
+            problem = "is multimodal"
+        elif kinds:
+            problem = f"has {', '.join(sorted(kinds))} layers, whose kernels have no gate"
+        else:
+            return
+        raise UsageError(
+            f"the base, a {config.model_type}, {problem}; the pipeline takes dense Qwen3.5, and "
+            "causal decoders made of attention. For another model, see harness.stage"
+        )
+
+    def write_proxy(
+        self, base: Path, config: Any, folder: Path, device: str, seed: int, *, remote_code: bool
+    ) -> Shapes:
+        shapes = _decoder_shapes(config, device)
+        _build_decoder(_shrunk(config, shapes), seed, remote_code).save_pretrained(folder)
+        for file in safetensors_in(folder):  # safetensors ignores the umask
+            shutil.copymode(folder / CONFIG, file)
+        for file in code_files(base) if remote_code else ():
+            shutil.copyfile(file, folder / file.name)
+        (folder / SHAPES_FILE).write_text(json.dumps(asdict(shapes), indent=2) + "\n")
         return shapes
-    shapes = _decoder_shapes(config, device)
-    _build_decoder(_shrunk(config, shapes), seed, remote_code).save_pretrained(folder)
-    for file in safetensors_in(folder):  # safetensors ignores the umask
-        shutil.copymode(folder / CONFIG, file)
-    for file in code_files(base) if remote_code else ():
-        shutil.copyfile(file, folder / file.name)
-    (folder / SHAPES_FILE).write_text(json.dumps(asdict(shapes), indent=2) + "\n")
-    return shapes
 
 
 def _decoder_shapes(config: Any, device: str) -> Shapes:
-    """The linear heads are the preset's, for a gate on a kernel that this base does not use."""
     heads = getattr(config, "num_attention_heads", None)
     if not isinstance(heads, int):
         raise UsageError(f"the base, a {config.model_type}, has no attention heads to gate")
-    shapes = evolve(
-        PRESETS["qwen3.5-9b"],
+    shapes = Shapes(
         num_attention_heads=heads,
         num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,

@@ -1,17 +1,14 @@
-"""Qwen3.5 as transformers ships it."""
+"""The `torch` back ends of `gdn` and `conv` are transformers' own, in its code for Qwen3.5."""
 
 import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.errors import NotRun
 from harness.identity.packages import package_version
@@ -53,17 +50,3 @@ def transformers_torch_path(name: str) -> Callable[..., Any]:
         version = package_version("transformers")
         raise NotRun(f"cannot reach the PyTorch path of {name} in transformers {version}")
     return function
-
-
-@contextmanager
-def as_shipped(model: Any) -> Iterator[None]:
-    """The model's own calls, to its own PyTorch functions, with none of our binding between."""
-    names = ["torch_chunk_gated_delta_rule", "causal_conv1d_fn"]
-    names += ("torch_recurrent_gated_delta_rule", "causal_conv1d_update")  # those of a cache
-    functions: dict[str, Any] = {name: transformers_torch_path(name) for name in names}
-    routed, model.config._attn_implementation = model.config._attn_implementation, "sdpa"
-    try:
-        with patch.multiple(qwen_module(), **functions), sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        model.config._attn_implementation = routed

@@ -2,90 +2,22 @@
 
 import copy
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from attrs import asdict, evolve, fields_dict, frozen
+from attrs import asdict
 from safetensors.torch import save
 
 from harness.config import TINY_VOCABULARY
-from harness.errors import UsageError
 from harness.identity.files import write_atomically
-from harness.kernels.qwen import qwen_module
+from harness.kernels.transformers_path import qwen_module
+from harness.models.families.interface import draw_matrix
+from harness.models.shapes import Shapes
 
 # A LoRA weight lies upstream of each DeltaNet layer, so a wrong backward shows in a gradient.
 LAYER_TYPES = ("full_attention", "linear_attention", "linear_attention", "full_attention")
-SHAPES_FILE = "shapes.json"
-"""In the twin of a base whose config.json has other names for them."""
-_FULL_WIDTH, _REDUCED_WIDTH = 1024, 256
-
-
-@frozen
-class Shapes:
-    """Named as in a checkpoint's config.json."""
-
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    linear_num_key_heads: int
-    linear_num_value_heads: int
-    linear_key_head_dim: int
-    linear_value_head_dim: int
-    linear_conv_kernel_dim: int
-    hidden_size: int = _FULL_WIDTH
-
-    @property
-    def conv_channels(self) -> int:
-        keys = self.linear_num_key_heads * self.linear_key_head_dim
-        return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
-
-    def for_device(self, device: str) -> "Shapes":
-        """On a CPU the head counts shrink, keeping their ratios and the real head sizes."""
-        if device != "cpu":
-            return evolve(self, hidden_size=_FULL_WIDTH)
-        attention = math.gcd(self.num_attention_heads, self.num_key_value_heads)
-        linear = math.gcd(self.linear_num_key_heads, self.linear_num_value_heads)
-        return evolve(
-            self,
-            num_attention_heads=self.num_attention_heads // attention,
-            num_key_value_heads=self.num_key_value_heads // attention,
-            linear_num_key_heads=self.linear_num_key_heads // linear,
-            linear_num_value_heads=self.linear_num_value_heads // linear,
-            hidden_size=_REDUCED_WIDTH,
-        )
-
-
-PRESETS = {
-    "qwen3.5-9b": Shapes(16, 4, 256, 16, 32, 128, 128, 4),
-    "qwen3.5-0.8b": Shapes(8, 2, 256, 16, 16, 128, 128, 4),
-}
-
-
-def read_shapes(folder: Path) -> Shapes:
-    """From a checkpoint's config.json alone; a multimodal wrapper's text model counts."""
-    path = folder / (SHAPES_FILE if (folder / SHAPES_FILE).exists() else "config.json")
-    try:
-        config = json.loads(path.read_bytes())
-        text = config.get("text_config") or config
-        values = {name: text.get(name) for name in fields_dict(Shapes)}
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is not a model config: {error}") from error
-    if bad := [name for name, value in values.items() if type(value) is not int or value < 1]:
-        raise UsageError(
-            f"{path} is not a Qwen3.5-style config: it has no positive {', '.join(bad)}"
-        )
-    shapes = Shapes(**values)
-    if (
-        shapes.num_attention_heads % shapes.num_key_value_heads
-        or shapes.linear_num_value_heads % shapes.linear_num_key_heads
-    ):
-        raise UsageError(f"{path}: the heads do not divide evenly among the key heads")
-    return shapes
 
 
 def build_tiny(shapes: Shapes, seed: int, settings: Mapping[str, Any] | None = None) -> Any:
@@ -153,11 +85,3 @@ def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Ten
         # The gated norm multiplies by its weight, and the others by one plus theirs.
         return torch.full(shape, float("linear_attn" in name))
     return draw_matrix(shape, generator, embeds=name.startswith("embed_tokens"))
-
-
-def draw_matrix(
-    shape: torch.Size, generator: torch.Generator, *, embeds: bool = False
-) -> torch.Tensor:
-    # Where the layers' outputs drown the embedding, each layer multiplies the last one's rounding.
-    deviation = 0.2 if embeds else 0.32 / math.sqrt(shape[1])
-    return deviation * torch.randn(shape, generator=generator)

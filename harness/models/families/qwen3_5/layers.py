@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
 from typing import Any
-from unittest.mock import patch
 
 from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from harness.errors import HarnessError
-from harness.kernels.qwen import qwen_module
+from harness.kernels.binding import Usage, bound_attention
+from harness.kernels.ops import conv_fused, pointwise
+from harness.kernels.patching import replaced
 from harness.kernels.recomputing import cheap_part
+from harness.kernels.transformers_path import qwen_module
 
 _NO_USE = ("attention_mask", "cache", "cache_params", "past_key_values", "cu_seq_lens_q")
 
@@ -27,7 +29,14 @@ class LayerKernels:
 
 
 @contextmanager
-def fused_layers(kernels: LayerKernels) -> Iterator[None]:
+def fused_layers(usage: Usage, gdn: Callable[..., Any]) -> Iterator[None]:
+    kernels = LayerKernels(
+        norm=usage.counting("norm", pointwise.norm),
+        glu=usage.counting("glu", pointwise.glu),
+        conv=usage.counting("conv", conv_fused.split_conv),
+        gdn=gdn,
+        attention=bound_attention(usage),
+    )
     forwards: dict[str, Callable[..., Any]] = {
         "Qwen3_5RMSNorm": _norm,
         "Qwen3_5MLP": _mlp,
@@ -37,7 +46,7 @@ def fused_layers(kernels: LayerKernels) -> Iterator[None]:
     with ExitStack() as stack:
         for name, forward in forwards.items():
             method = partialmethod(forward, kernels)
-            stack.enter_context(patch.object(getattr(qwen_module(), name), "forward", method))
+            stack.enter_context(replaced(getattr(qwen_module(), name), forward=method))
         yield
 
 
