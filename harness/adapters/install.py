@@ -61,7 +61,7 @@ def install_adapter(
     """Install a PEFT LoRA adapter in a BF16 model, in place, for evaluation.
 
     Raises AdapterRefused with every reason, and the model untouched, unless the adapter fits
-    exactly. docs/adapters.md describes the options.
+    exactly. docs/reference/python-api.md describes the options.
     """
     _require_fresh(model)
     fused = _choose_fused(model, arithmetic, fused, device)

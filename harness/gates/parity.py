@@ -52,7 +52,7 @@ def check_parity(
 ) -> Report:
     """Compare every output and gradient with the reference in float64, or raise `GateFailed`.
 
-    Both functions take `inputs` as keywords. docs/gates.md describes the options.
+    Both functions take `inputs` as keywords. docs/reference/python-api.md describes the options.
     """
     if kernel is reference or kernel is baseline:
         raise UsageError("the kernel is its own reference or baseline, so it could never fail")

@@ -25,7 +25,7 @@ from tests.models.checkpoints import edit_config, write_checkpoint, write_proxy
 
 pytestmark = [pytest.mark.usefixtures("isolated"), pytest.mark.filterwarnings("ignore")]
 BASE, ADAPTER = Path("base"), Path("adapter")
-DOCS = Path(__file__).parents[2] / "docs/adapters.md"
+DOCS = Path(__file__).parents[2] / "docs/how-to/load-an-adapter-elsewhere.md"
 TEXTS = {"aaa": "x", "bbb": "y", "a much longer text": "z", "c": "x"}
 EXAMPLES = [Example(text, text, {"a.b": label}) for text, label in TEXTS.items()]
 COMMAND = ["--base=base", "--adapter=adapter", "--data=rows.csv"]

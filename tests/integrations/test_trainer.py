@@ -1,4 +1,4 @@
-"""examples/trainer, run as docs/integrations.md says."""
+"""examples/trainer, run as docs/how-to/record-your-own-script.md says."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 def documented_arguments():
-    page = (CHECKOUT / "docs/integrations.md").read_text().replace("\\\n", " ")
+    page = (CHECKOUT / "docs/how-to/record-your-own-script.md").read_text().replace("\\\n", " ")
     return shlex.split(re.search(r"^harness (run --name trainer .*)$", page, re.MULTILINE)[1])
 
 

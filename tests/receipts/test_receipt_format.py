@@ -62,7 +62,7 @@ def test_the_schema_refuses_what_the_codec_refuses():
 
 
 def test_the_documented_recipe_recomputes_an_id_without_our_code(bare):
-    manual = (ROOT / "docs/receipts.md").read_text()
+    manual = (ROOT / "docs/reference/receipts.md").read_text()
     (recipe,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert len(recipe.splitlines()) <= 10
     assert "harness" not in recipe
