@@ -10,6 +10,7 @@ import typer
 from harness.errors import HarnessError, UsageError, printable, printable_lines
 from harness.identity.canonical import jsonable
 from harness.receipts.findings import Finding
+from harness.review.report import Report
 
 STATUS = {0: "pass", 1: "fail", 2: "error", 3: "unknown"}
 
@@ -39,6 +40,12 @@ def finish(
     else:
         say(lines)
     raise typer.Exit(exit_code)
+
+
+def finish_review(lines: Iterable[str], report: Report, as_json: bool, **extra: Any) -> NoReturn:
+    findings, code = report.findings, report.exit_code
+    remarks = [remark.as_json() for remark in report.remarks]
+    finish(lines, findings, exit_code=code, as_json=as_json, remarks=remarks, **extra)
 
 
 def say(lines: Iterable[str]) -> None:

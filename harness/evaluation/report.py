@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from harness.errors import printable
 from harness.evaluation.metrics import Prediction
 from harness.identity.files import write_atomically
@@ -44,10 +46,9 @@ def score_table(results: Mapping[str, Any]) -> list[str]:
         for head, score in scores.items()
     ]
     table = [list(rows[0]), *([row.get(column, "") for column in rows[0]] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    text = tabulate(table, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
     cut = results["truncated"] + results.get("validation", {}).get("truncated", 0)
-    return lines + [f"{cut:,} of these rows were cut to data.max_tokens"] * bool(cut)
+    return text.split("\n") + [f"{cut:,} of these rows were cut to data.max_tokens"] * bool(cut)
 
 
 def name_base(results: Mapping[str, Any]) -> str:

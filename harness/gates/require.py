@@ -7,7 +7,7 @@ from typing import Any
 from harness.errors import HarnessError
 from harness.kernels.launch.launches import Launches
 from harness.project.params import flatten
-from harness.receipts.checks import differences
+from harness.receipts.findings import differences
 from harness.receipts.receipt import Receipt
 
 GATE_STAGES = ("parity", "repeat")

@@ -18,22 +18,20 @@ from harness.project.params import flatten, select_params
 from harness.project.paths import stands_for
 from harness.receipts.external_inputs import (
     BASE,
+    comparable_parts,
     external_roles,
     find_external,
     identity_of,
-    parts_unknown_to,
 )
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import (
     check_kept_chain,
-    check_stretches,
+    check_segments,
     is_frozen_training,
     judge_frozen,
 )
 from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.receipt import Receipt
-
-__all__ = ["Finding", "Reader", "check_external", "check_receipt", "declaration_of", "differences"]
 
 
 @frozen
@@ -57,16 +55,14 @@ def check_receipt(
     project: Project, receipt: Receipt, others: Mapping[str, Receipt], read: Reader
 ) -> Iterator[Finding]:
     """A finding of the kind `frozen` is only a remark."""
-    if receipt.verdict != "pass":
-        details = {"failures": receipt.results.get("failures", [])}
-        yield Finding("failed", receipt.stage, "verdict", "pass", receipt.verdict, details)
+    yield from check_verdict(receipt)
     declared = declaration_of(project, receipt)
     finished = is_frozen_training(project, receipt)
     if finished:
         yield from check_kept_chain(project, receipt)
     else:
         yield from _check_chain(receipt, declared, others)
-    yield from check_stretches(project, receipt)
+    yield from check_segments(project, receipt)
     for finding in (
         *_check_declaration(project, receipt),
         *_check_params(project, receipt, declared),
@@ -74,6 +70,12 @@ def check_receipt(
         *check_external(project, receipt, declared, read),
     ):
         yield judge_frozen(receipt, declared, finding) if finished else finding
+
+
+def check_verdict(receipt: Receipt) -> Iterator[Finding]:
+    if receipt.verdict != "pass":
+        details = {"failures": receipt.results.get("failures", [])}
+        yield Finding("failed", receipt.stage, "verdict", "pass", receipt.verdict, details)
 
 
 def declaration_of(project: Project, receipt: Receipt) -> Declaration:
@@ -148,8 +150,7 @@ def check_external(
             kind = "artifact" if damaged else "unreadable"
             yield Finding(kind, receipt.stage, role, expected, str(error), {"path": value})
             continue
-        if found and (unknown := parts_unknown_to(receipt, role, found)):
-            found = {part: digest for part, digest in found.items() if part not in unknown}
+        found = found and comparable_parts(receipt, role, found)
         if not found:
             kind = "artifact" if value is None else "absent"
             yield Finding(kind, receipt.stage, role, expected, None, {"path": value})

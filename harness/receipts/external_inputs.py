@@ -146,7 +146,7 @@ def identity_of(digests: Mapping[str, Any]) -> Any:
     return parts["sha256"] if "sha256" in parts else digest_value(parts)
 
 
-def parts_unknown_to(receipt: Receipt, role: str, found: Mapping[str, Any]) -> set[str]:
+def comparable_parts(receipt: Receipt, role: str, found: Mapping[str, str]) -> dict[str, str]:
     """A receipt from before DVC's hashes were recorded has no digest of a base's rarer files."""
-    later = set() if receipt.dvc else {"tokenizer_extras"}
-    return later & found.keys() - receipt.inputs.artifacts[role].keys()
+    has_extras = receipt.dvc or "tokenizer_extras" in receipt.inputs.artifacts[role]
+    return {part: found[part] for part in found if has_extras or part != "tokenizer_extras"}

@@ -1,8 +1,7 @@
-"""Runs that outlive their runtime: a frozen training, and the stretches of a resumed one."""
+"""Runs that outlive their runtime: a frozen training, and the segments of a resumed one."""
 
 import posixpath
 from collections.abc import Iterator
-from typing import Any
 
 from attrs import evolve
 
@@ -14,9 +13,8 @@ from harness.receipts.external_inputs import BASE, PLAN, SPLITS, external_roles
 from harness.receipts.findings import Finding
 from harness.receipts.graph import walk
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import Segment
 from harness.receipts.store import find_cited, find_kept, read_if_intact
-
-Stretch = dict[str, Any]
 
 TINY_MODEL = "artifacts/build"
 _TRAIN_ROWS = "artifacts/data/train.jsonl"
@@ -79,10 +77,10 @@ def _may_move_on(receipt: Receipt, declared: Declaration, finding: Finding) -> b
         return True
     if is_within(name, declared.outs):
         return False
-    # Beside a pretrained base, the tiny model is only the twin that the gates run on.
-    twin = BASE in receipt.inputs.artifacts and is_within(name, [TINY_MODEL])
+    # Beside a pretrained base, the tiny model is only the proxy model that the gates run on.
+    proxy = BASE in receipt.inputs.artifacts and is_within(name, [TINY_MODEL])
     held_out = name in _HELD_OUT and _TRAIN_ROWS in receipt.inputs.artifacts
-    return twin or held_out or name == PLAN
+    return proxy or held_out or name == PLAN
 
 
 def _is_of_a_model(receipt: Receipt, name: str) -> bool:
@@ -143,40 +141,38 @@ def require_kept(project: Project, stage: str) -> None:
                 )
 
 
-def stretches_of(receipt: Receipt) -> list[Stretch]:
-    listed = receipt.results.get("stretches")
-    return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+def segments_of(receipt: Receipt) -> list[Segment]:
+    return [segment for segment in receipt.training.segments or () if not segment.malformed]
 
 
-def gates_of(stretch: Stretch) -> dict[str, str]:
-    gates = stretch.get("gates")
-    return {stage: str(cited) for stage, cited in gates.items()} if isinstance(gates, dict) else {}
+def gates_of(segment: Segment) -> dict[str, str]:
+    return {stage: str(cited) for stage, cited in segment.gates.items()}
 
 
 def is_repeatable(receipt: Receipt) -> bool:
-    return receipt.results.get("repeatable") is not False
+    return receipt.training.repeatable is not False
 
 
-def check_stretches(project: Project, receipt: Receipt) -> Iterator[Finding]:
-    for stretch in stretches_of(receipt):
-        if not gates_of(stretch):
-            yield Finding("stretch", receipt.stage, "gates", None, f"{_steps(stretch)} no gate")
-        for stage, cited in gates_of(stretch).items():
-            if problem := gate_problem(find_cited(project, stage, cited), stage, cited, stretch):
+def check_segments(project: Project, receipt: Receipt) -> Iterator[Finding]:
+    for segment in segments_of(receipt):
+        if not segment.gates:
+            yield Finding("stretch", receipt.stage, "gates", None, f"{_steps(segment)} no gate")
+        for stage, cited in gates_of(segment).items():
+            if problem := gate_problem(find_cited(project, stage, cited), stage, cited, segment):
                 yield Finding("stretch", receipt.stage, stage, cited, problem)
 
 
-def gate_problem(gate: Receipt | None, stage: str, cited: str, stretch: Stretch) -> str | None:
-    which = f"{_steps(stretch)} {stage} {cited[:8]}, which"
+def gate_problem(gate: Receipt | None, stage: str, cited: str, segment: Segment) -> str | None:
+    which = f"{_steps(segment)} {stage} {cited[:8]}, which"
     if gate is None:
         return f"{which} is not intact in receipts/kept"
     if gate.verdict != "pass":
         return f"{which} failed"
-    ran_on, gated_on = flatten(stretch.get("runtime")), flatten(gate.inputs.runtime)
+    ran_on, gated_on = flatten(segment.runtime), flatten(gate.inputs.runtime)
     if any(not same_value(ran_on[key], gated_on[key]) for key in ran_on.keys() & gated_on.keys()):
         return f"{which} passed on another runtime"
     return None
 
 
-def _steps(stretch: Stretch) -> str:
-    return f"its steps {stretch.get('first')} to {stretch.get('last')} ran under"
+def _steps(segment: Segment) -> str:
+    return f"its steps {segment.first} to {segment.last} ran under"

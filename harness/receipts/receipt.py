@@ -7,6 +7,7 @@ from attrs import asdict, field, frozen
 
 from harness.identity.canonical import digest_value
 from harness.project.dvc_yaml import is_within
+from harness.receipts.results import GateResults, ScoreResults, TrainingResults
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:harness:receipt:v1"
@@ -57,6 +58,18 @@ class Receipt:
     @functools.cached_property
     def id(self) -> str:
         return digest_value(self._statement_without_id())
+
+    @functools.cached_property
+    def gating(self) -> GateResults:
+        return GateResults.read(self.results)
+
+    @functools.cached_property
+    def training(self) -> TrainingResults:
+        return TrainingResults.read(self.results)
+
+    @functools.cached_property
+    def scoring(self) -> ScoreResults:
+        return ScoreResults.read(self.results)
 
     @property
     def from_dvc(self) -> bool:

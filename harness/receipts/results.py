@@ -129,6 +129,11 @@ class Score(Result):
     identity: str | Unchecked | None = None
     label: str | Unchecked | None = None
 
+    @property
+    def has_accuracy(self) -> bool:
+        """A user's stage may score a head by other figures alone."""
+        return "accuracy" in self.as_json()
+
 
 @frozen(kw_only=True)
 class SplitScores(Result):

@@ -7,6 +7,7 @@ from harness.config import BUILT_IN_DATA, TINY
 from harness.project.params import flatten
 from harness.receipts.external_inputs import BASE, ROLES, SPLITS
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import BaseName
 from harness.review.scores import section
 
 
@@ -22,11 +23,11 @@ def input_names(receipt: Receipt) -> dict[str, str]:
             names[split] = f"{share:.1%} of data.train"
         elif names[split] == BUILT_IN_DATA:
             names[split] = f"the built-in {BUILT_IN_DATA} data"
-    source, base = section(receipt.results, "base_source"), names.pop(BASE)
+    source, base = receipt.scoring.base_source or BaseName(name=None), names.pop(BASE)
     if base == TINY:
         base = f"the {TINY} model with the shapes of {config.get('model.preset')}"
-    names["base"] = source.get("name") or base or names.get("base")
-    names["revision"] = source.get("revision") or config.get("model.revision")
+    names["base"] = source.name or base or names.get("base")
+    names["revision"] = source.revision or config.get("model.revision")
     return {role: name for role, name in names.items() if isinstance(name, str)}
 
 

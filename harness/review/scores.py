@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve
-
 from harness.errors import UsageError
 from harness.evaluation.metrics import Prediction, score_head
 from harness.identity.files import unreadable
@@ -15,8 +13,8 @@ from harness.identity.strict_json import load_object
 from harness.receipts.findings import Finding, differences
 from harness.receipts.metrics_files import Figures
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import Score, SplitScores
 
-HEADLINES = ("accuracy", "perplexity")
 VALIDATION = "validation."
 OF_OUR_STAGES = ("gates", "chain", "head_counts", "shared_rows", "install")
 """Keys of results by which the bundled stages are known: their other figures are no scores."""
@@ -30,23 +28,19 @@ def section(values: Mapping[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def head_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
-    scores = section(receipt.results, "scores")
-    return {head: score for head, score in scores.items() if isinstance(score, dict)}
+def splits(receipt: Receipt) -> dict[str, SplitScores]:
+    """By the prefix of that split's results."""
+    validation = receipt.scoring.validation
+    further = {VALIDATION: validation} if validation and validation.scores else {}
+    return {"": receipt.scoring, **further}
 
 
-def splits(receipt: Receipt) -> dict[str, Receipt]:
-    """The run as if it had scored each split alone, by the prefix of that split's results."""
-    validation = section(receipt.results, "validation")
-    if not section(validation, "scores"):
-        return {"": receipt}
-    results = validation | {"identities": receipt.results.get("identities")}
-    return {"": receipt, VALIDATION: evolve(receipt, results=results)}
+def validation_scores(receipt: Receipt) -> dict[str, Score]:
+    return receipt.scoring.validation.heads if receipt.scoring.validation else {}
 
 
-def validation_scores(receipt: Receipt) -> dict[str, dict[str, Any]]:
-    validation = splits(receipt).get(VALIDATION)
-    return head_scores(validation) if validation else {}
+def headlines(score: Score, prefix: str) -> dict[str, Any]:
+    return {f"{prefix}accuracy": score.accuracy, f"{prefix}perplexity": score.perplexity}
 
 
 def figures(receipt: Receipt) -> dict[str, Any]:
@@ -58,8 +52,8 @@ def figures(receipt: Receipt) -> dict[str, Any]:
     shown = tuple(
         f"{prefix}scores.{head}."
         for prefix, split in splits(receipt).items()
-        for head, score in head_scores(split).items()
-        if "accuracy" in score
+        for head, score in split.heads.items()
+        if score.has_accuracy
     )
     found = {key: value for key, value in Figures().of(own).items() if not key.startswith(shown)}
     if not isinstance(metrics := results.get("metrics", {}), dict):
@@ -68,13 +62,12 @@ def figures(receipt: Receipt) -> dict[str, Any]:
 
 
 def is_score(receipt: Receipt) -> bool:
-    return bool(section(receipt.results, "scores") or figures(receipt))
+    return bool(receipt.scoring.scores or figures(receipt))
 
 
-def predictions_name(receipt: Receipt) -> str | None:
-    name = receipt.results.get("predictions")
-    if isinstance(name, str) and name in receipt.outputs:
-        return name
+def predictions_name(receipt: Receipt, split: SplitScores) -> str | None:
+    if split.predictions in receipt.outputs:
+        return split.predictions
     return next((name for name in receipt.outputs if name.endswith("predictions.jsonl")), None)
 
 
@@ -103,13 +96,19 @@ def _is_column(column: Any, heads: Any) -> bool:
     )
 
 
-def check_scores(split: Receipt, rows: Sequence[Prediction], prefix: str) -> Iterator[Finding]:
-    """`expected` is what the predictions give, and `found` what the receipt claims."""
-    claimed, stage = head_scores(split), split.stage
+def check_scores(
+    stage: str, split: SplitScores, rows: Sequence[Prediction], prefix: str
+) -> Iterator[Finding]:
+    """`expected` is what the predictions give, and `found` what the receipt claims.
+
+    Every key that is claimed is compared, so one that no `Score` has is a finding too.
+    """
+    claimed = split.heads
     labelled = {head for row in rows for head, label in row["label"].items() if label is not None}
     for head in sorted(claimed.keys() | labelled):
-        score = claimed.get(head, {})
-        worked_out = _work_out(rows, head, score) if head in labelled else {}
+        claim = claimed.get(head, Score.read({}))
+        score = claim.as_json()
+        worked_out = _work_out(rows, head, claim) if head in labelled else {}
         keys = {*score, "accuracy"}.difference(_NOT_FROM_ROWS)
         yield from differences(
             "score",
@@ -121,31 +120,30 @@ def check_scores(split: Receipt, rows: Sequence[Prediction], prefix: str) -> Ite
             yield Finding("score", stage, f"{prefix}scores.{head}", None, score)
 
 
-def _work_out(rows: Sequence[Prediction], head: str, claimed: Mapping[str, Any]) -> dict[str, Any]:
+def _work_out(rows: Sequence[Prediction], head: str, claimed: Score) -> dict[str, Any]:
     try:
-        return score_head(rows, head, claimed.get("majority_label"))
+        return score_head(rows, head, claimed.majority_label)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"the predictions of {head} cannot be scored: {error!r}") from error
 
 
 def check_identities(receipt: Receipt) -> Iterator[Finding]:
-    roles = section(receipt.results, "identities")
+    roles = receipt.scoring.identities
     for prefix, split in splits(receipt).items():
-        rows = split.results.get("rows")
-        if not roles or not (prefix or isinstance(rows, str)):
+        if not roles or not (prefix or isinstance(split.rows, str)):
             continue
-        possible = [score_identity(role, str(rows)) for role in roles.values()]
-        for head, score in head_scores(split).items():
-            if score.get("identity") not in possible:
+        possible = [score_identity(role, str(split.rows)) for role in roles.values()]
+        for head, score in split.heads.items():
+            if score.identity not in possible:
                 name = f"{prefix}scores.{head}.identity"
-                yield Finding("identity", receipt.stage, name, None, score.get("identity"))
+                yield Finding("identity", receipt.stage, name, None, score.identity)
 
 
 def check_metrics(receipt: Receipt, name: str, metrics: Mapping[str, Any]) -> Iterator[Finding]:
     """The file that `dvc metrics show` prints has to tell the same story."""
-    for head, score in head_scores(receipt).items():
-        shown, validation = section(metrics, head), validation_scores(receipt).get(head, {})
-        known = score | {f"validation_{key}": validation.get(key) for key in HEADLINES}
+    for head, score in receipt.scoring.heads.items():
+        shown, validation = section(metrics, head), validation_scores(receipt).get(head)
+        known = score.as_json() | headlines(validation or Score.read({}), "validation_")
         shared = shown.keys() & known.keys()
         yield from differences(
             "metrics",

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.cli.render.text import inert
+from harness.cli.render.text import aligned, inert, table
 from harness.identity.artifacts import identify
 from harness.project.params import read_mapping
 from tests.toy.project import ADAPTER, WEIGHTS
@@ -132,3 +132,17 @@ def test_the_version_is_the_installed_one(bare):
 def test_a_name_that_is_too_long_is_one_message(bare, command):
     done = bare.harness(*command, "x" * 300)
     assert (done.code in (2, 3), done.err.count("\n")) == (True, 1)
+
+
+def test_a_table_shows_each_cell_as_the_text_that_it_is():
+    rows = [("007", "1e3", " [b]x"), ("1.50", "a\nb", "\x1b[31m")]
+    assert table(rows) == ["007    1e3     [b]x", "1.50   a\\nb   \\x1b[31m"]
+
+
+def test_a_short_row_runs_on_across_the_columns():
+    rows = [("cause", "a long sentence"), ("effect", "train", "x"), ("", "evaluate", "y")]
+    assert aligned(rows) == [
+        "cause    a long sentence",
+        "effect   train      x",
+        "         evaluate   y",
+    ]

@@ -77,7 +77,7 @@ def resume(job, verdict="pass", threads=8, link="a"):
     here = train.inputs.runtime
     inputs = evolve(gate.inputs, runtime=here | {"threads": threads})
     keep_receipt(Project(job.root), earlier := evolve(gate, inputs=inputs, verdict=verdict))
-    stretches = [
+    segments = [
         {"first": 1, "last": 5, "runtime": here | {"threads": 8}, "gates": {"gate": earlier.id}},
         {"first": 6, "last": 9, "runtime": here, "gates": {"gate": gate.id}},
     ]
@@ -85,14 +85,14 @@ def resume(job, verdict="pass", threads=8, link="a"):
     train = job.reissue(
         "train",
         inputs={"artifacts": train.inputs.artifacts | checkpoint},
-        results={"stretches": stretches, "repeatable": False, "chain": link},
+        results={"stretches": segments, "repeatable": False, "chain": link},
     )
     upstream = job.receipt("evaluate").inputs.upstream | {"train": train.id}
     job.reissue("evaluate", inputs={"upstream": upstream})
     return earlier
 
 
-def test_each_stretch_is_listed_and_its_gates_have_to_be_there(job):
+def test_each_segment_is_listed_and_its_gates_have_to_be_there(job):
     earlier = resume(job)
     assert (job.verify().code, job.verify().found("remarks")) == (0, {("resumed", "stretches")})
     lines = job.harness("audit", SCORE).out.splitlines()
@@ -104,7 +104,7 @@ def test_each_stretch_is_listed_and_its_gates_have_to_be_there(job):
 
 
 @pytest.mark.parametrize("fault", [{"verdict": "fail"}, {"threads": 4}])
-def test_a_stretchs_gate_must_have_passed_on_its_runtime(job, fault):
+def test_a_segments_gate_must_have_passed_on_its_runtime(job, fault):
     resume(job, **fault)
     assert job.verify().found() == {("stretch", "gate")}
     assert job.harness("audit", SCORE).code == 1

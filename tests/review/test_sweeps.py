@@ -89,7 +89,7 @@ def test_only_the_seed_may_differ_and_each_seed_counts_once(job):
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
-def test_the_seed_of_a_twin_makes_no_other_run(job, pretrained):
+def test_the_seed_of_a_proxy_model_makes_no_other_run(job, pretrained):
     train, score = job.receipt("train"), job.receipt("evaluate")
     given = {k: v for k, v in train.inputs.artifacts.items() if pretrained or k != "model.base"}
     for seed in (1, 2):

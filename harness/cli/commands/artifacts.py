@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish, finish_review
 from harness.cli.render.findings import rows_of
 from harness.cli.render.text import aligned, count, shown
 from harness.project.dvc_yaml import Project
@@ -35,15 +35,9 @@ def keep(as_json: JsonFlag = False) -> None:
     kept, report = keep(Project.find())
     rows = rows_of([*report.remarks, *report.findings])
     rows += [("kept", receipt.stage, shown(receipt.id)) for receipt in kept]
+    runs = [{"stage": receipt.stage, "id": receipt.id} for receipt in kept]
     closing = "commit receipts/kept/ to make it last" if kept else "nothing was kept"
-    finish(
-        [*aligned(rows), closing],
-        report.findings,
-        exit_code=report.exit_code,
-        as_json=as_json,
-        remarks=[remark.as_json() for remark in report.remarks],
-        kept=[{"stage": receipt.stage, "id": receipt.id} for receipt in kept],
-    )
+    finish_review([*aligned(rows), closing], report, as_json, kept=runs)
 
 
 def get(

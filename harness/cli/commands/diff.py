@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.output import JsonFlag, MarkdownFlag, finish, require_one_format
+from harness.cli.output import JsonFlag, MarkdownFlag, finish_review, require_one_format
 from harness.cli.render.diff import change_rows
 from harness.cli.render.text import Row, aligned, inert, markdown_table, some, without_repeats
 from harness.project.dvc_yaml import Project
@@ -33,14 +33,7 @@ def diff(
     else:
         lines = aligned(without_repeats(rows))
         lines += [] if report.findings else [f"no difference between {sides}"]
-    finish(
-        lines,
-        report.findings,
-        exit_code=report.exit_code,
-        as_json=as_json,
-        remarks=[remark.as_json() for remark in report.remarks],
-        same=report.same,
-    )
+    finish_review(lines, report, as_json, same=report.same)
 
 
 def _markdown(rows: list[Row], sides: str, *, differ: bool) -> list[str]:

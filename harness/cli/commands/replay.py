@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish_review
 from harness.cli.render.diff import change_rows
 from harness.cli.render.findings import rows_of
 from harness.cli.render.text import aligned, some, without_repeats
@@ -35,16 +35,9 @@ def replay(
         steps = [f for f in report.findings if f.kind == "step" and f.stage == report.parted]
         at = f", at step {steps[0].details['step']}" if steps else ""
         lines.append(f"the bits first part in {report.parted}{at}")
-    finish(
-        lines,
-        report.findings,
-        exit_code=report.exit_code,
-        as_json=as_json,
-        remarks=[remark.as_json() for remark in (*report.harmless, *report.remarks)],
-        commit=report.commit,
-        same=report.same,
-        parted=report.parted,
-    )
+    report.remarks = [*report.harmless, *report.remarks]
+    outcome = {"commit": report.commit, "same": report.same, "parted": report.parted}
+    finish_review(lines, report, as_json, **outcome)
 
 
 def _announce(plan: "Plan") -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish_review
 from harness.cli.render.findings import rows_of
 from harness.cli.render.text import aligned, count, some
 from harness.project.dvc_yaml import Project
@@ -42,11 +42,5 @@ def verify(
     lines = aligned(rows + rows_of(report.remarks, "remark"))
     if report.exit_code == 1 and any(receipt.from_dvc for receipt in receipts.values()):
         lines.append(_RERUNNING)
-    finish(
-        [*lines, verdict[report.exit_code]],
-        report.findings,
-        exit_code=report.exit_code,
-        as_json=as_json,
-        remarks=[remark.as_json() for remark in report.remarks],
-        receipts={stage: receipts[stage].id for stage in stages},
-    )
+    ids = {stage: receipt.id for stage, receipt in receipts.items()}
+    finish_review([*lines, verdict[report.exit_code]], report, as_json, receipts=ids)

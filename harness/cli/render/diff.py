@@ -9,6 +9,7 @@ from harness.cli.render.findings import failures, rows_of
 from harness.cli.render.scores import brief_score, figure
 from harness.cli.render.text import Row, change, count, percent, shown, some
 from harness.receipts.findings import Finding
+from harness.receipts.results import SplitScores
 
 _MOST_SHOWN = 4
 _NOT_DIFFERENCES = (
@@ -84,8 +85,8 @@ def _file(finding: Finding) -> str:
 
 
 def _whole_stage(finding: Finding) -> str:
-    scores = finding.details["scores"] if isinstance(finding.details["scores"], dict) else {}
-    heads = [f"{h} {brief_score(s)}" for h, s in scores.items() if isinstance(s, dict)]
+    scores = SplitScores.read(finding.details).heads
+    heads = [f"{head} {brief_score(score)}" for head, score in scores.items()]
     receipt = shown(finding.found or finding.expected)
     return ", ".join([f"receipt {receipt}", f"verdict {finding.details['verdict']}", *heads])
 
@@ -117,7 +118,7 @@ def _result(result: Finding) -> str:
     ends = [result.expected, result.found]
     if result.name == "stretches":
         ends = [len(end) if isinstance(end, list) else 1 for end in ends]
-        return f"stretches of training {ends[0]} → {ends[1]}"
+        return f"segments of training {ends[0]} → {ends[1]}"
     return f"{result.name} {change(*ends)}"
 
 

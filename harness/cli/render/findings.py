@@ -112,6 +112,7 @@ def rows_of(findings: Iterable[Finding], label: str | None = None) -> list[Row]:
     )
     for finding in findings:
         kind = "allowed" if finding.details.get("allowed") else finding.kind
+        kind = "segment" if kind == "stretch" else kind  # the JSON keeps the released word
         if finding.kind == "runtime":
             text = f"the runtime here differs: {some(runtime)}"
         elif finding.kind == "lock-unchecked":
@@ -194,14 +195,14 @@ def _external_input(finding: Finding) -> str:
     path, parts = finding.details["path"], finding.details.get("parts")
     if path is None:
         return f"it read {finding.name}, which the params no longer name"
-    named = f"{finding.name} ({path})"
+    where = f"{finding.name} ({path})"
     if finding.kind == "absent":
         how = "is no longer as it was recorded" if finding.details.get("other") else "is absent"
-        return f"{named} {how}: bring it back, with `dvc pull` if DVC has it"
+        return f"{where} {how}: bring it back, with `dvc pull` if DVC has it"
     if parts is None:
-        return f"{named} has changed: {finding.found}"
+        return f"{where} has changed: {finding.found}"
     how = f"other {some(parts)}" if parts else change(finding.expected, finding.found)
-    return f"{named} has changed: {how}"
+    return f"{where} has changed: {how}"
 
 
 def _changed_file(finding: Finding) -> str:

@@ -6,20 +6,21 @@ from typing import Any
 from harness.cli.render.text import Row, shown, some
 from harness.project.params import flatten
 from harness.receipts.findings import differences
+from harness.review.audit.trace import CitedGate, Statuses, Trace
 
-Trace = Mapping[str, Any]
+Values = Mapping[str, Any]
 
 
 def runtime_lines(trace: Trace) -> Iterator[str]:
-    own = _runtime(trace["runtime"])
+    own = _runtime(trace.runtime)
     yield from own
-    for stage in trace["lineage"]:
-        if stage["id"] in trace["gate_ids"].values():
-            lines = _runtime(stage["runtime"])
-            yield from (f"{stage['stage']}: {line}" for line in lines if line not in own)
+    for stage in trace.lineage:
+        if stage.id in trace.gate_ids.values():
+            lines = _runtime(stage.runtime)
+            yield from (f"{stage.stage}: {line}" for line in lines if line not in own)
 
 
-def gate_lines(gates: Mapping[str, Trace]) -> Iterator[str]:
+def gate_lines(gates: Mapping[str, Statuses]) -> Iterator[str]:
     for stage, statuses in gates.items():
         for status in dict.fromkeys(map(str, statuses.values())):
             names = [name for name, own in statuses.items() if str(own) == status]
@@ -28,24 +29,24 @@ def gate_lines(gates: Mapping[str, Trace]) -> Iterator[str]:
 
 def training_rows(trace: Trace) -> Iterator[Row]:
     """Only what is not as for the run itself."""
-    training = trace["training"]
+    training = trace.training
     if not training:
         return
-    for stretch in training["stretches"]:
-        steps = f"steps {shown(stretch['first'])} to {shown(stretch['last'])}"
-        lines = [*_elsewhere(stretch["runtime"], trace["runtime"]), *_cited(stretch["gates"])]
-        lines += [backends(stretch["backends"])] if stretch["backends"] else []
-        yield from (("stretch", f"{steps}: {line}") for line in lines)
-    if training["stretches"]:
-        yield "stretch", "resumed on another runtime, so no rerun is said to give the same bits"
+    for segment in training.segments:
+        steps = f"steps {shown(segment.first)} to {shown(segment.last)}"
+        lines = [*_elsewhere(segment.runtime, trace.runtime), *_cited(segment.gates)]
+        lines += [backends(segment.backends)] if segment.backends else []
+        yield from (("segment", f"{steps}: {line}") for line in lines)
+    if training.segments:
+        yield "segment", "resumed on another runtime, so no rerun is said to give the same bits"
         return
-    if training["runtime"] != trace["runtime"]:
-        yield from (("trained on", x) for x in _elsewhere(training["runtime"], trace["runtime"]))
-    if {stage: gate["id"] for stage, gate in training["gates"].items()} != trace["gate_ids"]:
-        yield from (("trained under", line) for line in _cited(training["gates"]))
+    if training.runtime != trace.runtime:
+        yield from (("trained on", x) for x in _elsewhere(training.runtime, trace.runtime))
+    if {stage: gate.id for stage, gate in training.gates.items()} != trace.gate_ids:
+        yield from (("trained under", line) for line in _cited(training.gates))
 
 
-def backends(ran: Trace) -> str:
+def backends(ran: Values) -> str:
     def describe(how: Any) -> str:
         if isinstance(how, dict) and "calls" in how:
             return f"{how.get('backend')} ({shown(how['calls'])} calls)"
@@ -54,12 +55,12 @@ def backends(ran: Trace) -> str:
     return ", ".join(f"{kernel} {describe(how)}" for kernel, how in ran.items())
 
 
-def _cited(gates: Mapping[str, Trace]) -> list[str]:
-    named = {f"{stage} {shown(gate['id'])}": gate["statuses"] for stage, gate in gates.items()}
-    return list(gate_lines(named)) or ["no gate"]
+def _cited(gates: Mapping[str, CitedGate]) -> list[str]:
+    by_name = {f"{stage} {shown(gate.id)}": gate.statuses for stage, gate in gates.items()}
+    return list(gate_lines(by_name)) or ["no gate"]
 
 
-def _elsewhere(runtime: Trace, own: Trace) -> list[str]:
+def _elsewhere(runtime: Values, own: Values) -> list[str]:
     """Two runtimes that read alike are told apart by the keys in which they differ."""
     lines = _runtime(runtime)
     if lines != _runtime(own):
@@ -69,7 +70,7 @@ def _elsewhere(runtime: Trace, own: Trace) -> list[str]:
     return [*lines, f"but with {some(other)}"] if other else lines
 
 
-def _runtime(runtime: Trace) -> list[str]:
+def _runtime(runtime: Values) -> list[str]:
     flat = flatten(runtime)
     device = flat.get("gpu.name") or flat.get("cpu.model")
     machine = [f"{flat.get('device')} ({device})", f"Python {flat.get('python')}"]

@@ -49,17 +49,19 @@ def some(names: Iterable[Any], most: int = 5) -> str:
 
 
 def aligned(rows: Sequence[Row]) -> list[str]:
-    """The last cell of a row takes the rest of its line."""
-    widths: dict[int, int] = {}
-    for row in rows:
-        for column, cell in enumerate(row[:-1]):
-            widths[column] = max(widths.get(column, 0), min(len(cell), 40))
-    return [
-        "".join(
-            [*(f"{cell:<{widths[n]}}   " for n, cell in enumerate(row[:-1])), *row[-1:]]
-        ).rstrip()
-        for row in rows
-    ]
+    """In a row of two cells, the second runs on across the columns of the longer rows."""
+    rests = iter(table([row[1:] for row in rows if len(row) > 2]))
+    return table([(row[0], next(rests) if len(row) > 2 else row[1]) for row in rows])
+
+
+def table(rows: Sequence[Row], gap: str = "   ") -> list[str]:
+    from tabulate import simple_separated_format, tabulate
+
+    # It would break a cell at a newline, and take an escape sequence for a colour.
+    cells = [list(map(printable, row)) for row in rows]
+    layout = simple_separated_format(gap)
+    text = tabulate(cells, tablefmt=layout, disable_numparse=True, preserve_whitespace=True)
+    return text.split("\n") if rows else []
 
 
 def without_repeats(rows: Sequence[Row]) -> list[Row]:

@@ -1,28 +1,25 @@
-"""Everything behind one receipt, as plain values."""
+"""Everything behind one receipt."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from harness.errors import HarnessError
 from harness.receipts.adapter_metadata import AdapterMetadata
+from harness.receipts.checks import check_verdict
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
 from harness.receipts.findings import Finding
 from harness.receipts.graph import LookUp, ancestors, in_order
 from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import SplitScores
 from harness.receipts.store import adapters_made, has_made
 from harness.review import scores
-from harness.review.audit.run_details import (
-    describe_gates,
-    describe_stretches,
-    doubtful_rows,
-    gate_statuses,
-    is_gate,
-    nearest,
-)
+from harness.review.audit import run_details
+from harness.review.audit.run_details import describe_gates, is_gate, nearest
+from harness.review.audit.trace import Ancestor, Artifact, RunName, RunSummary, Trace, Training
 from harness.review.input_names import input_names, main_settings
 from harness.review.reading import files_of
 from harness.review.report import Report
@@ -34,7 +31,7 @@ from harness.review.storage.history import History, HistoryEntry
 
 def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
     """Its digest, and whether the run itself reported it; otherwise it was only declared."""
-    if isinstance(reported := receipt.results.get("adapter"), str):
+    if (reported := receipt.scoring.adapter) is not None:
         return reported, True
     if made := adapters_made(receipt):
         return made[0], True
@@ -42,25 +39,25 @@ def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
     return (" ".join(sorted(given)) or None), False
 
 
-def summarise(seen: HistoryEntry, known: LookUp) -> dict[str, Any]:
+def summarise(seen: HistoryEntry, known: LookUp) -> RunSummary:
     receipt = seen.receipt
     adapter, observed = adapter_of(receipt)
-    return {
-        "stage": receipt.stage,
-        "id": receipt.id,
-        "verdict": receipt.verdict,
-        "adapter": adapter,
-        "adapter_observed": observed,
-        "scores": scores.head_scores(receipt),
-        "validation": scores.validation_scores(receipt),
-        "metrics": scores.figures(receipt),
-        "gated": _gated(receipt, known),
-        "current": seen.current,
-        "kept": seen.kept,
-        "commit": seen.commit,
-        "date": seen.date,
-        "experiment": seen.experiment,
-    }
+    return RunSummary(
+        stage=receipt.stage,
+        id=receipt.id,
+        verdict=receipt.verdict,
+        adapter=adapter,
+        adapter_observed=observed,
+        scores=receipt.scoring.heads,
+        validation=scores.validation_scores(receipt),
+        metrics=scores.figures(receipt),
+        gated=_gated(receipt, known),
+        current=seen.current,
+        kept=seen.kept,
+        commit=seen.commit,
+        date=seen.date,
+        experiment=seen.experiment,
+    )
 
 
 def _gated(receipt: Receipt, known: LookUp) -> bool | None:
@@ -80,7 +77,7 @@ def _vouches_for(gate: Receipt, run: Receipt) -> bool:
     packages, others = section(ours, "packages"), section(theirs, "packages")
     return (
         gate.verdict == "pass"
-        and "pass" in gate_statuses(gate).values()
+        and "pass" in gate.gating.statuses.values()
         and len(devices) <= 1
         and all(packages[name] == others[name] for name in packages.keys() & others.keys())
     )
@@ -106,11 +103,11 @@ class Tracer:
     fetcher: Fetcher
     report: Report
 
-    def trace(self, start: HistoryEntry) -> dict[str, Any]:
+    def trace(self, start: HistoryEntry) -> Trace:
         chain, lost = ancestry(self.history, start)
         receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
         summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
-        made_by = self._maker(receipt, summary["adapter"], chain)
+        made_by = self._maker(receipt, summary.adapter, chain)
         if made_by and made_by.receipt.id not in chain:
             more, more_lost = ancestry(self.history, made_by)
             chain, lost = more | chain, lost + more_lost
@@ -118,40 +115,41 @@ class Tracer:
         likely = start.commit or self.history.git.head
         stages = [self._stage(seen, likely) for seen in ordered]
         self.report.findings += [*lost, *self._problems(start, cited)]
-        if summary["gated"] is False and (summary["adapter"] or scores.is_score(receipt)):
+        if summary.gated is False and (summary.adapter or scores.is_score(receipt)):
             self.report.remarks.append(Finding("ungated", receipt.stage, receipt.id))
-        own = next(stage for stage in stages if stage["id"] == receipt.id)
+        own = next(stage for stage in stages if stage.id == receipt.id)
         workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
         near = in_order(nearest(cited))
         self.report.remarks += [remark for seen in ordered for remark in omissions(seen.receipt)]
-        return summary | {
-            "made_by": made_by and {"stage": made_by.receipt.stage, "id": made_by.receipt.id},
-            "base": _base(receipt),
-            "data": _external_data(near) | {k: v for w in workers for k, v in _data(w).items()},
-            "names": {k: v for one in (*near, receipt) for k, v in input_names(one).items()},
-            "commands": {worker.stage: worker.inputs.command for worker in workers},
-            "settings": {worker.stage: main_settings(worker) for worker in workers},
-            "runtime": receipt.inputs.runtime,
-            "backends": {w.stage: b for w in workers if (b := section(w.results, "backends"))},
-            "gates": {gate.stage: gate_statuses(gate) for gate in near if is_gate(gate)},
-            "gate_ids": {gate.stage: gate.id for gate in near if is_gate(gate)},
-            "training": made_by and self._training(made_by),
-            "format": section(receipt.results, "format"),
-            "doubtful_rows": list(doubtful_rows(near)),
-            "code": own["code"] and self.history.git.describe(own["code"]),
-            "recorded_in": start.commit and self.history.git.describe(start.commit),
-            "lineage": stages,
-        }
+        return Trace(
+            **asdict(summary, recurse=False, filter=lambda one, _: one.init),
+            made_by=RunName(made_by.receipt.stage, made_by.receipt.id) if made_by else None,
+            base=_base(receipt),
+            data=_external_data(near) | {k: v for w in workers for k, v in _data(w).items()},
+            names={k: v for one in (*near, receipt) for k, v in input_names(one).items()},
+            commands={worker.stage: worker.inputs.command for worker in workers},
+            settings={worker.stage: main_settings(worker) for worker in workers},
+            runtime=receipt.inputs.runtime,
+            backends={w.stage: b for w in workers if (b := section(w.results, "backends"))},
+            gates={gate.stage: gate.gating.statuses for gate in near if is_gate(gate)},
+            gate_ids={gate.stage: gate.id for gate in near if is_gate(gate)},
+            training=self._training(made_by) if made_by else None,
+            format=receipt.training.format,
+            doubtful_rows=list(run_details.doubtful_rows(near)),
+            code=self.history.git.describe(own.code) if own.code else None,
+            recorded_in=self.history.git.describe(start.commit) if start.commit else None,
+            lineage=stages,
+        )
 
-    def _training(self, maker: HistoryEntry) -> dict[str, Any]:
+    def _training(self, maker: HistoryEntry) -> Training:
         near = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
-        stretches, problems = describe_stretches(self.history, maker.receipt)
+        segments, problems = run_details.describe_segments(self.history, maker.receipt)
         self.report.findings += problems
-        return {
-            "runtime": maker.receipt.inputs.runtime,
-            "gates": describe_gates(filter(is_gate, in_order(near))),
-            "stretches": stretches,
-        }
+        return Training(
+            runtime=maker.receipt.inputs.runtime,
+            gates=describe_gates(filter(is_gate, in_order(near))),
+            segments=segments,
+        )
 
     def _maker(
         self, receipt: Receipt, adapter: str | None, chain: Mapping[str, HistoryEntry]
@@ -165,7 +163,7 @@ class Tracer:
 
         return first(chain.values()) or first(self.history.containing(adapter))
 
-    def _stage(self, seen: HistoryEntry, likely: str | None) -> dict[str, Any]:
+    def _stage(self, seen: HistoryEntry, likely: str | None) -> Ancestor:
         receipt, git = seen.receipt, self.history.git
         code, never = find_commit(git, receipt.committable_sources, [likely, seen.commit])
         if receipt.committable_sources and not code:
@@ -175,38 +173,37 @@ class Tracer:
             )
         lock = None if seen.current else seen.commit
         files = {
-            name: {"sha256": d["sha256"], "at": self.fetcher.whereabouts(name, d["sha256"], lock)}
+            name: Artifact(d["sha256"], self.fetcher.whereabouts(name, d["sha256"], lock))
             for name, d in files_of(receipt).items()
         }
-        return {
-            "stage": receipt.stage,
-            "id": receipt.id,
-            "verdict": receipt.verdict,
-            "upstream": receipt.inputs.upstream,
-            "runtime": receipt.inputs.runtime,
-            "sources": len(receipt.inputs.sources),
-            "imports": receipt.inputs.declaration.get("imports"),
-            "code": code,
-            "artifacts": files,
-        }
+        return Ancestor(
+            stage=receipt.stage,
+            id=receipt.id,
+            verdict=receipt.verdict,
+            upstream=receipt.inputs.upstream,
+            runtime=receipt.inputs.runtime,
+            sources=len(receipt.inputs.sources),
+            imports=receipt.inputs.declaration.get("imports"),
+            code=code,
+            artifacts=files,
+        )
 
     def _problems(self, start: HistoryEntry, cited: list[Receipt]) -> Iterator[Finding]:
         receipt = start.receipt
         for ancestor in cited:
-            if ancestor.verdict != "pass":
-                details = {"failures": ancestor.results.get("failures", [])}
-                yield Finding("failed", ancestor.stage, "verdict", "pass", "fail", details)
+            yield from check_verdict(ancestor)
         yield from scores.check_identities(receipt)
         for prefix, split in scores.splits(receipt).items():
-            if scores.head_scores(split):
-                yield from self._recompute(split, prefix, start.commit)
+            if split.heads:
+                yield from self._recompute(start, split, prefix)
 
-    def _recompute(self, receipt: Receipt, prefix: str, commit: str | None) -> Iterator[Finding]:
-        name = scores.predictions_name(receipt)
+    def _recompute(self, seen: HistoryEntry, split: SplitScores, prefix: str) -> Iterator[Finding]:
+        receipt, name = seen.receipt, scores.predictions_name(seen.receipt, split)
         try:
-            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], commit)
+            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], seen.commit)
             if name and path:
-                yield from scores.check_scores(receipt, scores.read_predictions(path, name), prefix)
+                rows = scores.read_predictions(path, name)
+                yield from scores.check_scores(receipt.stage, split, rows, prefix)
                 return
         except HarnessError as error:
             yield Finding("unreadable", receipt.stage, str(name), found=str(error))
@@ -220,10 +217,10 @@ def _base(receipt: Receipt) -> dict[str, Any]:
     adapters = {
         _folder(n) for n, digests in receipt.inputs.artifacts.items() if "adapter" in digests
     }
-    named = {k: v for k, v in receipt.inputs.artifacts.get(BASE, {}).items() if k != "outside"}
+    external = {k: v for k, v in receipt.inputs.artifacts.get(BASE, {}).items() if k != "outside"}
     return (
-        section(receipt.results, "base")
-        or named
+        receipt.training.base
+        or external
         or {
             name: digests["weights"]
             for name, digests in receipt.inputs.artifacts.items()

@@ -1,12 +1,12 @@
-"""What an audit says of a run besides its inputs: gates, stretches, and rows to be wary of."""
+"""What an audit says of a run besides its inputs: gates, segments, and rows to be wary of."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from harness.project.params import flatten
 from harness.receipts.findings import Finding
-from harness.receipts.frozen import gate_problem, gates_of, stretches_of
+from harness.receipts.frozen import gate_problem, gates_of, segments_of
 from harness.receipts.receipt import Receipt
+from harness.review.audit.trace import CitedGate, DoubtfulRows, SegmentSummary
 from harness.review.scores import section
 from harness.review.storage.history import History
 
@@ -14,12 +14,7 @@ _COUNTS = ("truncated", "shared_rows", "repeated_rows", "untrained_turns", "unse
 
 
 def is_gate(receipt: Receipt) -> bool:
-    return bool(section(receipt.results, "gates"))
-
-
-def gate_statuses(receipt: Receipt) -> dict[str, Any]:
-    gates = section(receipt.results, "gates")
-    return {name: section(gates, name).get("status") for name in gates}
+    return bool(receipt.gating.gates)
 
 
 def nearest(ancestors: Iterable[Receipt]) -> list[Receipt]:
@@ -30,30 +25,29 @@ def nearest(ancestors: Iterable[Receipt]) -> list[Receipt]:
     return list(first.values())
 
 
-def describe_gates(gates: Iterable[Receipt]) -> dict[str, Any]:
-    return {gate.stage: {"id": gate.id, "statuses": gate_statuses(gate)} for gate in gates}
+def describe_gates(gates: Iterable[Receipt]) -> dict[str, CitedGate]:
+    return {gate.stage: CitedGate(gate.id, gate.gating.statuses) for gate in gates}
 
 
-def describe_stretches(
+def describe_segments(
     history: History, receipt: Receipt
-) -> tuple[list[dict[str, Any]], list[Finding]]:
+) -> tuple[list[SegmentSummary], list[Finding]]:
     described, findings = [], []
-    for stretch in stretches_of(receipt):
+    for segment in segments_of(receipt):
         gates = []
-        for stage, cited in gates_of(stretch).items():
-            if (seen := history.by_id(cited)) is None:
+        for stage, cited in gates_of(segment).items():
+            if (gate := history.receipt(cited)) is None:
                 findings.append(Finding("lost-receipt", receipt.stage, stage, cited))
                 continue
-            gates.append(seen.receipt)
-            if problem := gate_problem(seen.receipt, stage, cited, stretch):
+            gates.append(gate)
+            if problem := gate_problem(gate, stage, cited, segment):
                 findings.append(Finding("stretch", receipt.stage, stage, cited, problem))
-        steps = {key: stretch.get(key) for key in ("first", "last")}
-        ran = {key: section(stretch, key) for key in ("runtime", "backends")}
-        described.append(steps | ran | {"gates": describe_gates(gates)})
+        ran = segment.runtime, section(segment.as_json(), "backends"), describe_gates(gates)
+        described.append(SegmentSummary(segment.first, segment.last, *ran))
     return described, findings
 
 
-def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[dict[str, Any]]:
+def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[DoubtfulRows]:
     """Counts of rows, and of turns in them, that make a score say less than it seems to."""
     # The stage that splits the data counts unseen labels first, and a score counts them again.
     first = next((receipt for receipt in receipts if "unseen_labels" in receipt.results), None)
@@ -65,4 +59,4 @@ def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[dict[str, Any]]:
             for name, rows in counts.items():
                 if type(rows) is int and rows > 0:
                     where = name.removeprefix(kind).removesuffix(".rows").removeprefix(".")
-                    yield {"stage": receipt.stage, "kind": kind, "where": where, "rows": rows}
+                    yield DoubtfulRows(receipt.stage, kind, where, rows)

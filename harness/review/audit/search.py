@@ -18,25 +18,26 @@ from harness.receipts.receipt import Receipt
 from harness.receipts.store import adapters_made
 from harness.review.audit.lineage import Tracer, summarise
 from harness.review.audit.seeds import group_by_seed
+from harness.review.audit.trace import RunSummary, SeedGroup, Trace
 from harness.review.diff.effects import is_unexplained, unexplained
 from harness.review.reading import read_or_find, with_other_line_endings
 from harness.review.report import Report
 from harness.review.scores import is_score
 from harness.review.storage.fetch import open_fetcher
-from harness.review.storage.history import DIGEST_PREFIX, History, HistoryEntry
+from harness.review.storage.history import DIGEST_PREFIX, History, HistoryEntry, Searched
 
 MOST_TRACED = 3
 
 
 @define
 class Audit(Report):
-    traces: list[dict[str, Any]] = field(factory=list)
+    traces: list[Trace] = field(factory=list)
     """The runs that the target is, or that made it, in full."""
-    others: list[dict[str, Any]] = field(factory=list)
+    others: list[RunSummary] = field(factory=list)
     """Further such runs, and the scores that came of the target, in brief."""
-    groups: list[dict[str, Any]] = field(factory=list)
+    groups: list[SeedGroup] = field(factory=list)
     """Without a target: the runs that differ only in their seeds."""
-    searched: dict[str, Any] = field(factory=dict)
+    searched: Searched = field(init=False)
 
 
 def audit(project: Project, target: str | None) -> Audit:
@@ -48,7 +49,7 @@ def audit(project: Project, target: str | None) -> Audit:
         scores = history.scores()
         report.others = [summarise(seen, known) for seen in scores]
         report.groups = group_by_seed((seen.receipt for seen in scores), known)
-        if not any(report.searched[place] for place in ("current", "kept", "in_git")):
+        if not (report.searched.current or report.searched.kept or report.searched.in_git):
             report.findings.append(Finding("no-receipts", "", RECEIPTS))
         return report
     runs, users = _resolve(project, history, target, report)

@@ -17,6 +17,7 @@ from harness.receipts.graph import LookUp, ancestors
 from harness.receipts.receipt import Receipt
 from harness.review import scores
 from harness.review.audit.run_details import is_gate
+from harness.review.audit.trace import SeedGroup, Spread
 
 _SEED_KEY = re.compile(r"(^|[.:_])seed$")
 _SEED_ARGUMENT = re.compile(r"(?<![\w-])(-{0,2}(?:\w+[_.-])?seed)[ =](\d+)")
@@ -41,7 +42,7 @@ class _Trial:
     figures: dict[str, float]
 
 
-def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[dict[str, Any]]:
+def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[SeedGroup]:
     """`runs` come newest first. Each set of seeds counts once, or reruns would hide the spread."""
     step = functools.cache(lambda cited: (receipt := known(cited)) and _step(receipt))
     recipes: dict[str, dict[str, _Trial]] = {}
@@ -78,7 +79,7 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
     steps: list[_Step] = [step(receipt.id) for receipt in workers]
     seeds = {key: value for one in steps for key, value in one.seeds.items()}
     if any(BASE in receipt.inputs.artifacts for receipt in chain):
-        seeds.pop("model.seed", None)  # beside a pretrained base, it seeds only the gates' twin
+        seeds.pop("model.seed", None)  # beside a pretrained base, it seeds only the proxy model
     if not seeds:
         return None
     made = {digests["sha256"] for receipt in chain for digests in receipt.outputs.values()}
@@ -89,7 +90,7 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
         if digests.get("sha256") not in made
     }
     parts = [sorted(one.recipe for one in steps), sorted(map(list, given)), sorted(seeds)]
-    recipe = digest_parsed([run.stage, run.results.get("rows"), *parts])
+    recipe = digest_parsed([run.stage, run.scoring.rows, *parts])
     settings = {key: value for one in steps for key, value in one.settings.items()}
     return _Trial(run.id, run.stage, recipe, seeds, settings, dict(_figures(run)))
 
@@ -97,8 +98,8 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
 def _figures(run: Receipt) -> Iterator[tuple[str, float]]:
     figures = dict(scores.figures(run))
     for prefix, split in scores.splits(run).items():
-        for head, score in scores.head_scores(split).items():
-            figures |= {f"{prefix}{head}.{key}": score.get(key) for key in scores.HEADLINES}
+        for head, score in split.heads.items():
+            figures |= scores.headlines(score, f"{prefix}{head}.")
     for name, value in figures.items():
         if type(value) in (int, float) and math.isfinite(value):
             yield name, value
@@ -109,23 +110,18 @@ def _varying(values: list[Mapping[str, Any]]) -> list[str]:
     return [k for k in keys if not all(same_value(v.get(k), values[0].get(k)) for v in values)]
 
 
-def _group(trials: list[_Trial], swept: list[str]) -> dict[str, Any]:
+def _group(trials: list[_Trial], swept: list[str]) -> SeedGroup:
     first, seeds = trials[0], _varying([trial.seeds for trial in trials])
     trials = sorted(trials, key=lambda t: [str(t.seeds[key]).zfill(20) for key in seeds])
     shared = [name for name in first.figures if all(name in trial.figures for trial in trials)]
-    return {
-        "stage": first.stage,
-        "runs": [trial.id for trial in trials],
-        "seeds": {key: [trial.seeds[key] for trial in trials] for key in seeds},
-        "params": {key: first.settings[key] for key in swept if key in first.settings},
-        "figures": {name: _spread([trial.figures[name] for trial in trials]) for name in shared},
-    }
+    return SeedGroup(
+        stage=first.stage,
+        runs=[trial.id for trial in trials],
+        seeds={key: [trial.seeds[key] for trial in trials] for key in seeds},
+        params={key: first.settings[key] for key in swept if key in first.settings},
+        figures={name: _spread([trial.figures[name] for trial in trials]) for name in shared},
+    )
 
 
-def _spread(values: list[float]) -> dict[str, float]:
-    return {
-        "mean": statistics.fmean(values),
-        "stdev": statistics.stdev(values),
-        "min": min(values),
-        "max": max(values),
-    }
+def _spread(values: list[float]) -> Spread:
+    return Spread(statistics.fmean(values), statistics.stdev(values), min(values), max(values))

@@ -2,7 +2,7 @@
 
 import csv
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import is_repeatable
 from harness.receipts.omissions import hidden_inputs, leftovers_of
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import Score, SplitScores
 from harness.review import scores
-from harness.review.diff.causes import mark_line_endings
+from harness.review.diff.causes import Pair, mark_line_endings
 from harness.review.diff.sides import Side
 from harness.review.diff.tensors import compare_tensors
 from harness.review.report import Report
@@ -128,11 +129,12 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         if was and now and not change.details:
             _look_inside(old, new, change, "weights" in was and "weights" in now, report)
     worded: tuple[str, ...] = ()
-    before, after = scores.splits(a), scores.splits(b)
+    before, after, unscored = scores.splits(a), scores.splits(b), SplitScores.read({})
     for prefix in before | after:
-        pair = [side.get(prefix) or evolve(b, results={}) for side in (before, after)]
-        report.findings += list(_compare_scores(old, new, pair, prefix, report))
-        worded += tuple(f"{prefix}scores.{h}." for one in pair for h in scores.head_scores(one))
+        pair = before.get(prefix, unscored), after.get(prefix, unscored)
+        rows = _changed_predictions(old, new, (a, b), pair, report)
+        report.findings += _compare_scores(b.stage, pair, rows, prefix)
+        worded += tuple(f"{prefix}scores.{head}." for split in pair for head in split.heads)
     told = [(f.expected, f.found) for f in report.findings if f.kind in ("adapter", "output")]
     for change in differences("result", b.stage, comparable_results(a), comparable_results(b)):
         if not change.name.startswith(worded) and (change.expected, change.found) not in told:
@@ -171,25 +173,26 @@ def _first_other_link(change: Finding, old: Path, new: Path) -> Iterator[Finding
 
 
 def _compare_scores(
-    old: Side, new: Side, pair: list[Receipt], prefix: str, report: Report
+    stage: str, pair: Sequence[SplitScores], rows: list[Any], prefix: str
 ) -> Iterator[Finding]:
-    a, b = pair
-    before, after = scores.head_scores(a), scores.head_scores(b)
-    rows = _changed_predictions(old, new, a, b, report) if before and after else []
-    for head in sorted(before.keys() | after.keys()):
-        was, now = (dict(side.get(head, {}), identity=None) for side in (before, after))
+    for head in sorted({head for split in pair for head in split.heads}):
+        a, b = (split.heads.get(head, Score.read({})) for split in pair)
+        was, now = (score.as_json() | {"identity": None} for score in (a, b))
         paired = scores.compare_predictions(rows[0], rows[1], head) if rows else {}
         moved = {f.name: [f.expected, f.found] for f in differences("", "", was, now)}
         if moved or paired.get("flipped"):
-            accuracies = was.get("accuracy"), now.get("accuracy")
             details = {"figures": moved} | paired
             if "perplexity" in was | now:
-                details["perplexity"] = [was.get("perplexity"), now.get("perplexity")]
-            yield Finding("score", b.stage, prefix + head, *accuracies, details)
+                details["perplexity"] = [a.perplexity, b.perplexity]
+            yield Finding("score", stage, prefix + head, a.accuracy, b.accuracy, details)
 
 
-def _changed_predictions(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -> list[Any]:
-    was, name = scores.predictions_name(a), scores.predictions_name(b)
+def _changed_predictions(
+    old: Side, new: Side, runs: Pair, pair: Sequence[SplitScores], report: Report
+) -> list[Any]:
+    if not all(split.heads for split in pair):
+        return []
+    (a, b), (was, name) = runs, map(scores.predictions_name, runs, pair)
     if not was or not name or a.outputs[was]["sha256"] == b.outputs[name]["sha256"]:
         return []
     paths = [old.path(was, a.outputs[was]["sha256"]), new.path(name, b.outputs[name]["sha256"])]

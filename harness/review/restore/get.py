@@ -17,7 +17,7 @@ from harness.project.dvc_yaml import Project, is_outside
 from harness.project.lockfile import LOCK_FILE, POINTER_SUFFIX, md5_of, with_parents
 from harness.project.paths import git_top
 from harness.receipts.codec import encode
-from harness.receipts.external_inputs import BASE, identity_of, parts_unknown_to
+from harness.receipts.external_inputs import BASE, comparable_parts, identity_of
 from harness.receipts.receipt import Receipt
 from harness.review.input_names import input_names
 from harness.review.reading import files_of
@@ -99,9 +99,7 @@ def locate_role(fetcher: Fetcher, seen: HistoryEntry, role: str) -> Path | None:
     for folder in chain(filter(Path.is_dir, [fetcher.git.root / name]), copies):
         with contextlib.suppress(UsageError):  # it is no model, so it is not the one
             found = identify_base(folder) if role == BASE else identify(folder)
-            unknown = parts_unknown_to(seen.receipt, role, found)
-            known = {part: digest for part, digest in found.items() if part not in unknown}
-            if identity_of(known) == identity_of(recorded):
+            if identity_of(comparable_parts(seen.receipt, role, found)) == identity_of(recorded):
                 return folder
     return None
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from attrs import define, field
+from attrs import define, field, frozen
 
 from harness.errors import UsageError
 from harness.project.dvc_yaml import Project, is_within
@@ -46,6 +46,15 @@ class Change(NamedTuple):
     date: str
     path: str
     blob: str
+
+
+@frozen
+class Commit:
+    commit: str
+    date: str
+    author: str
+    signature: str
+    subject: str
 
 
 @define(slots=False)
@@ -196,20 +205,15 @@ class Git:
                 changes.append(Change(commit, date, os.fsdecode(path), blob.decode()))
         return changes
 
-    def describe(self, commit: str) -> dict[str, str]:
+    def describe(self, commit: str) -> Commit:
         shown = "--format=%cI%x00%an <%ae>%x00%G?%x00%GS%x00%s"
         fields = self.run("log", "-1", "--no-show-signature", shown, commit, "--")
         date, author, code, signer, subject = fields.decode(errors="replace").split("\0", 4)
         # Without an allowed-signers file, git reports an SSH signature as none.
         signed = b"\ngpgsig" in self.run("cat-file", "commit", commit).partition(b"\n\n")[0]
         signature = _SIGNATURES.get(code, "present, not checked here" if signed else "none")
-        return {
-            "commit": commit,
-            "date": date,
-            "author": author,
-            "signature": f"{signature} ({signer})" if signer else signature,
-            "subject": subject.strip(),
-        }
+        signature += f" ({signer})" if signer else ""
+        return Commit(commit, date, author, signature, subject.strip())
 
 
 def _few(paths: list[str]) -> list[str]:

@@ -5,9 +5,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from attrs import define, field
+from attrs import define, field, frozen
 
 from harness.errors import UsageError
 from harness.identity.files import read_limited
@@ -36,6 +35,17 @@ class HistoryEntry:
     """The earliest that has it."""
     date: str | None = None
     experiment: str | None = None
+
+
+@frozen
+class Searched:
+    """How many receipts were seen in each place, and under how many refs."""
+
+    current: int
+    kept: int
+    in_git: int
+    refs: int
+    experiments: int
 
 
 def _searchable(content: bytes) -> bytes:
@@ -116,16 +126,12 @@ class History:
             raise UsageError(f"{prefix} is ambiguous: it starts {', '.join(found[:5])}")
         return found[0] if found else None
 
-    def searched(self) -> dict[str, Any]:
+    def searched(self) -> Searched:
         in_git = [text.change for text in self._texts if text.change]
         kept = sum(text.path.startswith(KEPT) for text in self._texts if not text.change)
-        return {
-            "current": len(self._texts) - len(in_git) - kept,
-            "kept": kept,
-            "in_git": len(in_git),
-            "refs": 0 if self.git.problem else len(self.git.refs),
-            "experiments": len(self._experiments),
-        }
+        current = len(self._texts) - len(in_git) - kept
+        refs = 0 if self.git.problem else len(self.git.refs)
+        return Searched(current, kept, len(in_git), refs, len(self._experiments))
 
     def is_partial(self) -> bool:
         return not self.git.problem and self.git.shallow

@@ -20,13 +20,13 @@ from harness.receipts.codec import MAX_RECEIPT_BYTES
 from harness.receipts.dvc_hashes import Tracking
 from harness.receipts.external_inputs import (
     BASE,
+    comparable_parts,
     external_roles,
     find_external,
     identity_of,
-    parts_unknown_to,
 )
 from harness.receipts.findings import Finding, differences
-from harness.receipts.frozen import stretches_of
+from harness.receipts.frozen import segments_of
 from harness.receipts.graph import in_order
 from harness.receipts.metrics_files import read_figures
 from harness.receipts.omissions import omissions
@@ -164,10 +164,10 @@ def _check_tensors(
 def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
     yield from scores.check_identities(receipt)
     for prefix, split in scores.splits(receipt).items():
-        if (name := scores.predictions_name(split)) in intact and scores.head_scores(split):
+        if (name := scores.predictions_name(receipt, split)) in intact and split.heads:
             rows = scores.read_predictions(project.root / name, name)
-            yield from scores.check_scores(split, rows, prefix)
-    for name in receipt.outputs.keys() & intact if scores.head_scores(receipt) else ():
+            yield from scores.check_scores(receipt.stage, split, rows, prefix)
+    for name in receipt.outputs.keys() & intact if receipt.scoring.heads else ():
         if PurePosixPath(name).name == "metrics.json":
             metrics = load_object(read_limited(project.root / name, MAX_RECEIPT_BYTES), name)
             yield from scores.check_metrics(receipt, name, metrics)
@@ -183,15 +183,14 @@ def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iter
 
 def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator[Finding]:
     for prefix, split in scores.splits(receipt).items():
-        recomputed = scores.head_scores(split) and scores.predictions_name(split) in intact
-        if scores.section(split.results, "scores") and not recomputed:
-            name = scores.predictions_name(split)
+        name = scores.predictions_name(receipt, split)
+        if split.scores and not (split.heads and name in intact):
             yield Finding("not-recomputed", receipt.stage, f"{prefix}scores", name)
     declared = project.stages.get(receipt.stage)
     checked = {*external_roles(receipt), *(declared.outside_deps if declared else ())}
-    if stretches_of(receipt):
+    if segments_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
-        yield Finding("resumed", receipt.stage, "stretches", found=len(stretches_of(receipt)))
+        yield Finding("resumed", receipt.stage, "stretches", found=len(segments_of(receipt)))
     for role, digests in receipt.inputs.artifacts.items():
         is_role = digests.get("outside") is True
         if is_role and role not in checked and not _is_also_a_dep(receipt, digests):
@@ -203,7 +202,7 @@ def _unchecked_base(project: Project, receipt: Receipt, read: Reader) -> Iterato
         with contextlib.suppress(UsageError):  # which is a finding already
             recorded = receipt.inputs.artifacts[BASE]
             _, path = find_external(project, declaration_of(project, receipt), BASE, recorded)
-            if path and parts_unknown_to(receipt, BASE, read.base(path)):
+            if path and comparable_parts(receipt, BASE, read.base(path)) != read.base(path):
                 yield Finding("extras-unchecked", receipt.stage, BASE)
 
 
