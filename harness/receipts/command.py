@@ -62,24 +62,24 @@ def _takes_a_secret(flag: str, value: str) -> bool:
 def _hide_values(text: str, is_script: bool) -> str:
     """In `NAME=VALUE`, `NAME: VALUE`, `"NAME": VALUE` and `--NAME VALUE`, at any depth."""
     kept, position = "", 0
-    while named := _NAME.search(text, position):
-        name, joint = named.groups()
+    while found := _NAME.search(text, position):
+        name, joint = found.groups()
         if ":" in joint:
             pattern = _IN_A_HEADER
         else:
             pattern = _IN_A_SCRIPT if is_script or joint.isspace() else _IN_AN_ARGUMENT
-        kept, position = kept + text[position : named.end()], named.end()
+        kept, position = kept + text[position : found.end()], found.end()
         asks = _takes_a_secret if joint.isspace() else is_secret
-        value = pattern.match(text, position) if _is_suspect(named) else None
+        value = pattern.match(text, position) if _is_suspect(found) else None
         if value and asks(name, value[0].strip("'\", ")):
             kept, position = kept + REDACTED, value.end()
     return kept + text[position:]
 
 
-def _is_suspect(named: re.Match[str]) -> bool:
+def _is_suspect(found: re.Match[str]) -> bool:
     """Only then is the value read, or a long script would be slow."""
-    name, joint = named.groups()
-    follows_a_word = re.fullmatch(r"[a-z] ", named.string[: named.start()][-2:])
+    name, joint = found.groups()
+    follows_a_word = re.fullmatch(r"[a-z] ", found.string[: found.start()][-2:])
     if joint.startswith(":") and follows_a_word and name.lower() in _PLAIN_WORDS:
         return False  # prose, as "Answer key: B"
     return name in (*_USER_FLAGS, "login") or may_name_a_secret(name)

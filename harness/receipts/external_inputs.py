@@ -91,13 +91,8 @@ def _locate(role: str, name: str, start: Path = Path()) -> Path:
 def external_roles(receipt: Receipt) -> list[str]:
     """Its inputs that can be found again from the params."""
     params = flatten(receipt.inputs.params)
-    return [
-        role
-        for role, digests in receipt.inputs.artifacts.items()
-        if receipt.from_dvc
-        and digests.get("outside") is True
-        and (role in ROLES or isinstance(params.get(role), str))
-    ]
+    roles = receipt.roles if receipt.from_dvc else {}
+    return [role for role in roles if role in ROLES or isinstance(params.get(role), str)]
 
 
 def find_external(

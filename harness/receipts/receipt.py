@@ -81,6 +81,11 @@ class Receipt:
         return "python_from" in self.inputs.runtime
 
     @property
+    def roles(self) -> dict[str, dict[str, Any]]:
+        """The inputs that are known by their role, and not by a path in the project."""
+        return {name: d for name, d in self.inputs.artifacts.items() if d.get("outside") is True}
+
+    @property
     def committable_sources(self) -> dict[str, str]:
         """Code that comes from DVC, as with a model, is in no commit."""
         return {k: v for k, v in self.inputs.sources.items() if not is_within(k, self.dvc)}

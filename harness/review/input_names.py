@@ -16,8 +16,8 @@ def input_names(receipt: Receipt) -> dict[str, str]:
     inputs = receipt.inputs
     config = flatten(inputs.params) | flatten(inputs.config)
     flags = dict(pairwise(part for word in inputs.command for part in word.split("=", 1)))
-    roles = [role for role, digests in inputs.artifacts.items() if digests.get("outside") is True]
-    names = {role: config.get(role) or flags.get(f"--{role}") for role in (*ROLES, *roles)}
+    roles = (*ROLES, *receipt.roles)
+    names = {role: config.get(role) or flags.get(f"--{role}") for role in roles}
     for split in SPLITS:
         if isinstance(share := names[split], float):
             names[split] = f"{share:.1%} of data.train"

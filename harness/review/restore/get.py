@@ -126,12 +126,8 @@ def _likely_commits(fetcher: Fetcher, seen: HistoryEntry, name: str) -> Iterator
 
 
 def _roles(receipt: Receipt, digest: str) -> list[str]:
-    return [
-        role
-        for role, digests in receipt.inputs.artifacts.items()
-        if digests.get("outside") is True
-        and digest in map(digests.get, ("sha256", "weights", "adapter"))
-    ]
+    kinds = ("sha256", "weights", "adapter")
+    return [role for role, digests in receipt.roles.items() if digest in map(digests.get, kinds)]
 
 
 def _files(receipt: Receipt, digest: str) -> Wanted:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from attrs import define, field, frozen
@@ -149,7 +149,9 @@ class History:
 
     def _entries(self, texts: Iterable[_Text]) -> list[HistoryEntry]:
         entries: dict[str, HistoryEntry] = {}
-        for text, receipt in self._decoded(texts):
+        for text in texts:
+            if isinstance(receipt := self._decode(text), Finding):
+                continue
             seen = entries.setdefault(receipt.id, HistoryEntry(receipt))
             if text.change:
                 seen.commit, seen.date = text.change.commit, text.change.date
@@ -159,11 +161,6 @@ class History:
             else:
                 seen.current = True
         return list(entries.values())
-
-    def _decoded(self, texts: Iterable[_Text]) -> Iterator[tuple[_Text, Receipt]]:
-        for text in texts:
-            if isinstance(read := self._decode(text), Receipt):
-                yield text, read
 
     def _decode(self, text: _Text) -> Receipt | Finding:
         if text.read is None:

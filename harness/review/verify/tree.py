@@ -191,9 +191,8 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     if segments_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
         yield Finding("resumed", receipt.stage, "stretches", found=len(segments_of(receipt)))
-    for role, digests in receipt.inputs.artifacts.items():
-        is_role = digests.get("outside") is True
-        if is_role and role not in checked and not _is_also_a_dep(receipt, digests):
+    for role, digests in receipt.roles.items():
+        if role not in checked and not _is_also_a_dep(receipt, digests):
             yield Finding("outside", receipt.stage, role, identity_of(digests))
 
 
