@@ -5,15 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.identity.canonical import digest_value, same_value
-from harness.identity.files import read_limited
-from harness.identity.strict_json import load_object
+from harness.identity.strict_json import read_object
 from harness.identity.weights import digest_weights
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_NOTE = "harness.json"
 """Beside an adapter: its base, the format of its rows, and each head's classes."""
-MAX_CONFIG_BYTES = 16 << 20
 
 # Any other field counts once it is set, so one that a later PEFT adds cannot go unseen.
 _NO_BEARING = frozenset(
@@ -50,13 +48,12 @@ def adapter_digest(weights: str, config: Mapping[str, Any]) -> str:
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    path = folder / ADAPTER_CONFIG
-    return load_object(read_limited(path, MAX_CONFIG_BYTES), path)
+    return read_object(folder / ADAPTER_CONFIG)
 
 
 def read_adapter_note(folder: Path) -> dict[str, Any] | None:
     path = folder / ADAPTER_NOTE
-    return load_object(read_limited(path, MAX_CONFIG_BYTES), path) if path.exists() else None
+    return read_object(path) if path.exists() else None
 
 
 def fields_that_matter(config: Mapping[str, Any]) -> dict[str, Any]:

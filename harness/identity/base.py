@@ -8,8 +8,8 @@ from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
-from harness.identity.files import digest_file, read_limited, unreadable
-from harness.identity.strict_json import load_object
+from harness.identity.files import digest_file, unreadable
+from harness.identity.strict_json import read_object
 from harness.identity.weights import stored_tensors
 
 CONFIG = "config.json"
@@ -51,7 +51,6 @@ _TO_BUILD_FROM = (
 _DEFAULT_TEMPLATE = f"{TEMPLATES}/default.jinja"
 SMALL_PARTS = frozenset({"tokenizer", "tokenizer_extras", "code"})
 _UNSHARDED = "model.safetensors"
-_MAX_JSON_BYTES = 16 << 20
 
 
 class BaseIncomplete(UsageError):
@@ -144,7 +143,7 @@ def _weights_entry(folder: Path, names: Collection[str]) -> str | None:
 
 
 def _shards(index: Path) -> list[str]:
-    shards = _read_object(index).get("weight_map")
+    shards = read_object(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise UsageError(f"{index} has no weight_map")
     return sorted(
@@ -191,11 +190,11 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _setting(file: Path, key: str) -> object:
-    return _read_object(file).get(key) if file.is_file() else None
+    return read_object(file).get(key) if file.is_file() else None
 
 
 def read_config(folder: Path) -> dict[str, object]:
-    return _read_object(folder / CONFIG)
+    return read_object(folder / CONFIG)
 
 
 def require_base_files(folder: Path) -> None:
@@ -207,10 +206,6 @@ def require_base_files(folder: Path) -> None:
             f"{folder} has an {ADAPTER_CONFIG}, and transformers would load that adapter into "
             "the base: move the adapter to a folder of its own"
         )
-
-
-def _read_object(path: Path) -> dict[str, object]:
-    return load_object(read_limited(path, _MAX_JSON_BYTES), path)
 
 
 def _present(folder: Path, names: Iterable[str]) -> list[Path]:

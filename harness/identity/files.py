@@ -3,31 +3,39 @@
 import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 
 from harness.errors import UsageError
 
+MAX_DOCUMENT_BYTES = 16 << 20
 _LITTER = frozenset({"__pycache__", ".DS_Store"})
 
 
-def digest_file(path: Path) -> str:
+@contextmanager
+def open_regular(path: Path) -> Iterator[BufferedReader]:
+    """A pipe or a device would never end. Any failure to read is a `UsageError`."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file")
         with path.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+            yield stream
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def read_limited(path: Path, limit: int) -> bytes:
-    try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is not a regular file")
+def digest_file(path: Path, algorithm: str = "sha256") -> str:
+    # Where FIPS rules apply, only this flag lets DVC's MD5 through.
+    digest = hashlib.new(algorithm, usedforsecurity=algorithm != "md5")
+    with open_regular(path) as stream:
+        return hashlib.file_digest(stream, lambda: digest).hexdigest()
+
+
+def read_limited(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    with open_regular(path) as stream:
         require_size(path, path.stat().st_size, limit)
-        return path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
+        return stream.read()
 
 
 def require_size(origin: object, size: int, limit: int) -> None:

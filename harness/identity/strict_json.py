@@ -1,15 +1,24 @@
 """JSON from a file that nobody vouches for."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.identity.files import read_limited
 
 MAX_DEPTH = 64
 
 
-def load_object(content: bytes, origin: object) -> dict[str, Any]:
-    """A BOM, UTF-16 and any white space are accepted; a repeated key or deep nesting is not."""
+def read_object(path: Path) -> dict[str, Any]:
+    return load_object(read_limited(path), path)
+
+
+def load_object(content: bytes, origin: object, *, list_key: str | None = None) -> dict[str, Any]:
+    """A BOM, UTF-16 and any white space are accepted; a repeated key or deep nesting is not.
+
+    With a `list_key`, a list is accepted too, and goes under that key.
+    """
     too_deep = UsageError(f"{origin} is nested more than {MAX_DEPTH} levels deep")
     try:
         value = json.loads(content, object_pairs_hook=_without_duplicates)
@@ -17,6 +26,8 @@ def load_object(content: bytes, origin: object) -> dict[str, Any]:
         raise too_deep from None
     except ValueError as error:
         raise UsageError(f"{origin} {_diagnose(content, error)}") from error
+    if isinstance(value, list) and list_key is not None:
+        value = {list_key: value}
     if not isinstance(value, dict):
         raise UsageError(f"{origin} is not a JSON object")
     level: list[Any] = [value]

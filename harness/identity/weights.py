@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.files import require_size, unreadable
+from harness.identity.files import open_regular, require_size
 from harness.identity.strict_json import load_object
 
 MAX_HEADER_BYTES = 32 << 20
@@ -51,16 +51,13 @@ class StoredTensor(NamedTuple):
     def blocks(self, block: int = _BLOCK) -> Iterator[memoryview]:
         """Its bytes, through one buffer: a block is valid until the next is asked for."""
         buffer = memoryview(bytearray(min(block, self.size)))
-        try:
-            with self.path.open("rb") as stream:
-                stream.seek(self.offset)
-                for done in range(0, self.size, block):
-                    part = buffer[: self.size - done]
-                    if stream.readinto(part) != len(part):
-                        raise UsageError(f"{self.path} was cut short while it was read")
-                    yield part
-        except OSError as error:
-            raise unreadable(self.path, error) from error
+        with open_regular(self.path) as stream:
+            stream.seek(self.offset)
+            for done in range(0, self.size, block):
+                part = buffer[: self.size - done]
+                if stream.readinto(part) != len(part):
+                    raise UsageError(f"{self.path} was cut short while it was read")
+                yield part
 
 
 def digest_weights(path: Path) -> str:
@@ -142,21 +139,17 @@ def usable_cores() -> int:
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
-    try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is not a regular file")
-        with path.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            if 8 + length > path.stat().st_size:
-                raise UsageError(f"{path} is not a whole safetensors file: it has no whole header")
-            require_size(f"the header of {path}", length, MAX_HEADER_BYTES)
-            header = load_object(stream.read(length), f"the header of {path}")
-        with safe_open(path, "numpy"):  # checks types, shapes and that the offsets tile the file
-            header.pop("__metadata__", None)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except SafetensorError as error:
-        raise UsageError(f"{path} is not a whole safetensors file: {error}") from error
+    with open_regular(path) as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if 8 + length > path.stat().st_size:
+            raise UsageError(f"{path} is not a whole safetensors file: it has no whole header")
+        require_size(f"the header of {path}", length, MAX_HEADER_BYTES)
+        header = load_object(stream.read(length), f"the header of {path}")
+        try:
+            with safe_open(path, "numpy"):  # checks types, shapes and that the offsets tile it
+                header.pop("__metadata__", None)
+        except SafetensorError as error:
+            raise UsageError(f"{path} is not a whole safetensors file: {error}") from error
     tensors = {}
     for name, entry in header.items():
         if not isinstance(entry, dict):

@@ -17,6 +17,7 @@ from harness.identity.runtime import measure_runtime
 from harness.probe.params import Params
 from harness.probe.rerun_warning import warn_of_retraining
 from harness.project.dvc_yaml import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
+from harness.project.lockfile import LOCK_FILE
 from harness.project.params import PARAMS_FILE, read_mapping
 from harness.project.paths import origin_of
 from harness.receipts import external_inputs
@@ -91,7 +92,7 @@ def _left_behind(project: Project) -> Iterator[str]:
     live = origin_of(project.root) if "DVC_EXP_NAME" in os.environ else None
     if live is None:
         return
-    evidence = [*live.glob("dvc.lock"), *sorted((live / RECEIPTS).rglob("*.json"))]
+    evidence = [*live.glob(LOCK_FILE), *sorted((live / RECEIPTS).rglob("*.json"))]
     names = (path.relative_to(live) for path in evidence)
     if lacking := [name for name in names if not (project.root / name).exists()]:
         yield (

@@ -1,13 +1,13 @@
 """Saying so first, when nothing but the runtime is about to cost a finished adapter."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.errors import UsageError
 from harness.probe import backup
 from harness.project.dvc_yaml import FINGERPRINTS, Declaration, Project, is_within
-from harness.project.params import flatten, read_mapping
+from harness.project.lockfile import Lock, md5_of
+from harness.project.params import flatten
 from harness.project.paths import origin_of
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.external_inputs import BASE
@@ -98,14 +98,11 @@ def _runtime_changes(receipt: Receipt, runtime: Mapping[str, Any]) -> list[Findi
 
 def _fingerprints_moved(project: Project, declared: Declaration) -> bool:
     try:
-        deps = read_mapping(project.root / "dvc.lock")["stages"][declared.address]["deps"]
-        locked = {dep["path"]: dep.get("md5") for dep in deps if dep["path"] in _OF_THE_RUNTIME}
-    except (UsageError, KeyError, TypeError):
+        locked = Lock.read(project.root).deps.get(declared.address, {})
+    except UsageError:
         return False
-    return any(
-        hashlib.md5((project.root / name).read_bytes(), usedforsecurity=False).hexdigest() != md5
-        for name, md5 in locked.items()
-    )
+    names = locked.keys() & _OF_THE_RUNTIME
+    return any(md5_of((project.root / name).read_bytes()) != locked[name] for name in names)
 
 
 def _warning(declared: Declaration, changes: list[Finding]) -> str:

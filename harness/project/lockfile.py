@@ -4,11 +4,13 @@ import hashlib
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from harness.errors import UsageError
+from harness.identity.files import read_limited
 
 LOCK_FILE = "dvc.lock"
 POINTER_SUFFIX = ".dvc"
@@ -35,6 +37,12 @@ class Lock:
     deps: dict[str, dict[str, str]]
 
     @classmethod
+    def read(cls, folder: Path, name: str = LOCK_FILE) -> "Lock":
+        """Empty if the folder has none. An error calls the file `name`."""
+        path = folder / LOCK_FILE
+        return cls.parse(read_limited(path) if path.exists() else b"", name)
+
+    @classmethod
     def parse(cls, content: bytes, name: str = LOCK_FILE) -> "Lock":
         def hashes(kind: str) -> dict[str, dict[str, str]]:
             return {
@@ -44,6 +52,9 @@ class Lock:
 
         with _loaded(content, name) as values:
             return cls(hashes("outs"), hashes("deps"))
+
+    def has(self, md5: str) -> bool:
+        return any(md5 in stage.values() for stage in (*self.outs.values(), *self.deps.values()))
 
     def holding(self, name: str) -> Iterator[tuple[str, str]]:
         """The MD5 of each entry that may be the file or a folder above it, and the path within."""

@@ -12,12 +12,11 @@ from harness.identity.files import read_limited
 from harness.identity.strict_json import MAX_DEPTH, load_object
 
 PARAMS_FILE = "params.yaml"
-MAX_PARAMS_BYTES = 16 << 20
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML, JSON or TOML file that holds keys."""
-    return parse_mapping(read_limited(path, MAX_PARAMS_BYTES), path.name)
+    return parse_mapping(read_limited(path), path.name)
 
 
 def parse_mapping(content: bytes, name: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Which of a run's files DVC tracks, and the hashes by which it knows them."""
 
 import functools
-import hashlib
 import json
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 from attrs import frozen
 
 from harness.identity.cache import remembered
-from harness.identity.files import read_limited, unreadable
+from harness.identity.files import digest_file, read_limited
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.dvcignore import dvc_root
 from harness.project.lockfile import (
@@ -22,7 +21,6 @@ from harness.project.lockfile import (
     parse_pointer,
     with_parents,
 )
-from harness.receipts.codec import MAX_RECEIPT_BYTES
 
 
 @frozen
@@ -54,14 +52,15 @@ class Tracking:
 
         def read() -> str:
             if not path.is_dir():
-                return _md5(path)
-            return folder_hash({file.relative_to(path).as_posix(): _md5(file) for file in files})
+                return digest_file(path, "md5")
+            within = {file.relative_to(path).as_posix(): file for file in files}
+            return folder_hash({name: digest_file(file, "md5") for name, file in within.items()})
 
         return remembered(f"dvc {path}", sorted(map(str, files)), read) if cached else read()
 
     @functools.cached_property
     def lock(self) -> Lock:
-        return self._read_lock(self.project)
+        return Lock.read(self.project.root)
 
     def _near(self, path: str) -> Iterator[Tracked]:
         root, parents = self.project.root, with_parents(path)
@@ -69,17 +68,12 @@ class Tracking:
         names = [*(name + POINTER_SUFFIX for name in parents), *map(self.project.relative, below)]
         for name in names:
             if (root / name).is_file():
-                yield from parse_pointer(read_limited(root / name, MAX_RECEIPT_BYTES), name)
+                yield from parse_pointer(read_limited(root / name), name)
         yield from self._outs(self.project, self.lock)
         for folder in parents:
             if folder != "." and (root / folder / LOCK_FILE).is_file():
-                pipeline = Project(root / folder)
-                yield from self._outs(pipeline, self._read_lock(pipeline))
-
-    def _read_lock(self, pipeline: Project) -> Lock:
-        path = pipeline.root / LOCK_FILE
-        content = read_limited(path, MAX_RECEIPT_BYTES) if path.exists() else b""
-        return Lock.parse(content, self.project.relative(path))
+                lock = Lock.read(root / folder, self.project.relative(root / folder / LOCK_FILE))
+                yield from self._outs(Project(root / folder), lock)
 
     def _outs(self, pipeline: Project, lock: Lock) -> Iterator[Tracked]:
         name = self.project.relative(pipeline.root / LOCK_FILE)
@@ -123,12 +117,3 @@ def dvc_hashes(
 def folder_hash(files: Mapping[str, str]) -> str:
     listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
     return md5_of(json.dumps(listing).encode()) + ".dir"
-
-
-def _md5(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
-    except OSError as error:
-        raise unreadable(path, error) from error
-    return digest.hexdigest()

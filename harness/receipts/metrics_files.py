@@ -1,6 +1,5 @@
 """The figures in a program's own result files. Whatever is not taken as one is listed."""
 
-import codecs
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -12,8 +11,9 @@ from attrs import frozen
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value, jsonable
 from harness.identity.files import read_limited
+from harness.identity.strict_json import load_object
 from harness.project.dvc_yaml import Project
-from harness.project.params import MAX_PARAMS_BYTES, parse_mapping
+from harness.project.params import read_mapping
 
 SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 
@@ -126,10 +126,9 @@ class Figures:
 
 def _read(path: Path) -> dict[str, Any]:
     """A JSON list goes under the empty key, so that its items go by their numbers."""
-    content = read_limited(path, MAX_PARAMS_BYTES)
-    bare = content.removeprefix(codecs.BOM_UTF8).lstrip()
-    is_list = path.suffix == ".json" and bare.startswith(b"[")
-    return parse_mapping(b'{"": %s}' % bare if is_list else content, path.name)
+    if path.suffix == ".json":
+        return load_object(read_limited(path), path.name, list_key="")
+    return read_mapping(path)
 
 
 def _is_figure(value: Any) -> bool:

@@ -4,18 +4,18 @@ If DVC is killed, or the machine is taken before it writes dvc.lock, it runs the
 """
 
 import contextlib
-import fcntl
-import hashlib
-import logging
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-from harness.project.dvc_yaml import Project
+from filelock import lock_descriptor
 
-logger = logging.getLogger(__name__)
+from harness.errors import UsageError
+from harness.project.dvc_yaml import Project
+from harness.project.lockfile import Lock, md5_of
+from harness.recording.locking import open_locked
 
 FOLDER_VARIABLE = "HARNESS_CHECKPOINTS"
 FINISHED = "finished"
@@ -30,41 +30,29 @@ def checkpoint_root(project: Project) -> Path:
 
 def hold(folder: Path) -> BinaryIO:
     """One run at a time in a folder, until the file that this gives is closed."""
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("ab")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logger.info(f"train: waiting for another run of the same training: {folder}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if os.fstat(lock.fileno()).st_nlink:  # or its last holder has removed the folder
-            return lock
-        lock.close()
+    waiting = f"train: waiting for another run of the same training: {folder}"
+    return open_locked(folder / _LOCK, waiting)
 
 
 def receipt_md5(project: Project, stage: str) -> str:
     path = project.receipt_path(stage)
-    content = path.read_bytes() if path.is_file() else b""
-    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+    return md5_of(path.read_bytes() if path.is_file() else b"")
 
 
 def settle_finished(project: Project, stage: str = "train") -> None:
     """Remove those that DVC has recorded, and reopen one whose receipt is here unrecorded."""
-    lock_file = project.root / "dvc.lock"
-    recorded = lock_file.read_text(errors="replace") if lock_file.is_file() else ""
     for marker in checkpoint_root(project).glob(f"*/{FINISHED}"):
-        # Another run may hold the folder, or have removed it.
+        # Another run may have removed the folder. If dvc.lock is unreadable, the folder stays.
         with (
-            contextlib.suppress(OSError, UnicodeError),
+            contextlib.suppress(OSError, UnicodeError, UsageError),
             (marker.parent / _LOCK).open("r+b") as lock,
         ):
             md5 = marker.read_text()
-            # The volume may hold other people's folders.
+            # A shared disk may hold other people's folders.
             if not re.fullmatch("[0-9a-f]{64} [0-9a-f]{32}", f"{marker.parent.name} {md5}"):
                 continue
-            if f"md5: {md5}" in recorded:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(marker.parent)
+            if Lock.read(project.root).has(md5):
+                if lock_descriptor(lock.fileno(), blocking=False):
+                    shutil.rmtree(marker.parent)
             elif md5 == receipt_md5(project, stage):
                 marker.unlink()

@@ -37,7 +37,7 @@ from harness.recording.imports import (
     require_declared_imports,
     require_loaded_as_on_disk,
 )
-from harness.recording.locking import claim_places, is_running, locked
+from harness.recording.locking import claim_outputs, is_running, locked
 from harness.recording.logs import log_to_stderr
 from harness.recording.notices import say_before
 from harness.recording.outputs import clear_outputs
@@ -152,8 +152,8 @@ def record(
     waited = leads and is_running(project, declared.name)
     with locked(project, declared.name) if leads else nullcontext() as lock:
         run = _prepare(project, declared, config_type, config, packages, child_runtime)
-        named = outside(run.config) if callable(outside) else outside or {}
-        run.outside = {role: path.absolute() for role, path in named.items()}
+        external = outside(run.config) if callable(outside) else outside or {}
+        run.outside = {role: path.absolute() for role, path in external.items()}
         roles |= run.outside
         require_paths(project, declared, roles)
         before = take_snapshot(project, declared, roles)
@@ -173,7 +173,7 @@ def record(
             require_kept(project, declared.name)
             # A child may have rights that we lack, as in a container.
             require_room(run, () if child_runtime else declared.file_outs)
-            claim_places(project, declared.name, [*declared.file_outs, *declared.metrics_patterns])
+            claim_outputs(project, declared)
         if accept:
             accept(run)
         if leads:
