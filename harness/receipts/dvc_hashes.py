@@ -1,7 +1,6 @@
 """Which of a run's files DVC tracks, and the hashes by which it knows them."""
 
 import functools
-import json
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -17,7 +16,6 @@ from harness.project.lockfile import (
     POINTER_SUFFIX,
     Lock,
     Tracked,
-    md5_of,
     parse_pointer,
     with_parents,
 )
@@ -115,5 +113,8 @@ def dvc_hashes(
 
 
 def folder_hash(files: Mapping[str, str]) -> str:
-    listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
-    return md5_of(json.dumps(listing).encode()) + ".dir"
+    from dvc_data.hashfile.tree import Tree
+
+    tree = Tree.from_list({"md5": md5, "relpath": name} for name, md5 in files.items())
+    tree.digest()
+    return tree.oid

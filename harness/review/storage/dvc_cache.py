@@ -1,4 +1,4 @@
-"""DVC's cache and remote, where a file lies under its MD5."""
+"""DVC's cache and remote. DVC is slow to import, so that waits until an object is asked for."""
 
 import functools
 import json
@@ -21,13 +21,8 @@ class Stores:
     remote_name: str | None = None
 
     def cached(self, md5: str) -> Path | None:
-        if self._dvc_folder is None or not _MD5.fullmatch(md5):
-            return None
-        path = self._dvc_folder / "cache/files/md5" / md5[:2] / md5[2:]
-        # DVC is slow to import, so its config is read only when the usual place lacks the file.
-        if not path.is_file() and self._cache:
-            path = self._cache / md5[:2] / md5[2:]
-        return path if path.is_file() else None
+        caches = self._caches() if _MD5.fullmatch(md5) else ()
+        return next(filter(Path.is_file, (Path(cache.oid_to_path(md5)) for cache in caches)), None)
 
     @staticmethod
     def listing(path: Path | None) -> dict[str, str] | None:
@@ -39,7 +34,9 @@ class Stores:
             return None
 
     def everything_cached(self) -> Iterator[Path]:
-        return self._cache.glob("??/" + "?" * 30) if self._cache else iter(())
+        for cache in self._caches():
+            files = (md5 for md5 in cache.all() if _MD5.fullmatch(md5) and ".dir" not in md5)
+            yield from (Path(cache.oid_to_path(md5)) for md5 in files)
 
     def in_remote(self, md5: str) -> bool:
         try:
@@ -68,15 +65,17 @@ class Stores:
 
         return Config(str(self._dvc_folder))
 
-    @functools.cached_property
-    def _cache(self) -> Path | None:
+    def _caches(self) -> Iterator[Any]:
+        """The default cache, then one that the config names. `Repo` would write in the project."""
         if self._dvc_folder is None:
-            return None
+            return
+        yield _open_cache(self._dvc_folder / "cache")
         try:
             folder = self._config["cache"].get("dir")
         except Exception as error:
             raise CannotTell(f"DVC's config cannot be read: {error}") from error
-        return Path(folder or self._dvc_folder / "cache") / "files" / "md5"
+        if folder:
+            yield _open_cache(Path(folder))
 
     @functools.cached_property
     def _remote(self) -> Any:
@@ -86,3 +85,12 @@ class Stores:
 
         with Repo(str(self._dvc_folder.parent)) as repo:
             return repo.cloud.get_remote_odb(self.remote_name)
+
+
+@functools.cache
+def _open_cache(folder: Path) -> Any:
+    from dvc.cachemgr import CacheManager
+    from dvc.fs import localfs
+    from dvc_data.hashfile.db import get_odb
+
+    return get_odb(localfs, str(folder / CacheManager.FILES_DIR / "md5"), read_only=True)
