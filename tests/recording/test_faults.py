@@ -23,7 +23,7 @@ stages:
 WORK = """\
 import os, pathlib, resource, sys, time
 import harness
-from harness.receipts import recording
+import harness.recording.stage
 
 fault, changes = os.environ.get("FAULT", ""), 0
 
