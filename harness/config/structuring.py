@@ -2,15 +2,28 @@
 
 import difflib
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from enum import Enum
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
+from cattrs.gen import make_dict_structure_fn
 
 from harness.errors import UsageError
 
 T = TypeVar("T")
+
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    types.NoneType: "null",
+}
+_ACCEPTED: dict[Any, tuple[type, ...]] = {kind: (kind,) for kind in _TYPE_NAMES}
+_ACCEPTED[float] = (float, int)
 
 
 class Invalid(ValueError):
@@ -23,69 +36,46 @@ class Invalid(ValueError):
 
 def structure(values: Mapping[str, Any], config_type: type[T]) -> T:
     """Build an attrs class from params, or name every key that is wrong, on one line."""
-    problems: list[str] = []
-    config = _structure(values, config_type, "", problems)
-    if problems:
-        raise UsageError("bad params: " + "; ".join(problems))
-    return config
+    try:
+        return _structure(values, config_type)
+    except cattrs.BaseValidationError as error:
+        found = (text.rpartition(" @ ") for text in cattrs.transform_error(error, "", _describe))
+        problems = (path + line for text, _, path in found for line in text.split("\n"))
+        raise UsageError(f"bad params: {'; '.join(p.lstrip('.: ') for p in problems)}") from None
 
 
 def unstructure(config: object) -> dict[str, Any]:
-    return _CONVERTER.unstructure(config)
+    return _VALUES.unstructure(config)
 
 
-_CONVERTER = cattrs.Converter(unstruct_collection_overrides={tuple: list})
-_TYPE_NAMES = {
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    bool: "true or false",
-    types.NoneType: "null",
-}
-# cattrs would coerce: `true` to 1, "no" to True, 1.5 to 1, a string to a list of its letters.
-_ACCEPTED: dict[Any, tuple[type, ...]] = {kind: (kind,) for kind in _TYPE_NAMES}
-_ACCEPTED[float] = (float, int)
+def _describe(error: BaseException, _: Any) -> str:
+    """A line for each problem, to follow the path that cattrs gives."""
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        names, known = sorted(map(str, error.extra_fields)), attrs.fields_dict(error.cl)
+        return "\n".join(f".{name}: unknown key ({_hint(name, known)})" for name in names)
+    of_a_value = hasattr(error, "__notes__")  # or the class's own code has raised it
+    if of_a_value and isinstance(error, KeyError):
+        return ": missing, or not among the stage's params in dvc.yaml"
+    if not (of_a_value or isinstance(error, ValueError | TypeError)):
+        raise error
+    key = f".{error.key}" if isinstance(error, Invalid) else ""
+    return f"{key}: {error}".replace("\n", " ")
 
 
-def _structure(value: Any, kind: Any, key: str, problems: list[str]) -> Any:
+def _hint(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {close[0]}?" if close else f"known: {', '.join(known)}"
+
+
+def _structure(value: Any, kind: Any) -> Any:
     if attrs.has(kind):
-        return _structure_section(value, kind, key, problems)
-    try:
-        _check_type(value, kind)
-        if value is None or _is_union_of_plain_types(kind):
-            return float(value) if type(value) is int and int not in get_args(kind) else value
-        return _CONVERTER.structure(value, kind)
-    except (ValueError, TypeError, cattrs.BaseValidationError) as error:
-        problems.append(f"{key}: {error}")
-        return None
-
-
-def _structure_section(value: Any, kind: Any, key: str, problems: list[str]) -> Any:
-    if not isinstance(value, Mapping):
-        problems.append(f"{key}: expected a section of keys, found {value!r}")
-        return None
-    prefix, problems_before = f"{key}." if key else "", len(problems)
-    fields = attrs.fields_dict(attrs.resolve_types(kind))
-    built = {}
-    for name, item in value.items():
-        if name in fields:
-            built[name] = _structure(item, fields[name].type, prefix + name, problems)
-        else:
-            close = difflib.get_close_matches(str(name), fields, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"known: {', '.join(fields)}"
-            problems.append(f"{prefix}{name}: unknown key ({hint})")
-    for name, attribute in fields.items():
-        if name not in value and attribute.default is attrs.NOTHING:
-            problems.append(f"{prefix}{name}: missing, or not among the stage's params in dvc.yaml")
-    if len(problems) > problems_before:
-        return None
-    try:
-        return kind(**built)
-    except Invalid as error:
-        problems.append(f"{prefix}{error.key}: {error}")
-    except ValueError as error:
-        problems.append(f"{key or kind.__name__}: {error}")
-    return None
+        if not isinstance(value, Mapping):
+            raise TypeError(f"expected a section of keys, found {value!r}")
+        return make_dict_structure_fn(attrs.resolve_types(kind), _SECTIONS)(value, kind)
+    _check_type(value, kind)
+    if value is None or _is_union_of_plain_types(kind):
+        return float(value) if type(value) is int and int not in get_args(kind) else value
+    return _VALUES.structure(value, kind)
 
 
 def _is_union_of_plain_types(kind: Any) -> bool:
@@ -93,6 +83,7 @@ def _is_union_of_plain_types(kind: Any) -> bool:
 
 
 def _check_type(value: Any, kind: Any) -> None:
+    """cattrs would coerce: `true` to 1, "no" to True, 1.5 to 1, text to a list of its letters."""
     kind = types.NoneType if kind is None else kind
     origin, arguments = get_origin(kind), get_args(kind)
     if kind in _ACCEPTED and type(value) not in _ACCEPTED[kind]:
@@ -111,3 +102,10 @@ def _check_type(value: Any, kind: Any) -> None:
                 _check_type(item, arguments[0])
     elif len(arguments) == 2 and arguments[1] is types.NoneType and value is not None:
         _check_type(value, arguments[0])
+
+
+_VALUES = cattrs.Converter(unstruct_collection_overrides={tuple: list})
+_SECTIONS = cattrs.Converter(forbid_extra_keys=True)
+_SECTIONS.register_structure_hook_func(lambda _: True, _structure)
+for _kind in (*_TYPE_NAMES, bytes, Enum, Path):  # cattrs's hooks for these would come first
+    _SECTIONS.register_structure_hook(_kind, _structure)

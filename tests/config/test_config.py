@@ -46,8 +46,27 @@ def test_a_bad_param_is_named_on_one_line(values, message):
 
 
 def test_every_bad_key_is_named_at_once():
-    with pytest.raises(UsageError, match=r"train\.lr.*runtime\.threads"):
-        structure({"train": {"lr": "x"}, "runtime": {"threads": "y"}}, Params)
+    with pytest.raises(UsageError, match=r"runtime\.threads.*train\.lr.*train\.a: .*train\.b: "):
+        structure({"train": {"lr": "x", "a": 1, "b": 2}, "runtime": {"threads": "y"}}, Params)
+
+
+def test_a_bad_value_within_a_users_own_mapping_is_named():
+    @frozen
+    class Config:
+        weights: list[dict[str, float]]
+
+    with pytest.raises(UsageError, match=r"weights\[0\]\['a'\]: .*'x'; weights\[1\]: "):
+        structure({"weights": [{"a": "x"}, 3]}, Config)
+
+
+def test_a_fault_in_a_users_own_class_is_not_blamed_on_a_param():
+    @frozen
+    class Config:
+        def __attrs_post_init__(self):
+            raise KeyError("a bug")
+
+    with pytest.raises(KeyError, match="a bug"):
+        structure({}, Config)
 
 
 def test_a_resolved_config_has_the_defaults_and_the_declared_types():
