@@ -1,25 +1,13 @@
 """The records of a data file, in any of its formats. A fault is a ValueError that says where."""
 
-import codecs
-import io
 import json
-import logging
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from harness.data.tables import TWICE, NoSuchColumn, Record, by_name, fold, read_table
+from harness.data.text_files import open_text
 
-logger = logging.getLogger(__name__)
-
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "a workbook: save the sheet as CSV UTF-8",
@@ -28,8 +16,6 @@ _NOT_TEXT = {
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _STAGE_FIELDS = {"id", "text", "labels"}
-# Sound files have such lines: in GBK, 女 has the bytes of Ů, and 谢谢 those of лл.
-_BY_CHANCE = re.compile(r"[\0-\x7f]*(?:[\u0100-\u07ff][\0-\x7f]*){1,9}")
 
 # Labels are text, so a number stays as it is written.
 parse_json = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=by_name).decode
@@ -44,7 +30,7 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> It
     for mark, what in _NOT_TEXT.items():
         if start.startswith(mark):
             raise ValueError(f"it is {what}")
-    text = _open_text(path, encoding)
+    text = open_text(path, encoding)
     begins = "".join(text.read(4096).split())
     text.seek(0)
     if path.suffix.lower() not in _JSON_SUFFIXES and not begins.startswith(("{", "[{")):
@@ -52,66 +38,6 @@ def read_records(path: Path, columns: Sequence[str], encoding: str | None) -> It
     rows = _json_array(text.read()) if begins.startswith(("[{", "[]")) else _json_lines(text)
     heads = {fold(name) for name in columns[1:]}
     return ((where, _with_labels_lifted(row, heads)) for where, row in rows)
-
-
-def _open_text(path: Path, encoding: str | None) -> TextIO:
-    """`encoding` is only for what is not Unicode: a train file may need it, and its test not."""
-    raw = path.read_bytes()
-    marked = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    name = marked or "utf-8"
-    fault = _first_fault(raw, name)
-    if fault and encoding and not marked:
-        name, fault = encoding, _first_fault(raw, encoding)
-        _require_one_encoding(raw, encoding, str(path))
-    if fault:
-        raise ValueError(
-            f"{fault}: save the file as UTF-8, "
-            "or in a pipeline set data.encoding (cp1252 for most files from Windows)"
-        )
-    return io.TextIOWrapper(io.BytesIO(raw), encoding=name)
-
-
-def _require_one_encoding(raw: bytes, encoding: str, file: str) -> None:
-    """No line that is also UTF-8 is read as something else without a word."""
-    utf8: dict[int, str] = {}
-    others: list[int] = []
-    for number, line in enumerate(raw.splitlines(), start=1):
-        if not line.isascii():
-            try:
-                utf8[number] = line.decode()
-            except UnicodeDecodeError:
-                others.append(number)
-    if not (utf8 and others):
-        return
-    # A Latin code page next to never spells UTF-8.
-    no_chance = b"\xe9".decode(encoding, "ignore") == "é" or len(utf8) > len(others)
-    for number, text in utf8.items():
-        if no_chance or not _BY_CHANCE.fullmatch(text):
-            raise ValueError(
-                f"line {number} is UTF-8 and line {others[0]} is not, so data.encoding "
-                f"({encoding}) would garble some rows: save all of the file as UTF-8"
-            )
-    first = min(utf8)
-    more = f" (and {len(utf8) - 1:,} more like it)" if len(utf8) > 1 else ""
-    logger.warning(
-        f"warning: {file}: line {first}{more} was read as {encoding}, and in UTF-8 it would be "
-        f"{utf8[first]!r:.60}: if that is what it says, save all of the file as UTF-8"
-    )
-
-
-def _first_fault(raw: bytes, encoding: str) -> str | None:
-    cause = "holds a NUL, as UTF-16 without a byte-order mark does"
-    try:
-        before, nul, _ = raw.decode(encoding).partition("\0")
-        if not nul:
-            return None
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(encoding, "replace")
-        cause = f"is not {encoding.upper().removesuffix('-SIG')} text"
-    except LookupError as error:
-        raise ValueError(f"data.encoding: {encoding!r} is no text encoding") from error
-    breaks = before.count("\n") + before.count("\r") - before.count("\r\n")
-    return f"line {breaks + 1} {cause}"
 
 
 def _json_lines(lines: Iterable[str]) -> Iterator[Record]:

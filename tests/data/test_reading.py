@@ -35,6 +35,9 @@ def read(tmp_path, content, name="rows.csv", **options):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-32"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        ("\ufeff" + CLEAN).encode("utf-32-be"),
         CLEAN.replace("\n", "\r\n"),
         "Test set\n\n" + CLEAN.replace("text,label", " Text , LABEL") + ",\n\n",
         CLEAN.replace("\n", "\r"),
@@ -98,6 +101,44 @@ def test_a_named_encoding_is_used_only_for_what_is_not_unicode(tmp_path, saved_a
     assert read(tmp_path, CLEAN.encode(saved_as), encoding="cp1252") == ROWS
     with pytest.raises(UsageError, match="no text encoding"):
         read(tmp_path, b"\xe9", encoding="windoze")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("latin-1", "\x80é"),  # a browser takes this name for cp1252, and would read €
+        ("Windows-1252", "€é"),
+        ("macintosh", "é"),
+        ("cp037", "é"),
+        ("utf-16-le", "plain"),
+        ("utf-32-be", "plain"),
+    ],
+)
+def test_an_encoding_means_what_it_does_in_python(tmp_path, encoding, text):
+    [row] = read(tmp_path, f"text,label\n{text},x\n".encode(encoding), encoding=encoding)
+    assert row.text == text
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "words"),
+    [
+        (b"text,label\n\xe9,x\n", "ascii", "line 2 is not ASCII"),
+        (b"text,label\n\x81,x\n", "cp1252", "line 2 is not CP1252"),
+        (b"text,label\n\xe9,x\n", "hex", "no text encoding"),
+        (b"text,label\na\0,x\n", "cp1252", "line 2 holds a NUL"),
+        (b"\xef\xbb\xbftext,label\n\xe9,x\n", "cp1252", "line 2 is not UTF-8"),
+        ("text,label\na,x\n".encode("utf-16")[:-1], "latin-1", "line 2 is not UTF-16"),
+        (b'<?xml encoding="cp1251"?>\ntext,label\n\xe9,x\n', None, "line 3 is not UTF-8"),
+        ("text,label\nпривет мир,x\n".encode("cp1251"), None, "line 2 is not UTF-8"),
+        (b"text,label\n" + bytes(range(128, 256)) + b",x\n", None, "line 2 is not UTF-8"),
+        (b"", "windoze", "no header"),
+        (b"\xef\xbb\xbf", None, "no header"),
+    ],
+)
+def test_no_encoding_is_guessed_and_no_byte_replaced(tmp_path, caplog, content, encoding, words):
+    with pytest.raises(UsageError, match=words):
+        read(tmp_path, content, encoding=encoding)
+    assert caplog.messages == []
 
 
 def test_commas_that_may_be_swallowed_rows_are_warned_of(tmp_path, capsys):
