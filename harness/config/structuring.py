@@ -4,6 +4,7 @@ import difflib
 import types
 from collections.abc import Collection, Mapping
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -14,6 +15,7 @@ from cattrs.gen import make_dict_structure_fn
 from harness.errors import UsageError
 
 T = TypeVar("T")
+UPGRADE = ": run `harness init --upgrade`"
 
 _TYPE_NAMES = {
     int: "a whole number",
@@ -39,23 +41,29 @@ def structure(values: Mapping[str, Any], config_type: type[T]) -> T:
     try:
         return _structure(values, config_type)
     except cattrs.BaseValidationError as error:
-        found = (text.rpartition(" @ ") for text in cattrs.transform_error(error, "", _describe))
+        describe = partial(_describe, advice=upgrade_advice(config_type))
+        found = (text.rpartition(" @ ") for text in cattrs.transform_error(error, "", describe))
         problems = (path + line for text, _, path in found for line in text.split("\n"))
         raise UsageError(f"bad params: {'; '.join(p.lstrip('.: ') for p in problems)}") from None
+
+
+def upgrade_advice(config_type: type | None) -> str:
+    """Only the entry of a bundled stage in dvc.yaml can be upgraded."""
+    return UPGRADE if getattr(config_type, "__module__", "").startswith("harness.pipeline") else ""
 
 
 def unstructure(config: object) -> dict[str, Any]:
     return _VALUES.unstructure(config)
 
 
-def _describe(error: BaseException, _: Any) -> str:
+def _describe(error: BaseException, _: Any, advice: str) -> str:
     """A line for each problem, to follow the path that cattrs gives."""
     if isinstance(error, cattrs.ForbiddenExtraKeysError):
         names, known = sorted(map(str, error.extra_fields)), attrs.fields_dict(error.cl)
         return "\n".join(f".{name}: unknown key ({_hint(name, known)})" for name in names)
     of_a_value = hasattr(error, "__notes__")  # or the class's own code has raised it
     if of_a_value and isinstance(error, KeyError):
-        return ": missing, or not among the stage's params in dvc.yaml"
+        return f": missing, or not among the stage's params in dvc.yaml{advice}"
     if not (of_a_value or isinstance(error, ValueError | TypeError)):
         raise error
     key = f".{error.key}" if isinstance(error, Invalid) else ""

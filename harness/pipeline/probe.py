@@ -11,6 +11,7 @@ from harness.errors import UsageError
 from harness.identity.base import VOCABULARIES
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
+from harness.probe.bundled import require_supported
 from harness.probe.fingerprints import read_params, write_fingerprints
 from harness.project.dvc_yaml import Project
 from harness.receipts.external_inputs import BASE, base_folder
@@ -22,6 +23,7 @@ def main() -> None:
     with exiting_on_error("probe"):
         project = Project.find()
         fingerprints = write_fingerprints(project)
+        require_supported(project, read_params(project), fingerprints)
         require_usable_format(project, fingerprints)
         settle_finished(project)
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from attrs import define, field
 
+from harness.config.structuring import upgrade_advice
 from harness.errors import UsageError
 from harness.identity.canonical import jsonable
 from harness.project.dvc_yaml import Declaration, Project, is_within
@@ -47,17 +48,21 @@ class Run(Generic[ConfigT]):
         """A path to read, relative to the working directory. The deps must cover it."""
         name = self._project.relative(path)
         if not is_within(name, self._declared.deps):
-            raise UsageError(f"{name} is read, but is not among the stage's deps in dvc.yaml")
+            raise self._undeclared(f"{name} is read", "deps")
         return Path(path).absolute()
 
     def output(self, path: str | Path) -> Path:
         """A path to write, with its folder made. The outs must cover it."""
         name = self._project.relative(path)
         if not is_within(name, self._declared.file_outs):
-            raise UsageError(f"{name} is written, but is not among the stage's outs in dvc.yaml")
+            raise self._undeclared(f"{name} is written", "outs")
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         return Path(path).absolute()
 
     def report(self, **results: Any) -> None:
         """Put JSON values into the receipt's results."""
         self.results |= redact(jsonable(results))
+
+    def _undeclared(self, use: str, kind: str) -> UsageError:
+        advice = upgrade_advice(type(self.config))
+        return UsageError(f"{use}, but is not among the stage's {kind} in dvc.yaml{advice}")

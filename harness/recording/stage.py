@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 from attrs import evolve
 
 from harness.config import Runtime
-from harness.config.structuring import structure, unstructure
+from harness.config.structuring import structure, unstructure, upgrade_advice
 from harness.errors import GateFailed, HarnessError, UsageError, printable_lines
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
@@ -69,7 +69,7 @@ def stage(
     name = os.environ.get("DVC_STAGE", "")
     with exiting_on_error(name or "harness"):
         project = Project.find()
-        declared = find_declaration(project, name)
+        declared = find_declaration(project, name, upgrade_advice(config_type))
         options: dict[str, Any] = {"accept": accept, "outside": outside}
         with record(project, declared, config_type, sys.orig_argv, packages, **options) as run:
             # The bundled stages' workers run only our own code.
@@ -103,7 +103,7 @@ def _exit(who: str, error: HarnessError) -> NoReturn:
     raise SystemExit(error.exit_code) from None
 
 
-def find_declaration(project: Project, dvc_stage: str) -> Declaration:
+def find_declaration(project: Project, dvc_stage: str, advice: str = "") -> Declaration:
     if not dvc_stage:
         raise UsageError("DVC_STAGE is not set: start this stage with `dvc repro`")
     address = dvc_stage.rpartition("dvc.yaml:")[2]
@@ -114,7 +114,7 @@ def find_declaration(project: Project, dvc_stage: str) -> Declaration:
         raise UsageError(
             f"in dvc.yaml, add to the outs of {address.partition('@')[0]}:\n"
             f"      - {project.receipt_entry(declared)}:\n"
-            "          cache: false\n          persist: true"
+            "          cache: false\n          persist: true" + (advice and f"\nor{advice}")
         )
     return declared
 

@@ -1,6 +1,5 @@
 """Start a project from this repository's own pipeline files. Nothing that exists is changed."""
 
-import io
 import os
 import re
 import shutil
@@ -9,11 +8,12 @@ import sys
 from pathlib import Path
 
 from attrs import define, field
-from ruamel.yaml import YAML
 
 from harness.errors import UsageError
+from harness.probe.bundled import template_root
+from harness.scaffold.editing import dump_yaml, load_yaml
 
-_COPIED = (".gitignore", ".dvcignore", ".gitattributes")
+IGNORE_FILES = (".gitignore", ".dvcignore", ".gitattributes")
 _GPU_PARAMS = "examples/gpu/params.yaml"
 _HARNESS_DEP = re.compile(r"^ +- harness(/\S*)?( +#.*)?\n", re.MULTILINE)
 _NEEDED_RULE = re.compile(r"^(/artifacts/.*|__pycache__/?|\* .*)$", re.MULTILINE)
@@ -48,7 +48,7 @@ def start_project(folder: Path, *, gpu: bool = False) -> Started:
 
 
 def render_templates(*, gpu: bool = False) -> dict[str, str]:
-    root = _template_root()
+    root = template_root()
 
     def read(name: str) -> str:
         return (root / name).read_text(encoding="utf-8")
@@ -59,32 +59,21 @@ def render_templates(*, gpu: bool = False) -> dict[str, str]:
         # An installed harness is in the probe's fingerprint, by content, and no dep.
         "dvc.yaml": _HARNESS_DEP.sub("", read("dvc.yaml")),
         "params.yaml": _with_values(params, read(_GPU_PARAMS)) if gpu else params,
-    } | {name: read(name) for name in (*scripts, *_COPIED)}
-
-
-def _template_root() -> Path:
-    """A wheel has the files inside the package. A checkout has them at its root."""
-    package = Path(__file__).resolve().parents[1]
-    for root in (package / "templates", package.parent):
-        if (root / _GPU_PARAMS).is_file():
-            return root
-    raise UsageError(f"the harness at {package} has no templates: install it again with pip")
+    } | {name: read(name) for name in (*scripts, *IGNORE_FILES)}
 
 
 def _with_values(commented: str, preset: str) -> str:
-    yaml, stream = YAML(), io.StringIO()
-    yaml.width = sys.maxsize
-    yaml.representer.add_representer(
-        type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
-    params, values = yaml.load(commented), yaml.load(preset)
+    params, values = load_yaml(commented), load_yaml(preset)
     # A plan holds the launch configs of one kind of GPU, and its file is not the user's.
     values["kernels"].pop("plan", None)
     for section, settings in values.items():
         for key, value in settings.items():
             params.setdefault(section, {})[key] = value
-    yaml.dump(params, stream)
-    return stream.getvalue()
+    return dump_yaml(params, like=commented)
+
+
+def missing_rules(template: str, text: str) -> list[str]:
+    return [rule for rule in _NEEDED_RULE.findall(template) if rule not in text.splitlines()]
 
 
 def _require_room(path: Path) -> None:
@@ -102,11 +91,10 @@ def _place(name: str, content: str, started: Started) -> None:
         started.written.append(name)
         return
     theirs = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    rules = _NEEDED_RULE.findall(content) if name in _COPIED else []
     if theirs == content:
         started.same.append(name)
     else:
-        started.skipped[name] = [rule for rule in rules if rule not in theirs.splitlines()]
+        started.skipped[name] = missing_rules(content, theirs) if name in IGNORE_FILES else []
 
 
 def _find_git_root(root: Path) -> Path | None:
@@ -127,7 +115,7 @@ def _init_dvc(root: Path, *, in_subfolder: bool) -> None:
     # -P, or a dvc.py or yaml.py of the user's would be imported.
     _run("DVC", [sys.executable, "-P", "-m", "dvc", "init", *["--subdir"] * in_subfolder], root)
     # It turns DVC's analytics off, as the user has not seen DVC's notice of them.
-    shutil.copyfile(_template_root() / ".dvc/config", root / ".dvc/config")
+    shutil.copyfile(template_root() / ".dvc/config", root / ".dvc/config")
 
 
 def _run(tool: str, command: list[str], root: Path) -> None:

@@ -1,24 +1,15 @@
 """What release e7a9d8c wrote is still read, and what it did not record is said."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
-STORED = Path(__file__).with_name("e7a9d8c")
+from tests.release.surface import restore
 
 
 @pytest.fixture
 def old(bare):
-    shutil.copytree(STORED, bare.root, dirs_exist_ok=True)
-    shutil.copytree(bare / "given", bare / "adapter")
-    # Under their own names, DVC would take them for a part of this repository's pipeline.
-    (bare / "pipeline.yaml").rename(bare / "dvc.yaml")
-    (bare / "pipeline.lock").rename(bare / "dvc.lock")
-    bare.write(".gitignore", "/adapter\n")
-    bare.git("init", "-q")
-    bare.dvc("init", "-q")
-    bare.commit()
+    restore("programs", bare.root)
     return bare
 
 

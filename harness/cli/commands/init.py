@@ -5,27 +5,43 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from harness.cli.output import JsonFlag, finish
-from harness.cli.render.text import aligned
+from harness.cli.render.text import aligned, shown
 from harness.errors import UsageError, require_train_extra
 from harness.receipts.findings import Finding
 
 if TYPE_CHECKING:
     from harness.scaffold.create import Started
 
+_KEPT = {
+    "command": "you have changed how it is run",
+    "script": "you have edited its script",
+    "frozen": "it is frozen",
+    "removed": "you have removed or replaced it; to get it back, delete its script in stages/",
+    "blocked": "it is not added, for it lacks an input, or a stage of yours has its output",
+}
+
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")] = Path(),
     gpu: Annotated[bool, typer.Option("--gpu", help="Params for one CUDA GPU.")] = False,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Add what this harness needs to an older project.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the upgrade.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Start a project: the pipeline, its params and scripts, git and DVC. Overwrites nothing."""
     from harness.scaffold.create import start_project
 
+    if upgrade:
+        _upgrade(folder, gpu=gpu, dry_run=dry_run, as_json=as_json)
+    if dry_run:
+        raise UsageError("--dry-run goes with --upgrade")
     started = start_project(folder, gpu=gpu)
     steps = list(_next_steps(folder, started))
     rows = [("wrote", name) for name in started.written]
@@ -40,6 +56,26 @@ def init(
         same=started.same,
         set_up=started.set_up,
         next=steps,
+    )
+
+
+def _upgrade(folder: Path, *, gpu: bool, dry_run: bool, as_json: bool) -> NoReturn:
+    from harness.scaffold.upgrade import upgrade_project
+
+    changes, kept = upgrade_project(folder, gpu=gpu, dry_run=dry_run)
+    verb, rows = "would add" if dry_run else "added", []
+    for change in changes:
+        value = "" if change.expected is None else f": {shown(change.expected)}"
+        rows.append((verb, change.stage, change.kind, change.name + value))
+    for stage in kept:
+        rows.append(("kept", stage.stage, _KEPT[stage.name]))
+        rows += [("", "", f"add by hand, if you need it: {gap}") for gap in stage.expected or ()]
+    finish(
+        aligned(rows) + ["this harness needs nothing more of the project"] * (not rows),
+        changes,
+        exit_code=int(dry_run and bool(changes)),
+        as_json=as_json,
+        remarks=[stage.as_json() for stage in kept],
     )
 
 

@@ -1,0 +1,61 @@
+"""This harness's own stages, and the params that an older dvc.yaml would silently not pass on."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.config.structuring import UPGRADE, unstructure
+from harness.errors import UsageError
+from harness.probe.params import Params
+from harness.project.dvc_yaml import FINGERPRINTS, PIPELINE_FILE, Declaration, Project, is_within
+from harness.project.params import flatten
+
+
+def template_root() -> Path:
+    """A wheel has the files inside the package. A checkout has them at its root."""
+    package = Path(__file__).resolve().parents[1]
+    for root in (package / "templates", package.parent):
+        if (root / PIPELINE_FILE).is_file():
+            return root
+    raise UsageError(f"the harness at {package} has no templates: install it again with pip")
+
+
+def runs_bundled_code(project: Project, stage: Declaration) -> bool:
+    script = project.root / f"stages/{stage.name}.py"
+    called = re.search(rf" (\./)?stages[./]{re.escape(stage.name)}\b", " ".join(stage.command))
+    if not called or stage.wdir != ".":
+        return False
+    return not script.is_file() or b"harness.pipeline" in script.read_bytes()
+
+
+def covers(declared: tuple[str, ...], param: str) -> bool:
+    return any(key == "params.yaml:" or f"{param}.".startswith(f"{key}.") for key in declared)
+
+
+def require_supported(project: Project, params: Params, fingerprints: Mapping[str, Any]) -> None:
+    """A param at its default needs nothing, so a project runs until it uses a newer feature."""
+    ours = {name for name, stage in project.stages.items() if runs_bundled_code(project, stage)}
+    if not ours - {"probe"}:
+        return
+    defaults = flatten(unstructure(Params()))
+    changed = [key for key, now in flatten(unstructure(params)).items() if now != defaults.get(key)]
+    anywhere = tuple(key for stage in project.stages.values() for key in stage.params)
+    for name, wanted in Project(template_root()).stages.items():
+        stage, lacks = project.stages.get(name), {}
+        read = [key for key in changed if covers(wanted.params, key)]
+        if stage is None and not (project.root / f"stages/{name}.py").exists():
+            lacks = {key: f"the stage {name}" for key in read if not covers(anywhere, key)}
+        elif stage and name in ours and not stage.frozen:
+            unread = [key for key in read if not covers(stage.params, key)]
+            lacks = dict.fromkeys(unread, f"it among the params of {name}")
+            for file, roles in fingerprints.items():
+                path = f"{FINGERPRINTS}/{file}.json"
+                if _lists(wanted, path) and not _lists(stage, path):
+                    lacks |= {key: f"{path} in {name}" for key in changed if key in roles}
+        for key, entry in lacks.items():
+            raise UsageError(f"{key} is set, but {PIPELINE_FILE} lacks {entry}{UPGRADE}")
+
+
+def _lists(stage: Declaration, path: str) -> bool:
+    return is_within(path, stage.deps + stage.outs)

@@ -1,0 +1,57 @@
+"""Edit a user's file, and keep its comments, indentation, line endings and byte-order mark."""
+
+import codecs
+import io
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+
+from harness.errors import UsageError
+from harness.identity.files import write_atomically
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig") if path.exists() else ""
+    except UnicodeError as error:
+        raise UsageError(f"{path.name} is not UTF-8, which DVC needs: save it as that") from error
+
+
+def rewrite(path: Path, text: str) -> None:
+    old = path.read_bytes() if path.exists() else b""
+    text = text.replace("\n", "\r\n") if b"\r\n" in old else text
+    encoding = "utf-8-sig" if old.startswith(codecs.BOM_UTF8) else "utf-8"
+    write_atomically(path.resolve(), text.encode(encoding))
+
+
+def load_yaml(text: str) -> Any:
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    return yaml.load(text) or CommentedMap()
+
+
+def dump_yaml(document: Any, *, like: str) -> str:
+    """With the indentation of the text `like`."""
+    yaml, stream = YAML(), io.StringIO()
+    yaml.width = sys.maxsize
+    yaml.representer.add_representer(
+        type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    nested = re.search(r"^( +)[^\s#-]", like, re.MULTILINE)
+    listed = re.search(r"^( *)\w+:\s*\n\1( *)- ", like, re.MULTILINE)
+    offset = len(listed[2]) if listed else 2
+    yaml.indent(mapping=len(nested[1]) if nested else 2, sequence=offset + 2, offset=offset)
+    yaml.dump(document, stream)
+    return stream.getvalue()
+
+
+def insert_at(mapping: Any, place: int, key: str, value: Any) -> None:
+    """Never last, for the comment above the next stage is stored with the last value."""
+    if key in mapping:
+        mapping[key] = value
+    else:
+        mapping.insert(min(place, len(mapping) - 1), key, value)

@@ -1,0 +1,59 @@
+# Edit this file, then run `dvc repro`. A key that is left out takes its default.
+runtime:
+  device: cpu  # cpu or cuda; never chosen for you
+  threads: 2  # they change the bits
+
+kernels:
+  check: [kda, mamba3, norm, glu, lora]  # gated as well as those in use; [] is the quickest
+  backends: [torch, fla]  # [torch] where there is no Triton, as on a Mac
+  use: torch  # torch, or on a GPU fla
+  plan: null  # a file from `harness tune`
+
+data:
+  task: classify  # classify or generate
+  train: unicode  # the built-in data, or a CSV, TSV, JSON Lines, JSON or Parquet file
+  validation: 0.05  # a file, a share to hold out of train, or null
+  test: unicode  # with a train file: another file, or a share such as 0.1
+  max_tokens: 512  # longer rows are cut, and counted
+  # To classify:
+  text: name  # the column of the text
+  labels: [category, bidirectional, decomposition]  # a head for each of these columns
+  suffix: ""  # follows each text; the heads read its last token
+  # To generate:
+  prompt: prompt  # two columns,
+  completion: completion
+  chat: false  # which the chat template wraps if this is true;
+  messages: null  # or one column of chat messages
+
+model:
+  base: tiny  # tiny, a checkpoint's folder, or a name on the hub
+  revision: null  # for a name on the hub: its commit, in quotes
+  remote_code: false  # whether the base's own Python code may run
+  preset: qwen3.5-9b  # the head sizes of the tiny base
+  seed: 0  # of the tiny base, or of the twin that the gates run on
+
+parity:
+  seed: 0
+
+repeat:
+  seed: 0
+
+train:
+  steps: 180
+  batch: 32  # rows a step
+  micro_batch: 16  # rows a forward pass
+  lr: 0.003
+  rank: 8
+  alpha: 16
+  dropout: 0.0
+  precision: fp32  # fp32, or on a GPU bf16
+  delta: peft  # peft, or on a GPU fused
+  gradient_checkpointing: false  # less memory for more time; the same bits
+  ranks: 1  # processes under torchrun; the same bits
+  seed: 0
+
+evaluate:
+  batch: 64
+  arithmetic: native  # native, peft or merged
+  delta: torch  # torch, or on a GPU fused
+  graphs: false  # on a GPU, and to classify: replay CUDA graphs

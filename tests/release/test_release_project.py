@@ -1,0 +1,81 @@
+"""A project from the release's `harness init` runs unedited, under real DVC."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from harness.project.params import flatten
+from tests.release.surface import STAGES, STORED
+from tests.toy.project import Scratch, isolate
+
+pytestmark = pytest.mark.xdist_group("release")
+
+
+@pytest.fixture(scope="module")
+def rerun(restored, tmp_path_factory):
+    """The project, and what its run printed. The release's killed run has left a checkpoint."""
+    place = tmp_path_factory.mktemp("rerun")
+    project = Scratch(restored / "project").copy(place / "project")
+    volume = shutil.copytree(STORED / "checkpoints", place / "volume")
+    with pytest.MonkeyPatch.context() as patch:
+        isolate(patch, tmp_path_factory.getbasetemp())
+        # One gate worker, as each costs its imports.
+        ran, done = project.repro(HARNESS_CHECKPOINTS=str(volume), LOKY_MAX_CPU_COUNT="1")
+    assert (done.code, set(ran)) == (0, set(STAGES)), done.out + done.err
+    return project, done.out + done.err
+
+
+def test_it_runs_verifies_and_is_audited_with_no_file_of_its_own_changed(rerun, isolated):
+    project, _ = rerun
+    assert project.git("status", "--porcelain", "dvc.yaml", "params.yaml", "stages") == ""
+    verified = project.verify()
+    assert (verified.code, verified.found()) == (0, set())
+    audited = project.harness("audit", "receipts/evaluate.json", "--json")
+    [trace] = audited.json["traces"]
+    assert (audited.code, trace["gated"]) == (0, True)
+    assert trace["adapter"] == project.receipt("train").results["adapter"]
+
+
+@pytest.mark.parametrize("stage", STAGES[1:])
+def test_every_param_has_the_value_that_it_had_and_every_result_its_key(rerun, stage):
+    project, _ = rerun
+    then, now = (
+        json.loads((root / f"receipts/{stage}.json").read_text())["predicate"]
+        for root in (STORED / "project", project.root)
+    )
+    assert flatten(then["inputs"]["config"]).items() <= flatten(now["inputs"]["config"]).items()
+    assert then["results"].keys() <= now["results"].keys()
+
+
+def test_the_rows_and_the_losses_are_the_releases(rerun):
+    def losses(root):
+        rows = (root / "artifacts/train/steps.csv").read_text().splitlines()
+        column = rows[0].split(",").index("loss")
+        return [float(row.split(",")[column]) for row in rows[1:]]
+
+    project, _ = rerun
+    for path in (STORED / "project/artifacts/data").iterdir():
+        assert (project / "artifacts/data" / path.name).read_bytes() == path.read_bytes()
+    # The same bits are promised only on one runtime.
+    assert losses(project.root) == pytest.approx(losses(STORED / "project"), rel=1e-3)
+
+
+def test_it_says_why_it_does_not_resume_the_releases_checkpoint_and_keeps_it(rerun):
+    project, printed = rerun
+    [folder] = (STORED / "checkpoints").iterdir()
+    said = rf"starting at step 1: the checkpoints in \S+/{folder.name} are for another harness\."
+    assert re.search(said, printed), printed
+    assert (project.root.parent / "volume" / folder.name / "step-000000004.safetensors").exists()
+
+
+def test_the_params_that_init_wrote_pass_the_probe(released):
+    shutil.copy(STORED / "first-params.yaml", released / "params.yaml")
+    assert released.call("python", "-m", "stages.probe").code == 0
+
+
+def test_an_upgrade_takes_every_stage_for_a_bundled_one_and_has_nothing_to_add(released):
+    upgraded = released.harness("init", "--upgrade", "--json")
+    assert (upgraded.code, upgraded.json["findings"], upgraded.json["remarks"]) == (0, [], [])
+    assert released.git("status", "--porcelain") == ""
