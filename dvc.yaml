@@ -27,6 +27,7 @@ stages:
       - harness/receipts
       - harness/recording
       - harness/data
+      - harness/tasks
       - artifacts/probe/runtime.json
       - artifacts/probe/data.json
     params: [data, model]
@@ -74,6 +75,7 @@ stages:
       - harness/kernels
       - harness/models
       - harness/data
+      - harness/tasks
       - harness/adapters
       - harness/training
       - harness/gates
@@ -104,6 +106,7 @@ stages:
       - harness/kernels
       - harness/models
       - harness/data
+      - harness/tasks
       - harness/adapters
       - harness/training
       - harness/gates
@@ -137,6 +140,7 @@ stages:
       - harness/kernels
       - harness/models
       - harness/data
+      - harness/tasks
       - harness/training
       - harness/gates
       - artifacts/probe/runtime.json
@@ -174,6 +178,7 @@ stages:
       - harness/kernels
       - harness/models
       - harness/data
+      - harness/tasks
       - harness/adapters
       - harness/evaluation
       - harness/gates

@@ -14,17 +14,19 @@ import torch
 from transformers import AutoModel
 
 from harness.config.structuring import structure
-from harness.data.batches import Row, shuffled_steps
-from harness.data.examples import class_names
-from harness.data.formats import ClassifyFormat
-from harness.data.rows import read_rows
+from harness.data.batches import shuffled_steps
+from harness.data.rows import Row
 from harness.data.tokens import load_tokenizer
+from harness.identity.note import Note
 from harness.models.determinism import set_determinism
 from harness.models.families.decoder import Decoder
+from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.probe.params import Params
 from harness.project.params import read_mapping
 from harness.receipts.external_inputs import BASE, base_folder
+from harness.tasks.classify.examples import class_names, read_labelled
+from harness.tasks.classify.format import ClassifyFormat
 from harness.training.chain import Chain
 from harness.training.lora import add_lora
 from harness.training.step import make_optimizer, train_step, weights_of
@@ -63,7 +65,7 @@ def plain_peft(folder: Path, classes: dict[str, int]) -> Step:
 
 def ours(folder: Path, classes: dict[str, int]) -> Step:
     base = load_base(folder).place("cpu", "fp32")
-    model = add_lora(base, classes, rank=TRAIN.rank, alpha=TRAIN.alpha)
+    model = add_lora(base, Heads.on(base.model, classes), rank=TRAIN.rank, alpha=TRAIN.alpha)
     optimizer = make_optimizer(model, TRAIN.lr)
     chain = Chain(weights_of(optimizer))
 
@@ -80,10 +82,12 @@ def main(file: Path) -> None:
     set_determinism(PARAMS.runtime, TRAIN.seed)
     torch.set_num_threads(THREADS)
     folder, data = base_folder(PARAMS.model)[BASE], PARAMS.data
-    examples = read_rows(file, data.text, data.labels)
+    examples = read_labelled(file, data.text, data.labels)
     names = class_names(examples)
     form = ClassifyFormat(load_tokenizer(folder), data.max_tokens, data.suffix)
-    rows_of = shuffled_steps(form.encode(examples, names).rows, TRAIN.batch, TRAIN.seed)
+    rows_of = shuffled_steps(
+        form.encode(examples, Note(labels=names)).rows, TRAIN.batch, TRAIN.seed
+    )
     batches = [rows_of(1 + index) for index in range(ROUNDS * STEPS_A_ROUND)]
     classes = {head: len(own) for head, own in names.items()}
     steps = [contender(folder, classes) for contender in (plain_peft, ours)]

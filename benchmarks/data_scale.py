@@ -17,8 +17,8 @@ from pathlib import Path
 
 from harness.config import Data
 from harness.data.examples import write_examples
-from harness.data.splits import load_splits
 from harness.pipeline.data import describe
+from harness.tasks import TASKS
 
 SIZES = (100_000, 1_000_000)
 
@@ -54,7 +54,7 @@ def measure(path: Path) -> tuple[float, float]:
     """CPU seconds, and the MiB by which the peak rises, to read, split, write and describe."""
     data = Data(train=str(path), validation=0.1, test=0.1, text="text", labels=("intent", "domain"))
     start, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    splits = load_splits(data, {"train": path})
+    splits = TASKS[data.task].load_splits(data, {"train": path})
     for name, rows in splits.items():
         write_examples(path.with_name(f"{name}.out"), rows)
     describe(splits, data)

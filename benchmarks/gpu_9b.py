@@ -22,7 +22,7 @@ import torch
 from benchmarks import gpu_peers
 from benchmarks.gpu_peers import ALPHA, LR, RANK, Step, Timing
 from harness.config import Runtime
-from harness.data.batches import Row
+from harness.data.rows import Row
 from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
 from harness.kernels.launch.launches import planned
@@ -32,6 +32,7 @@ from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import tiny_config
+from harness.models.heads import NextToken
 from harness.models.loading import Base
 from harness.recording.startup import spare_the_collector
 from harness.training.budget import GIB, describe_choice, fit_budget
@@ -108,7 +109,7 @@ def our_step(layers: int, gib: float | None) -> Iterator[tuple[Step, Chain, int]
     torch.cuda.empty_cache()
     base = draw_base(layers).requires_grad_(False)
     route_attention(base)
-    model = add_lora(Base(base, "model.", {}), None, rank=RANK, alpha=ALPHA)
+    model = add_lora(Base(base, "model.", {}), NextToken.on(base), rank=RANK, alpha=ALPHA)
     rows = [Row(tokens, {}, start=1) for tokens in draw_rows()]
     recompute_layers(model)
     compile_ahead(model, rows, BACKENDS, packed=True)

@@ -13,7 +13,7 @@ from attrs import frozen
 from blake3 import blake3
 
 from harness.config import Runtime
-from harness.data.batches import Row
+from harness.data.rows import Row
 from harness.gates.engine.workers import fresh_processes
 from harness.identity.weights import tensor_bytes
 from harness.kernels.binding import route_attention
@@ -24,6 +24,7 @@ from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import tiny_config
+from harness.models.heads import Heads
 from harness.models.loading import Base
 from harness.training.lora import add_lora
 from harness.training.precompile import compile_ahead
@@ -102,7 +103,8 @@ class Ours:
 
     def build(self, backbone: Any, rows: list[Row], stack: ExitStack) -> tuple[Step, Any]:
         route_attention(backbone)
-        model = add_lora(Base(backbone, "", {}), {"class": _CLASSES}, rank=RANK, alpha=2 * RANK)
+        heads = Heads.on(backbone, {"class": _CLASSES})
+        model = add_lora(Base(backbone, "", {}), heads, rank=RANK, alpha=2 * RANK)
         optimizer = make_optimizer(model, _LR)
         backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
         stack.enter_context(launches.planned(read_plan(self.plan, "cuda")))

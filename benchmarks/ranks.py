@@ -16,13 +16,14 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.config import Runtime
-from harness.data.batches import Row, collate
+from harness.data.batches import collate
+from harness.data.rows import Row
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
-from harness.models.heads import Classifier
+from harness.models.heads import Heads, ModelWithHead
 from harness.models.loading import load_base
 from harness.training.lora import add_lora, trainable
 from harness.training.step import count_present_labels, make_optimizer, summed_loss, train_step
@@ -31,7 +32,7 @@ ROUNDS, STEPS_A_ROUND, ROWS, TOKENS, LR = 7, 3, 8, 16, 1e-3
 Parts = list[list[Row]]
 
 
-def plain_ddp(model: Classifier, parts: Parts, team: Team) -> Callable[[], object]:
+def plain_ddp(model: ModelWithHead, parts: Parts, team: Team) -> Callable[[], object]:
     """With one all-reduce a step, overlapped with the last backward."""
     wrapped, tensors = DistributedDataParallel(model), list(trainable(model).values())
     optimizer = torch.optim.AdamW(tensors, lr=LR, weight_decay=0.0, fused=True)
@@ -51,7 +52,7 @@ def plain_ddp(model: Classifier, parts: Parts, team: Team) -> Callable[[], objec
     return step
 
 
-def in_order(model: Classifier, parts: Parts, team: Team) -> Callable[[], object]:
+def in_order(model: ModelWithHead, parts: Parts, team: Team) -> Callable[[], object]:
     optimizer = make_optimizer(model, LR)
     return lambda: train_step(model, optimizer, parts, packed=True, team=team)
 
@@ -73,7 +74,7 @@ def compare(folder: Path, team: Team, rank: int, each: int) -> str:
     steps = []
     for contender in (plain_ddp, in_order):
         base = load_base(folder).place("cpu", "fp32")
-        model = add_lora(base, {"class": ROWS}, rank=rank, alpha=rank)
+        model = add_lora(base, Heads.on(base.model, {"class": ROWS}), rank=rank, alpha=rank)
         steps.append(contender(model, parts, team))
     with Qwen35().bind(Qwen35().backends("torch", "cpu", "fp32"), "cpu"):
         _, *times = [[seconds(step) for step in steps] for _ in range(1 + ROUNDS)]

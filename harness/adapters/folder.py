@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from attrs import field, frozen
+from attrs import frozen
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
@@ -11,32 +11,16 @@ from torch import Tensor
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import (
     ADAPTER_CONFIG,
-    ADAPTER_NOTE,
     ADAPTER_WEIGHTS,
     adapter_digest,
     read_adapter_config,
-    read_adapter_note,
 )
 from harness.identity.files import unreadable
+from harness.identity.note import Note, read_note
 from harness.identity.weights import digest_tensors, safetensors_in
 from harness.models.heads import HEADS_FILE
 
 _PICKLE = "adapter_model.bin"
-
-
-@frozen
-class Note:
-    """What harness's training writes beside an adapter."""
-
-    base: dict[str, str]
-    labels: dict[str, list[str]]
-    majority: dict[str, str]
-    format: dict[str, Any] = field(factory=dict)
-    """How text became tokens, and which of them the loss covered."""
-    root: str | None = None
-    """The prefix of the text model's names in the adapter's keys."""
-    thinking: str | None = None
-    """Whether its chats were rendered with thinking `on`, `off` or `mixed`, if that is recorded."""
 
 
 @frozen
@@ -83,26 +67,6 @@ def require_adapter_files(folder: Path) -> None:
             f"'{ADAPTER_WEIGHTS}')\""
         )
     raise UsageError(f"{folder} has no {ADAPTER_WEIGHTS}")
-
-
-def read_note(folder: Path) -> Note:
-    path, values = folder / ADAPTER_NOTE, read_adapter_note(folder)
-    if values is None:
-        return Note({}, {}, {})
-    try:
-        base, labels, majority, form = (
-            dict(values.get(name, {})) for name in ("base", "labels", "majority", "format")
-        )
-        root, thinking = values.get("root"), values.get("thinking")
-        note = Note(base, labels, majority, form, None if root is None else str(root), thinking)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is not a note of an adapter's base and labels: {error}") from None
-    if thinking not in (None, "on", "off", "mixed"):
-        raise UsageError(f"{path}: thinking must be on, off or mixed")
-    for head, names in note.labels.items():
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"{path}: the labels of {head} must be a list of text")
-    return note
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:

@@ -7,13 +7,13 @@ from typing import Any
 from attrs import define
 
 from harness.adapters.attach import DELTA
-from harness.adapters.folder import Note
 from harness.adapters.guard import Guard
 from harness.adapters.layers import DeltaLayer
 from harness.adapters.selection import is_under
 from harness.adapters.sharding import from_every_rank
 from harness.errors import HarnessError, UsageError
 from harness.identity.canonical import digest_value
+from harness.identity.note import Note
 from harness.identity.roles import Provenance
 from harness.identity.weights import TensorEntry
 from harness.models.heads import Heads

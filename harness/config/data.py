@@ -12,6 +12,7 @@ _BUILT_IN_LABELS = ("category", "bidirectional", "decomposition")
 
 Task = Literal["classify", "generate"]
 
+_OF_ONE_TASK = {"chat": "generate", "messages": "generate", "suffix": "classify"}
 _SPLIT = must(
     lambda value: value != "" and (not isinstance(value, float) or 0 < value < 1),
     "a file, or a share of the train file between 0 and 1",
@@ -42,10 +43,9 @@ class Data:
         return self.chat or self.messages is not None
 
     def __attrs_post_init__(self) -> None:
-        if self.task == "classify" and self.is_chat:
-            raise Invalid("chat" if self.chat else "messages", "it is for data.task: generate")
-        if self.task == "generate" and self.suffix:
-            raise Invalid("suffix", "it is for data.task: classify")
+        for name, task in _OF_ONE_TASK.items():
+            if getattr(self, name) and self.task != task:
+                raise Invalid(name, f"it is for data.task: {task}")
         if self.chat_template and not self.is_chat:
             raise Invalid("chat_template", "it has no use without data.messages or data.chat")
         if self.train == BUILT_IN_DATA:

@@ -1,4 +1,4 @@
-"""Rows of tokens, and batches of them: right-padded, or packed end to end."""
+"""Batches of rows: right-padded, or packed end to end."""
 
 import functools
 import math
@@ -8,33 +8,8 @@ import numpy as np
 import torch
 from attrs import frozen
 
+from harness.data.rows import Row
 from harness.kernels.packing import Packing, send
-
-MISSING = -1
-COMPLETION = "completion"
-"""The one head of a model that generates."""
-
-
-@frozen
-class Row:
-    tokens: Sequence[int]
-    labels: dict[str, int]
-    """The class for each head, or MISSING. Empty for a row with a completion."""
-    start: int = 0
-    """Where the completion begins, if there is one."""
-
-    @property
-    def places(self) -> range:
-        """What the heads read: the token before each of the completion's, or else the last."""
-        end = len(self.tokens) - 1
-        return range(self.start - 1, end) if self.start else range(end, end + 1)
-
-    @property
-    def targets(self) -> dict[str, Sequence[int]]:
-        """By head, the class at each of `places`."""
-        if self.start:
-            return {COMPLETION: self.tokens[self.start :]}
-        return {head: [label] for head, label in self.labels.items()}
 
 
 @frozen

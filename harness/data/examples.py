@@ -1,15 +1,14 @@
-"""The rows of both tasks, and their JSON Lines form."""
+"""The examples of any task, and their JSON Lines form."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from harness.errors import UsageError
 
@@ -24,93 +23,55 @@ _canonical = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 @frozen
 class Example:
+    """One row of a user's file. Each task adds its own fields, which hold text."""
+
     id: str
-    text: str
-    labels: dict[str, str | None]
-    """By head; None where the label is missing."""
+
+    @property
+    def question(self) -> str | tuple[Message, ...]:
+        """What the model is given. It decides the split, and which rows count as the same."""
+        raise NotImplementedError
+
+    def texts(self) -> Iterator[str]:
+        """All that will be tokenized."""
+        raise NotImplementedError
 
 
-@frozen
-class Exchange:
-    id: str
-    prompt: str | tuple[Message, ...]
-    """Text, or the messages before the assistant's last one."""
-    completion: str
+ExampleT = TypeVar("ExampleT", bound=Example)
 
 
-def write_examples(path: Path, rows: Iterable[Example | Exchange]) -> None:
+def write_examples(path: Path, rows: Iterable[Example]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as stream:
-        stream.writelines(_line(_as_written(row)) + "\n" for row in rows)
+        stream.writelines(_line(asdict(row, recurse=False)) + "\n" for row in rows)
 
 
-def _as_written(row: Example | Exchange) -> dict[str, Any]:
-    if isinstance(row, Example):
-        return {"id": row.id, "text": row.text, "labels": row.labels}
-    return {"id": row.id, "prompt": row.prompt, "completion": row.completion}
-
-
-def read_examples(path: Path) -> list[Any]:
-    """The rows that `write_examples` wrote: all `Example`, or all `Exchange`."""
-    rows: list[Any] = []
+def read_examples(path: Path, kind: type[ExampleT]) -> list[ExampleT]:
+    rows = []
     with path.open("rb") as stream:
         for number, line in enumerate(stream, start=1):
             try:
-                rows.append(_as_read(json.loads(line)))
-                if type(rows[-1]) is not type(rows[0]):
-                    raise TypeError("it is for another task than line 1")
+                rows.append(kind(**json.loads(line)))
             except (ValueError, TypeError) as error:
                 raise UsageError(f"{path.name}, line {number}: not an example: {error}") from error
     return rows
 
 
-def _as_read(fields: Any) -> Example | Exchange:
-    if "prompt" not in fields:
-        return Example(**fields)
-    if isinstance(fields["prompt"], list):
-        fields["prompt"] = tuple(fields["prompt"])
-    return Exchange(**fields)
-
-
-def digest_rows(rows: Iterable[Example | Exchange]) -> str:
+def digest_rows(rows: Iterable[Example]) -> str:
     """`digest_value` of the list of rows, without ever holding its text."""
     digest, remaining, separator = hashlib.sha256(b"["), iter(rows), b""
-    while some := [_with_sorted_keys(row) for row in islice(remaining, _ROWS_AT_ONCE)]:
+    while some := [_sorted(asdict(row, recurse=False)) for row in islice(remaining, _ROWS_AT_ONCE)]:
         digest.update(separator + _canonical(some)[1:-1].encode())
         separator = b","
     digest.update(b"]")
     return digest.hexdigest()
 
 
-def _with_sorted_keys(row: Example | Exchange) -> dict[str, Any]:
-    if isinstance(row, Example):
-        return {"id": row.id, "labels": _sorted(row.labels), "text": row.text}
-    prompt = row.prompt if isinstance(row.prompt, str) else [_sorted(m) for m in row.prompt]
-    return {"completion": row.completion, "id": row.id, "prompt": prompt}
-
-
-def _sorted(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: values[key] for key in _in_utf16_order(tuple(values))}
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in _in_utf16_order(tuple(value))}
+    return [_sorted(item) for item in value] if isinstance(value, tuple) else value
 
 
 @cache
 def _in_utf16_order(keys: tuple[str, ...]) -> list[str]:
     return sorted(keys, key=lambda key: key.encode("utf-16-be"))
-
-
-def count_labels(examples: Sequence[Example]) -> dict[str, Counter[str]]:
-    heads = dict.fromkeys(head for example in examples for head in example.labels)
-    return {
-        head: Counter(label for row in examples if (label := row.labels.get(head)) is not None)
-        for head in heads
-    }
-
-
-def class_names(examples: Sequence[Example]) -> dict[str, list[str]]:
-    """Each head's classes, in the order of its logits."""
-    return {head: sorted(counts) for head, counts in count_labels(examples).items()}
-
-
-def majority_labels(examples: Sequence[Example]) -> dict[str, str]:
-    """A head that has no label has no entry."""
-    counted = count_labels(examples).items()
-    return {head: max(sorted(found), key=found.__getitem__) for head, found in counted if found}

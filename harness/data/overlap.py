@@ -1,11 +1,11 @@
-"""What makes a score say less than it seems to: repeated rows, and answers that go unused."""
+"""What makes a score say less than it seems to: rows that are repeated, or in two splits."""
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
-from harness.data.examples import Example, Exchange, Message
+from harness.data.examples import Example, Message
 from harness.data.splits import SPLITS, Splits
 
 # Soft hyphen, zero-width space, non-joiner and joiner, direction marks, word joiner, BOM.
@@ -34,41 +34,21 @@ def count_repeated(splits: Splits) -> dict[str, int]:
     return {name: len(rows) - len(set(map(_asked, rows))) for name, rows in held_out.items()}
 
 
-def count_untrained_turns(splits: Splits) -> dict[str, int]:
-    """The assistant's messages inside prompts, unless another row ends in that very message."""
-    chats = {name: rows for name, rows in splits.items() if rows}
-    used = {_openings(_whole(row), str)[-1] for rows in chats.values() for row in rows}
-    return {
-        name: sum(turn not in used for row in rows for turn in _earlier_answers(row.prompt))
-        for name, rows in chats.items()
-    }
+def _asked(row: Example) -> str | bytes:
+    question = row.question
+    return _plain(question) if isinstance(question, str) else prefix_digests(question, _plain)[-1]
 
 
-def _earlier_answers(prompt: Sequence[Message]) -> Iterator[bytes]:
-    for message, through_it in zip(prompt, _openings(prompt, str)[1:], strict=True):
-        if message["role"] == "assistant":
-            yield through_it
-
-
-def _asked(row: Example | Exchange) -> str | bytes:
-    question = row.text if isinstance(row, Example) else row.prompt
-    return _plain(question) if isinstance(question, str) else _openings(question, _plain)[-1]
-
-
-def _all_asked(row: Example | Exchange) -> Sequence[str | bytes]:
+def _all_asked(row: Example) -> Sequence[str | bytes]:
     """A chat also holds the prompt of each of its earlier answers."""
-    if isinstance(row, Example) or isinstance(row.prompt, str):
+    if isinstance(row.question, str):
         return [_asked(row)]
-    turns = zip(_whole(row), _openings(row.prompt, _plain), strict=True)
-    return [before for message, before in turns if message["role"] == "assistant"]
+    *earlier, last = prefix_digests(row.question, _plain)
+    turns = zip(row.question, earlier, strict=True)
+    return [*(before for message, before in turns if message["role"] == "assistant"), last]
 
 
-def _whole(chat: Exchange) -> list[Message]:
-    before = () if isinstance(chat.prompt, str) else chat.prompt
-    return [*before, {"role": "assistant", "content": chat.completion}]
-
-
-def _openings(messages: Sequence[Message], spell: Callable[[str], str]) -> list[bytes]:
+def prefix_digests(messages: Sequence[Message], spell: Callable[[str], str]) -> list[bytes]:
     """A digest of the first 0, 1, 2 and so on of the messages."""
     digests = [b""]
     for message in messages:

@@ -1,171 +1,50 @@
-"""A user's file as examples or exchanges. Whatever is in doubt is an error that says where."""
+"""An example as tokens, with what the loss covers."""
 
-import json
-import math
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from datetime import date
-from decimal import Decimal
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
-from attrs import evolve
+from attrs import frozen
 
-from harness.config import Data
-from harness.data.examples import Example, Exchange, Message
-from harness.data.records import parse_json, read_records
-from harness.data.tables import TWICE, NoSuchColumn, by_name, fold
 from harness.errors import UsageError
-from harness.identity.files import unreadable
 
-RowT = TypeVar("RowT", Example, Exchange)
-Cells = Mapping[str, Any]
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def read_rows(
-    path: Path,
-    text: str,
-    labels: Sequence[str],
-    *,
-    encoding: str | None = None,
-    named_by: str = "--text and --label",
-) -> list[Example]:
-    """`text` and `labels` name columns. Rows are numbered from 1 unless each has its own `id`."""
-
-    def example(name: str, cells: Cells) -> Example:
-        return Example(name, _filled(cells, text), {head: _label(cells, head) for head in labels})
-
-    return _read(path, (text, *labels), example, encoding, named_by)
+MISSING = -1
+COMPLETION = "completion"
+"""The one head of a model that generates."""
 
 
-def read_exchanges(path: Path, data: Data) -> list[Exchange]:
-    def pair(name: str, cells: Cells) -> Exchange:
-        return Exchange(name, _filled(cells, data.prompt), _filled(cells, data.completion))
+@frozen
+class Row:
+    tokens: Sequence[int]
+    labels: dict[str, int]
+    """The class for each head, or MISSING. Empty for a row with a completion."""
+    start: int = 0
+    """Where the completion begins, if there is one."""
 
-    def chat(name: str, cells: Cells) -> Exchange:
-        *before, last = _messages(cells, column)
-        return Exchange(name, tuple(before), last["content"])
+    @property
+    def places(self) -> range:
+        """What the heads read: the token before each of the completion's, or else the last."""
+        end = len(self.tokens) - 1
+        return range(self.start - 1, end) if self.start else range(end, end + 1)
 
-    if column := data.messages or "":
-        return _read(path, (column,), chat, data.encoding, "data.messages")
-    named_by = "data.prompt and data.completion, or data.messages"
-    return _read(path, (data.prompt, data.completion), pair, data.encoding, named_by)
-
-
-def _read(
-    path: Path,
-    columns: Sequence[str],
-    make: Callable[[str, Cells], RowT],
-    encoding: str | None,
-    named_by: str,
-) -> list[RowT]:
-    if len(set(map(fold, columns))) < len(columns):
-        raise UsageError(f"{', '.join(columns)}: each must be a column of its own ({named_by})")
-    try:
-        if path.exists() and not path.is_file():
-            raise ValueError("it is not a regular file")
-        return _collect(path, columns, make, encoding)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    except NoSuchColumn as error:
-        raise UsageError(f"{path}: {error}; name yours with {named_by}") from error
-    except ValueError as error:
-        raise UsageError(f"{path}: {error}") from error
+    @property
+    def targets(self) -> dict[str, Sequence[int]]:
+        """By head, the class at each of `places`."""
+        if self.start:
+            return {COMPLETION: self.tokens[self.start :]}
+        return {head: [label] for head, label in self.labels.items()}
 
 
-def _collect(
-    path: Path, columns: Sequence[str], make: Callable[[str, Cells], RowT], encoding: str | None
-) -> list[RowT]:
-    rows: list[RowT] = []
-    never_seen, found = list(columns), ""
-    for where, cells in read_records(path, columns, encoding):
-        if never_seen:
-            never_seen = [name for name in never_seen if fold(name) not in cells]
-            found = found or ", ".join(cells)[:200]
-        try:
-            rows.append(make(_own_id(cells), cells))
-        except NoSuchColumn as error:
-            raise NoSuchColumn(f"{where}: {error}") from error
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}") from error
-    if not rows:
-        raise ValueError("it has no rows")
-    if never_seen:
-        raise NoSuchColumn(f"no row has {never_seen[0]!r} (found: {found})")
-    if len({row.id for row in rows if row.id}) < len(rows):
-        for index, row in enumerate(rows):
-            rows[index] = evolve(row, id=str(index + 1))
-    return rows
+@frozen
+class Encoded:
+    rows: list[Row]
+    truncated: int
+    unfinished: frozenset[int] = frozenset()
+    """The rows whose completion was cut."""
 
 
-def _own_id(cells: Cells) -> str:
-    own = cells.get("id")
-    return _text(cells, "id").strip() if type(own) in (str, int) else ""
-
-
-def _label(cells: Cells, name: str) -> str | None:
-    return sys.intern(_text(cells, name).strip()) or None
-
-
-def _filled(cells: Cells, name: str) -> str:
-    if (value := _text(cells, name)).strip():
-        return value
-    if fold(name) not in cells:
-        raise NoSuchColumn(f"it has no {name!r} (found: {', '.join(cells)[:200]})")
-    raise ValueError(f"{name} is empty")
-
-
-def _text(cells: Cells, name: str) -> str:
-    value = cells.get(fold(name))
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeError as error:
-            raise ValueError(f"{name} holds half of a surrogate pair") from error
-        return value
-    if value is None:
-        return ""
-    if value is TWICE:
-        raise ValueError(f"it has {name!r} twice")
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return json.dumps(value)
-    if isinstance(value, Decimal | date):
-        return str(value)
-    raise ValueError(f"{name} must be text, not {value!r:.40}")
-
-
-def _messages(cells: Cells, name: str) -> list[Message]:
-    listed = cells.get(fold(name))
-    if not isinstance(listed, list):
-        written = _filled(cells, name)
-        try:
-            listed = parse_json(written)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is not JSON: it begins {written[:40]!r}") from error
-    if not isinstance(listed, list) or len(listed) < 2:
-        raise ValueError(f"{name} must be a list of two or more messages")
-    messages = []
-    for number, item in enumerate(listed, start=1):
-        try:
-            messages.append(_message(item))
-        except ValueError as error:
-            raise ValueError(f"message {number}: {error}") from error
-    if messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
-        raise ValueError("the last message is the completion: the assistant's, and not empty")
-    if not any(message["content"].strip() for message in messages[:-1]):
-        raise ValueError("the messages before the last are all empty")
-    return messages
-
-
-def _message(item: Any) -> Message:
-    fields = by_name(list(item.items())) if isinstance(item, dict) else {}
-    # Parquet gives every message every key, as null where it has none.
-    given = [key for key, value in fields.items() if value is not None]
-    if set(given) != {"role", "content"}:
-        found = ", ".join(given) or f"{item!r:.40}"
-        raise ValueError(f"it must have role and content, and nothing else (found: {found})")
-    role = fold(_text(fields, "role"))
-    if role not in _ROLES:
-        raise ValueError(f"the role {role!r} is none of {', '.join(_ROLES)}")
-    return {"role": role, "content": _text(fields, "content")}
+def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None:
+    if (found := max((len(row.tokens) for row in rows), default=0)) > longest:
+        raise UsageError(
+            f"a row has {found} tokens, and this base attends to {longest}: lower data.max_tokens"
+        )
+    if any(max(row.tokens) >= vocabulary for row in rows):
+        raise UsageError("a row has a token that the base lacks: is this its tokenizer?")

@@ -1,7 +1,7 @@
 """Tokenizers: a base's own, and for the tiny base a small one trained on the train split."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from harness.identity.files import digest_file
 
 PAD, END = "<pad>", "<end>"
 TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
+_TEXTS_AT_ONCE = 4096
 
 
 def train_tokenizer(texts: Iterable[str]) -> Tokenizer:
@@ -85,3 +86,27 @@ def _loads_as(folder: Path, tokenizer: Any) -> bool:
         return traits(load_tokenizer(folder)) == traits(tokenizer)
     except UsageError:
         return False
+
+
+def decode_exactly(tokenizer: Any, tokens: Sequence[int]) -> str:
+    return tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+
+def open_ended(tokenizer: Any, texts: Sequence[str]) -> Iterator[list[int]]:
+    """Texts that go on: each has the tokenizer's opening token, if any, and no closing one."""
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = list(texts[start : start + _TEXTS_AT_ONCE])
+        encoded = tokenizer(some, return_special_tokens_mask=True, verbose=False)
+        for tokens, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
+            least = int(tokens[:1] == [tokenizer.bos_token_id])  # all that an empty text has
+            yield tokens[: max((i + 1 for i, mark in enumerate(added) if not mark), default=least)]
+
+
+def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> Iterator[list[int]]:
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        yield from tokenizer(
+            list(texts[start : start + _TEXTS_AT_ONCE]),
+            add_special_tokens=special,
+            return_attention_mask=False,
+            verbose=False,
+        )["input_ids"]

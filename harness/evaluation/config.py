@@ -23,7 +23,7 @@ class Evaluate:
             raise Invalid("delta", "the fused kernel computes the native arithmetic only")
 
     def require_possible(self, runtime: Runtime, data: Data) -> None:
-        if self.graphs and data.task == "generate":
+        if self.graphs and data.task != "classify":
             raise Invalid("evaluate.graphs", "it is for data.task: classify")
         if runtime.device == "cpu" and (self.graphs or self.delta == "fused"):
             key = "evaluate.graphs" if self.graphs else "evaluate.delta"

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.adapters.selection import HEAD_NAMES
 from harness.errors import AdapterRefused
+from harness.identity.note import Note
 from harness.models.architecture import load_config
 from harness.models.loading import NotBF16, load_pretrained
 from harness.models.precision import widen_where_needed
@@ -40,3 +41,15 @@ def _changed_config(folder: Path, changes: Mapping[str, Any]) -> Any:
         for name, value in changes.items():
             setattr(part, name, value)
     return config
+
+
+def require_same_base(base: dict[str, str], note: Note) -> dict[str, str]:
+    if other := [part for part, digest in base.items() if note.base.get(part, digest) != digest]:
+        lines = (f"\n    {p}: trained on {note.base[p][:12]}, given {base[p][:12]}" for p in other)
+        raise AdapterRefused(f"adapter refused: it was trained on another base{''.join(lines)}")
+    return base
+
+
+def output_layer_names(model: Any) -> list[str]:
+    head = model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module is head]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.errors import UsageError
+from harness.receipts.results import Score
 
 Z_95 = 1.959963984540054
 # Enough to tell any two counts apart, and short enough to read in a pull request.
@@ -35,7 +36,7 @@ def macro_f1(labels: Sequence[str], predicted: Sequence[str]) -> float:
 
 def score_head(
     predictions: Sequence[Prediction], head: str, majority_label: str | None = None
-) -> dict[str, Any]:
+) -> Score:
     """Score the rows that have a label for this head."""
     rows = [row for row in predictions if row["label"][head] is not None]
     if not rows:
@@ -46,23 +47,24 @@ def score_head(
         return sum(row[column][head] == row["label"][head] for row in rows)
 
     correct = count_correct("predicted")
-    score: dict[str, Any] = {
-        "rows": len(rows),
-        "correct": correct,
-        "accuracy": round(correct / len(rows), DECIMALS),
-        "interval": [round(end, DECIMALS) for end in wilson_interval(correct, len(rows))],
-    }
+    figures: dict[str, Any] = {}
     if all("nll" in row for row in rows):
-        score |= _perplexities(rows)
+        figures |= _perplexities(rows)
     else:
         predicted = [row["predicted"][head] for row in rows]
-        score["macro_f1"] = round(macro_f1(labels, predicted), DECIMALS)
+        figures["macro_f1"] = round(macro_f1(labels, predicted), DECIMALS)
     if all("base" in row for row in rows):
-        score["base_accuracy"] = round(count_correct("base") / len(rows), DECIMALS)
+        figures["base_accuracy"] = round(count_correct("base") / len(rows), DECIMALS)
     if majority_label is not None:
-        score["majority_label"] = majority_label
-        score["majority_accuracy"] = round(labels.count(majority_label) / len(rows), DECIMALS)
-    return score
+        figures["majority_accuracy"] = round(labels.count(majority_label) / len(rows), DECIMALS)
+    return Score(
+        rows=len(rows),
+        correct=correct,
+        accuracy=round(correct / len(rows), DECIMALS),
+        interval=[round(end, DECIMALS) for end in wilson_interval(correct, len(rows))],
+        majority_label=majority_label,
+        **figures,
+    )
 
 
 def _perplexities(rows: Sequence[Prediction]) -> dict[str, Any]:

@@ -1,25 +1,15 @@
 """Write a score's files, and word it for a terminal. No torch."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
 
 from harness.errors import printable
 from harness.evaluation.metrics import Prediction
 from harness.identity.files import write_atomically
-
-Scores = Mapping[str, Mapping[str, Any]]
-_METRICS = ("accuracy", "perplexity")
-_COLUMNS = (
-    ("macro_f1", "macro-F1", ".3f"),
-    ("majority_accuracy", "majority", ".1%"),
-    ("base_accuracy", "no delta", ".1%"),
-    ("perplexity", "perplexity", ".4g"),
-    ("base_perplexity", "with no delta", ".4g"),
-)
+from harness.receipts.results import Score, ScoreResults, SplitScores
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
@@ -28,54 +18,48 @@ def write_predictions(path: Path, predictions: Iterable[Prediction]) -> None:
     write_atomically(path, ("\n".join(lines) + "\n").encode())
 
 
-def write_metrics(path: Path, results: Mapping[str, Any]) -> None:
+def write_metrics(path: Path, results: ScoreResults) -> None:
     """Few figures keep `dvc metrics show` short. The receipt has the rest."""
-    metrics: dict[str, dict[str, float]] = {head: {} for head in results["scores"]}
-    for split, scores in _splits(results).items():
+    metrics: dict[str, dict[str, float]] = {head: {} for head in results.scores}
+    for split, part in _splits(results).items():
         prefix = "" if split == "test" else f"{split}_"
-        for head, score in scores.items():
-            metrics[head] |= {prefix + key: score[key] for key in _METRICS if key in score}
+        for head, score in part.scores.items():
+            metrics[head][f"{prefix}accuracy"] = score.accuracy
+            if score.perplexity is not None:
+                metrics[head][f"{prefix}perplexity"] = score.perplexity
     write_atomically(path, (json.dumps(metrics, indent=2) + "\n").encode())
 
 
-def score_table(results: Mapping[str, Any]) -> list[str]:
+def score_table(results: ScoreResults) -> list[str]:
     splits = _splits(results)
     rows = [
         {"head": printable(head)} | ({"split": split} if len(splits) > 1 else {}) | _cells(score)
-        for split, scores in splits.items()
-        for head, score in scores.items()
+        for split, part in splits.items()
+        for head, score in part.scores.items()
     ]
     table = [list(rows[0]), *([row.get(column, "") for column in rows[0]] for row in rows)]
     text = tabulate(table, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
-    cut = results["truncated"] + results.get("validation", {}).get("truncated", 0)
+    cut = sum(part.truncated for part in splits.values())
     return text.split("\n") + [f"{cut:,} of these rows were cut to data.max_tokens"] * bool(cut)
 
 
-def name_base(results: Mapping[str, Any]) -> str:
-    source = results["base_source"]
-    return source["name"] + (f" at {source['revision'][:12]}" if "revision" in source else "")
+def _splits(results: ScoreResults) -> dict[str, SplitScores]:
+    return {"test": results, **({"validation": results.validation} if results.validation else {})}
 
 
-def install_notes(details: Mapping[str, Any]) -> Iterator[str]:
-    for tower, count in details.get("left_out", {}).items():
-        yield f"{count} tensors for the vision tower ({tower}) were left out: no text passes it"
-    if sizes := details.get("vocabulary"):
-        yield f"the vocabulary was resized from {sizes['stored']:,} to {sizes['trained']:,} tokens"
-
-
-def _splits(results: Mapping[str, Any]) -> dict[str, Scores]:
-    validation = results.get("validation")
-    return {"test": results["scores"]} | (
-        {"validation": validation["scores"]} if validation else {}
-    )
-
-
-def _cells(score: Mapping[str, Any]) -> dict[str, str]:
-    low, high = score["interval"]
+def _cells(score: Score) -> dict[str, str]:
+    low, high = score.interval
     cells = {
-        "rows": f"{score['rows']:,}",
-        "exact match" if "perplexity" in score else "accuracy": f"{score['accuracy']:.1%}",
+        "rows": f"{score.rows:,}",
+        "accuracy" if score.perplexity is None else "exact match": f"{score.accuracy:.1%}",
         "95% interval": f"{low:.1%} to {high:.1%}",
     }
-    cells |= {title: format(score[key], form) for key, title, form in _COLUMNS if key in score}
-    return cells | {"identity": f"{score['label']} {score['identity'][:12]}"}
+    for title, value, form in (
+        ("macro-F1", score.macro_f1, ".3f"),
+        ("majority", score.majority_accuracy, ".1%"),
+        ("no delta", score.base_accuracy, ".1%"),
+        ("perplexity", score.perplexity, ".4g"),
+        ("with no delta", score.base_perplexity, ".4g"),
+    ):
+        cells |= {} if value is None else {title: format(value, form)}
+    return cells | {"identity": f"{score.label} {score.identity!s:.12}"}

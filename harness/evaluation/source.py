@@ -12,6 +12,7 @@ from harness.identity.adapter import read_adapter_config
 from harness.identity.base import CONFIG
 from harness.project.hub import fetch_snapshot
 from harness.receipts import external_inputs
+from harness.receipts.results import BaseName
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -28,8 +29,8 @@ class BaseSource:
         """Under the pipeline's role only a base's own files are digested, whatever is cached."""
         return {external_inputs.BASE if self.snapshot else "base": self.folder}
 
-    def describe(self) -> dict[str, str]:
-        return {"name": self.name} | ({"revision": self.snapshot.name} if self.snapshot else {})
+    def describe(self) -> BaseName:
+        return BaseName(name=self.name, revision=self.snapshot.name if self.snapshot else None)
 
     def label(self, model: Any) -> None:
         """So that `install_adapter` can compare the name and the commit with the adapter's."""

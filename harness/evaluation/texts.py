@@ -7,12 +7,19 @@ from typing import Any
 
 from attrs import frozen
 
-from harness.adapters.folder import read_note
-from harness.data.formats import ClassifyFormat, Format, open_ended
-from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer, load_tokenizer
+from harness.data.tokens import (
+    TOKENIZER_FILE,
+    has_tokenizer,
+    identify_tokenizer,
+    load_tokenizer,
+    open_ended,
+)
 from harness.errors import AdapterRefused, UsageError
+from harness.identity.note import read_note
 from harness.project.params import flatten
 from harness.receipts.findings import differences
+from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.interface import Format
 
 _NO_LIMIT = 1 << 30
 

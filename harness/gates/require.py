@@ -9,6 +9,7 @@ from harness.kernels.launch.launches import Launches
 from harness.project.params import flatten
 from harness.receipts.findings import differences
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import GateResults
 
 GATE_STAGES = ("parity", "repeat")
 
@@ -32,8 +33,9 @@ def require_gated(
                 f"refused: {stage} passed on another runtime, where {change.name} was "
                 f"{change.expected!r} and not {change.found!r}; {_remedy(stage, change.name)}"
             )
+        passed = GateResults.read(receipt.results).backends
         for kernel, backend in backends.items():
-            if precision not in receipt.results["backends"].get(kernel, {}).get(backend, ()):
+            if precision not in passed.get(kernel, {}).get(backend, ()):
                 raise HarnessError(
                     f"refused: {stage} did not gate the {backend} back end of {kernel} in "
                     f"{precision}; see kernels.check and kernels.backends in params.yaml"
@@ -42,7 +44,7 @@ def require_gated(
 
 def require_gated_launches(upstream: Mapping[str, Receipt], launches: Launches) -> None:
     """Afterwards: every autotuned kernel ran with a launch config that parity checked."""
-    gated = upstream["parity"].results["launch_configs"]
+    gated = GateResults.read(upstream["parity"].results).launch_configs
     for kernel, configs in launches.sorted_configs().items():
         if unchecked := [config for config in configs if config not in gated.get(kernel, ())]:
             raise HarnessError(f"{kernel} ran with {unchecked[0]}, which parity never checked")

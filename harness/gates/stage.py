@@ -16,6 +16,7 @@ from harness.models.families import family_of
 from harness.models.shapes import read_shapes
 from harness.receipts.external_inputs import PLAN
 from harness.recording.stage import Run
+from harness.tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +32,12 @@ def gate_stage(run: Run[Any], mode: Mode, seed: int, *, tiny: str, table: str) -
     plan_file = run.inputs.config["kernels"]["plan"]
     command = check_command(bench.runtime, seed, tiny=Path(tiny), plan=plan_file)
     results = summarise(outcomes, kernels.backends, command)
-    run.report(**results)
-    for warning in results["warnings"]:
+    run.report(**results.as_json())
+    for warning in results.warnings:
         logger.warning(f"{mode}: warning, outside the verdict: {warning}")
-    if results["failures"]:
-        raise GateFailed("the gates did not pass\n" + "\n".join(results["failures"]))
-    passed = sum(gate["status"] == "pass" for gate in results["gates"].values())
+    if results.failures:
+        raise GateFailed("the gates did not pass\n" + "\n".join(results.failures))
+    passed = sum(gate.status == "pass" for gate in results.gates.values())
     logger.info(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
 
 
@@ -49,7 +50,7 @@ def _bench(run: Run[Any], seed: int, folder: Path) -> Bench:
         folder,
         family=family_of(folder),
         remote_code=config.model.remote_code,
-        output_layer=config.data.task == "generate",
+        output_layer=TASKS[config.data.task].uses_output_layer,
         plan=tuple(read_plan(run.outside.get(PLAN), config.runtime.device).items()),
     )
 

@@ -14,18 +14,24 @@ from lm_eval.models.huggingface import HFLM
 from transformers import GenerationConfig
 
 from harness.adapters import install_adapter
-from harness.adapters.folder import read_adapter, read_note, require_adapter_files
+from harness.adapters.folder import read_adapter, require_adapter_files
 from harness.config import Arithmetic
-from harness.data.formats import decode_exactly
-from harness.data.tokens import identify_tokenizer, load_tokenizer
-from harness.errors import AdapterRefused, HarnessError, UsageError
-from harness.evaluation.loading import load_for_scoring, refusing_wide_bases
+from harness.data.tokens import decode_exactly, identify_tokenizer, load_tokenizer
+from harness.errors import HarnessError, UsageError
+from harness.evaluation.loading import (
+    load_for_scoring,
+    output_layer_names,
+    refusing_wide_bases,
+    require_same_base,
+)
 from harness.evaluation.source import BaseSource, find_base
 from harness.evaluation.texts import find_tokenizer
 from harness.evaluation.vocabulary import fit_vocabulary
 from harness.identity.base import identify_base_cached
+from harness.identity.note import read_note
 from harness.integrations.prompting import Prompter
 from harness.models.families import family_of
+from harness.receipts.results import LmEvalResults
 
 _NO_BEARING = re.compile(r"_.*|transformers_version|use_cache|output_.*|.*_token_id")
 
@@ -57,7 +63,7 @@ class AdaptedLM(HFLM):
         self._source, base, note = pretrained, pretrained.folder, read_note(adapter)
         vocabulary = find_tokenizer(base, adapter, None)
         self._stored = identify_base_cached(base) | {"tokenizer": identify_tokenizer(vocabulary)}
-        _require_same_base(note.base, self._stored)
+        require_same_base(self._stored, note)
         tokenizer = load_tokenizer(vocabulary)
         if tokenizer.eos_token is None:
             raise UsageError(f"the tokenizer in {vocabulary} has no eos_token, which lm-eval needs")
@@ -80,13 +86,12 @@ class AdaptedLM(HFLM):
                 max_length=max_length,
                 softmax_dtype=torch.float32,
             )
-        head = model.get_output_embeddings()
         self.installed = install_adapter(
             model,
             adapter,
             arithmetic=arithmetic,
             fused=False,  # no gate has run on that kernel here
-            fp32_outputs=[name for name, module in model.named_modules() if module is head],
+            fp32_outputs=output_layer_names(model),
             base_name=base_name,
             device=device,
         )
@@ -104,15 +109,15 @@ class AdaptedLM(HFLM):
             raise HarnessError("no adapted layer ran, so this would not be the adapter's score")
         # It digests every tensor again, and refuses if any adapted layer was idle.
         installed.identities({"backbone": []}, base={}, config={}, runtime={}, sources={})
-        return {
-            "adapter": installed.digest,
-            "base": self._stored | {"loaded": installed.base_weights},
-            "base_source": self._source.describe(),
-            "prompting": self._prompter.describe() | self._decoding(),
-            "arithmetic": installed.arithmetic,
-            "install": installed.details,
-            "delta": {"layers": len(adapted), "calls": calls},
-        }
+        return LmEvalResults(
+            adapter=installed.digest,
+            base=self._stored | {"loaded": installed.base_weights},
+            base_source=self._source.describe(),
+            prompting=self._prompter.describe() | self._decoding(),
+            arithmetic=installed.arithmetic,
+            install=installed.details,
+            delta={"layers": len(adapted), "calls": calls},
+        ).as_json()
 
     def _decoding(self) -> dict[str, Any]:
         """No digest of the base covers its generation_config.json, so its settings are listed."""
@@ -226,11 +231,6 @@ def _no_advice_on_loading() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_news)
-
-
-def _require_same_base(trained_on: dict[str, str], given: dict[str, str]) -> None:
-    if other := [part for part, digest in given.items() if trained_on.get(part, digest) != digest]:
-        raise AdapterRefused(f"adapter refused: its base had another {' and '.join(other)} digest")
 
 
 def _require_finite(_: Any, arguments: Any, output: Any) -> None:

@@ -6,17 +6,16 @@ from typing import Any
 
 from attrs import define, field
 
-from harness.adapters.folder import Note
-from harness.data.formats import (
+from harness.data.tokens import TEMPLATE_FILE, open_ended
+from harness.errors import HarnessError, UsageError
+from harness.evaluation.texts import require_same_format
+from harness.identity.note import Note
+from harness.tasks.generate.format import (
     GenerateFormat,
     digest_template,
-    open_ended,
     read_template,
     template_options,
 )
-from harness.data.tokens import TEMPLATE_FILE
-from harness.errors import HarnessError, UsageError
-from harness.evaluation.texts import require_same_format
 
 _GIVE_IT = (
     "Give its file with --chat-template, or chat_template= in Python. It is the file that "

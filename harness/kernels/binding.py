@@ -22,6 +22,7 @@ from harness.kernels.ops import lora, loss
 from harness.kernels.packing import Packing
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import is_recomputing_for_a_budget
+from harness.receipts.results import KernelCalls
 
 _BOUND = "bound"
 _EVIDENCE = {"fla": backends.LAUNCH_EVIDENCE, "fused": backends.FUSED_EVIDENCE}
@@ -58,11 +59,10 @@ class Usage:
 
         return counted
 
-    def summary(self) -> dict[str, Any]:
-        """For a receipt's `backends`."""
+    def summary(self) -> dict[str, KernelCalls]:
         return {
-            kernel: {"backend": backend, "calls": self.calls[kernel] - self.for_a_budget[kernel]}
-            for kernel, backend in self.backends.items()
+            kernel: KernelCalls(backend=name, calls=self.calls[kernel] - self.for_a_budget[kernel])
+            for kernel, name in self.backends.items()
         }
 
     def _require_launches(self, kernel: str, *, backward: bool) -> None:

@@ -1,11 +1,15 @@
 """Heads on chosen tokens of a backbone: linear ones, or a language model's own."""
 
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from harness.kernels.ops import lora
+from harness.data.rows import COMPLETION, MISSING
+from harness.kernels.ops import lora, loss
 from harness.kernels.packing import Packing
 
 PEFT_PREFIX = "base_model.model."
@@ -14,7 +18,21 @@ PLACES_AT_ONCE = 1024
 """The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""
 
 
-class Heads(nn.ModuleDict):
+class Head(nn.Module):
+    """From the hidden states of chosen tokens to logits, by the name of the head."""
+
+    peft_task_type: str | None = None
+
+    def loss(self, hidden: Tensor, labels: Mapping[str, Tensor], counts: Counter[str]) -> Tensor:
+        """These tokens' share of the loss of a step, which has `counts` labels for each head."""
+        return summed_loss(self(hidden), labels, counts)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """What it trains, named as in HEADS_FILE."""
+        return {}
+
+
+class Heads(nn.ModuleDict, Head):
     """Always FP32, whatever the backbone's type."""
 
     def __init__(self, width: int, classes: Mapping[str, int]) -> None:
@@ -22,11 +40,14 @@ class Heads(nn.ModuleDict):
         # `add_module` refuses a name with a dot, or one like `type`, and a column may have either.
         self._modules.update({head: nn.Linear(width, count) for head, count in classes.items()})
 
+    @classmethod
+    def on(cls, model: Any, classes: Mapping[str, int]) -> Self:
+        return cls(model.config.hidden_size, classes).to(model.device)
+
     def forward(self, pooled: Tensor) -> dict[str, Tensor]:
         return {name: head(pooled.float()) for name, head in self.items()}
 
     def stored_tensors(self) -> dict[str, Tensor]:
-        """Named as in HEADS_FILE."""
         return dict(self.state_dict(prefix="heads."))
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
@@ -36,19 +57,28 @@ class Heads(nn.ModuleDict):
             head.load_state_dict(own, assign=True)
 
 
-class NextToken(nn.Module):
+class NextToken(Head):
     """A language model's frozen output layer, as one head."""
 
-    def __init__(self, name: str, layer: nn.Module) -> None:
+    peft_task_type = "CAUSAL_LM"
+
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.name, self.layer = name, layer
+        self.layer = layer
+
+    @classmethod
+    def on(cls, model: Any) -> Self:
+        return cls(model.get_output_embeddings())
 
     def forward(self, hidden: Tensor) -> dict[str, Tensor]:
-        return {self.name: lora.project_logits(self.layer, hidden)}
+        return {COMPLETION: lora.project_logits(self.layer, hidden)}
+
+    def loss(self, hidden: Tensor, labels: Mapping[str, Tensor], counts: Counter[str]) -> Tensor:
+        return loss.output_loss(self.layer, hidden, labels[COMPLETION], counts[COMPLETION])
 
 
-class Classifier(nn.Module):
-    def __init__(self, backbone: nn.Module, heads: Heads | NextToken) -> None:
+class ModelWithHead(nn.Module):
+    def __init__(self, backbone: nn.Module, heads: Head) -> None:
         super().__init__()
         self.backbone = backbone
         self.heads = heads
@@ -63,6 +93,18 @@ class Classifier(nn.Module):
         packed = {"position_ids": packing.positions, "packing": packing} if packing else {}
         output = self.backbone(input_ids=tokens, use_cache=False, **packed)
         return pick(output.last_hidden_state, places)
+
+
+def summed_loss(
+    logits: Mapping[str, Tensor], labels: Mapping[str, Tensor], counts: Counter[str]
+) -> Tensor:
+    """Each head is divided by its labels in the whole step, so the split cannot change the loss."""
+    losses = [
+        cross_entropy(logits[head], labels[head], ignore_index=MISSING, reduction="none").sum()
+        / max(counts[head], 1)
+        for head in logits
+    ]
+    return torch.stack(losses).sum()
 
 
 def pick(hidden: Tensor, places: Tensor) -> Tensor:

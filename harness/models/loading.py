@@ -37,6 +37,10 @@ class Base:
         return self.model.base_model
 
     @property
+    def vocabulary(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
+
+    @property
     def family(self) -> ModelFamily:
         return family_of(self.model)
 

@@ -7,12 +7,14 @@ from typing import Any
 from attrs import frozen
 
 from harness.config import TINY, Data, Model
-from harness.data.examples import class_names, digest_rows, write_examples
-from harness.data.overlap import count_repeated, count_shared, count_untrained_turns
-from harness.data.splits import Splits, all_texts, count_unseen, find_alike, load_splits
+from harness.data.examples import digest_rows, write_examples
+from harness.data.overlap import count_repeated, count_shared
+from harness.data.splits import Splits
 from harness.data.tokens import train_tokenizer
+from harness.errors import printable
 from harness.receipts.external_inputs import data_files
 from harness.recording.stage import stage
+from harness.tasks import TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +31,11 @@ def main() -> None:
     ) as run:
         data = run.config.data
         files = {role.removeprefix("data."): path for role, path in data_files(data).items()}
-        splits = load_splits(data, files)
+        splits = TASKS[data.task].load_splits(data, files)
         for name, rows in splits.items():
             write_examples(run.output(f"artifacts/data/{name}.jsonl"), rows)
         if run.config.model.base == TINY:
-            tokenizer = train_tokenizer(all_texts(splits["train"]))
+            tokenizer = train_tokenizer(text for row in splits["train"] for text in row.texts())
             tokenizer.save(str(run.output("artifacts/data/tokenizer.json")))
             run.report(vocabulary=tokenizer.get_vocab_size())
         run.report(**describe(splits, data))
@@ -42,22 +44,13 @@ def main() -> None:
 
 def describe(splits: Splits, data: Data) -> dict[str, Any]:
     present = {name: rows for name, rows in splits.items() if rows}
-    results: dict[str, Any] = {
+    return {
         "splits": {
             name: {"rows": len(rows), "digest": digest_rows(rows)} for name, rows in present.items()
         },
         "shared_rows": count_shared(splits),
         "repeated_rows": count_repeated(splits),
-    }
-    if data.messages:
-        results["untrained_turns"] = count_untrained_turns(splits)
-    if data.task == "classify":
-        train = present.pop("train")
-        classes = class_names(train)
-        results["classes"] = {head: len(names) for head, names in classes.items()}
-        results["alike_labels"] = {head: find_alike(names) for head, names in classes.items()}
-        results["unseen_labels"] = {name: count_unseen(train, present[name]) for name in present}
-    return results
+    } | TASKS[data.task].describe_splits(splits, data)
 
 
 def summarise(results: dict[str, Any]) -> Iterator[str]:
@@ -80,12 +73,8 @@ def summarise(results: dict[str, Any]) -> Iterator[str]:
         )
     for head, groups in results.get("alike_labels", {}).items():
         for group in groups:
-            yield f"data: {_shown(head)}: {' and '.join(map(repr, group))} are separate classes"
+            yield f"data: {printable(head)}: {' and '.join(map(repr, group))} are separate classes"
 
 
 def _word_unseen(head: str, found: dict[str, Any]) -> str:
-    return f"{found['rows']:,} in {_shown(head)} (as {found['labels'][0]!r})"
-
-
-def _shown(head: str) -> str:
-    return head if head.isprintable() else repr(head)
+    return f"{found['rows']:,} in {printable(head)} (as {found['labels'][0]!r})"

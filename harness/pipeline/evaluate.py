@@ -2,10 +2,9 @@
 
 import logging
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from harness.config import Data, Kernels, Model, Runtime
-from harness.data.examples import read_examples
 from harness.evaluation.config import Evaluate
 from harness.evaluation.report import score_table, write_metrics, write_predictions
 from harness.evaluation.scoring import Job, score_adapter
@@ -39,14 +38,18 @@ def main() -> None:
         hide_fla()
         with planned(inputs.planned_configs(run, "bf16")):
             scored = score_adapter(_job(run), run)
-        inputs.require_cleared_launches(run, scored.usage.launches, "bf16")
+        inputs.require_checked_launches(run, scored.usage.launches, "bf16")
         write_predictions(run.output(PREDICTIONS), scored.predictions)
         write_predictions(run.output(VALIDATION), scored.validation)
         write_metrics(run.output("artifacts/evaluate/metrics.json"), scored.results)
-        if scored.validation:
-            scored.results["validation"]["predictions"] = VALIDATION
-        launches = scored.usage.launches.sorted_configs()
-        run.report(**scored.results, launch_configs=launches, predictions=PREDICTIONS)
+        validation = scored.results.validation
+        results = evolve(
+            scored.results,
+            predictions=PREDICTIONS,
+            validation=evolve(validation, predictions=VALIDATION) if validation else None,
+            launch_configs=scored.usage.launches.sorted_configs(),
+        )
+        run.report(**results.as_json())
     logger.info("\n".join(score_table(scored.results)))
 
 
@@ -62,10 +65,11 @@ def _job(run: Run[Config]) -> Job:
         base=inputs.base_folder(run),
         adapter=run.input("artifacts/train/adapter"),
         tokenizer=inputs.tokenizer_place(run),
-        examples=read_examples(run.input("artifacts/data/test.jsonl")),
-        validation=read_examples(run.input("artifacts/data/validation.jsonl")),
+        examples=inputs.read_split(run, "test"),
+        validation=inputs.read_split(run, "validation"),
         settings=run.config.evaluate,
         device=run.config.runtime.device,
+        task=run.config.data.task,
         use=run.config.kernels.use,
         round_base=run.config.model.round_to_bf16,
         remote_code=run.config.model.remote_code,

@@ -4,15 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import TINY
-from harness.data.formats import Format, choose_format
+from harness.data.examples import read_examples
 from harness.data.tokens import identify_tokenizer, load_tokenizer
 from harness.gates.require import require_gated_launches, require_planned_launches
 from harness.identity.base import identify_base_cached
 from harness.kernels.launch.launches import Launches
 from harness.kernels.launch.plan import read_plan
 from harness.models.families import family_of
+from harness.models.loading import Base, load_base
 from harness.receipts import external_inputs
 from harness.recording.stage import Run
+from harness.tasks import TASKS
+from harness.tasks.interface import Format
 
 TINY_BASE = "artifacts/build"
 
@@ -36,14 +39,28 @@ def tokenizer_place(run: Run[Any]) -> Path:
     return run.input("artifacts/data/tokenizer.json") if is_tiny else base_folder(run)
 
 
-def stored_identity(run: Run[Any]) -> dict[str, str]:
-    tokenizer = identify_tokenizer(tokenizer_place(run))
-    return identify_base_cached(base_folder(run)) | {"tokenizer": tokenizer}
+def read_split(run: Run[Any], name: str) -> list[Any]:
+    kind = TASKS[run.config.data.task].example_type
+    return read_examples(run.input(f"artifacts/data/{name}.jsonl"), kind)
+
+
+def load_identified_base(run: Run[Any]) -> tuple[Base, dict[str, str]]:
+    """With the digests of its files, of its tokenizer, and of its tensors as they were loaded."""
+    folder, model = base_folder(run), run.config.model
+    base = load_base(
+        folder,
+        head=TASKS[run.config.data.task].uses_output_layer,
+        round_to_bf16=model.round_to_bf16,
+        remote_code=model.remote_code,
+    )
+    tokenizer = {"tokenizer": identify_tokenizer(tokenizer_place(run))}
+    return base, identify_base_cached(folder) | tokenizer | base.identify()
 
 
 def row_format(run: Run[Any]) -> Format:
     tokenizer = load_tokenizer(tokenizer_place(run), remote_code=run.config.model.remote_code)
-    return choose_format(run.config.data, tokenizer, run.outside.get(external_inputs.CHAT_TEMPLATE))
+    data, template = run.config.data, run.outside.get(external_inputs.CHAT_TEMPLATE)
+    return TASKS[data.task].make_format(data, tokenizer, template)
 
 
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
@@ -51,7 +68,7 @@ def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[
     return family_of(base_folder(run)).backends(use, device, precision, delta)
 
 
-def require_cleared_launches(run: Run[Any], launches: Launches, precision: str) -> None:
+def require_checked_launches(run: Run[Any], launches: Launches, precision: str) -> None:
     require_gated_launches(run.upstream, launches)
     require_planned_launches(planned_configs(run, precision), launches)
 

@@ -40,7 +40,7 @@ def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> Non
         raise UsageError(
             f"model.base: there is no tokenizer in {base}: save it there with save_pretrained"
         )
-    if not (params.data.is_chat or (base and params.data.task == "generate")):
+    if not (base or params.data.is_chat):
         return
 
     def try_it() -> bool:
@@ -50,5 +50,8 @@ def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> Non
 
     inputs = [fingerprints, unstructure(params.data), unstructure(params.model)]
     # In a checkout of harness, the fingerprints leave its code out.
-    code = sorted(map(str, (Path(__file__).parents[1] / "data").glob("*.py")))
+    package = Path(__file__).parents[1]
+    code = sorted(
+        str(file) for part in ("data", "tasks") for file in package.glob(f"{part}/**/*.py")
+    )
     remembered(f"format {digest_value(inputs)}", code, try_it)

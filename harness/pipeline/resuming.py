@@ -7,30 +7,34 @@ from attrs import asdict, evolve
 from harness.errors import HarnessError
 from harness.gates.require import GATE_STAGES
 from harness.identity.canonical import digest_value
+from harness.identity.note import Note
 from harness.kernels.binding import Usage
 from harness.models.distributed import Team
-from harness.pipeline.inputs import require_cleared_launches
+from harness.pipeline.inputs import require_checked_launches
 from harness.project.dvc_yaml import Project
 from harness.project.params import flatten
 from harness.receipts.codec import decode, encode
 from harness.receipts.external_inputs import PLAN
 from harness.receipts.findings import differences
 from harness.receipts.frozen import SAME_BITS
+from harness.receipts.results import Segment
 from harness.receipts.store import keep_receipt
 from harness.recording.checkpoint_dir import checkpoint_root
 from harness.recording.stage import Run
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
-from harness.training.segments import Stretch, combine, extend, manner
+from harness.training.segments import combine, extend, is_alike
 
 
 class Resumable:
-    def __init__(self, run: Run[Any], team: Team, usage: Usage, trains_on: dict[str, Any]) -> None:
-        """`trains_on` identifies the base, the rows and their format."""
+    def __init__(self, run: Run[Any], team: Team, usage: Usage, note: Note) -> None:
         self._run, self._team, self._usage = run, team, usage
         self._project, self._runtime = Project.find(), run.runtime()
         settings = asdict(run.config.train)
-        inputs = trains_on | {
+        inputs = {
+            "base": note.base,
+            "format": note.format,
+            "rows": run.inputs.artifacts["artifacts/data/train.jsonl"],
             "train": {k: v for k, v in settings.items() if f"train.{k}" not in SAME_BITS},
             "source": run.inputs.sources,
             "harness": self._runtime["packages"].get("harness"),
@@ -39,8 +43,8 @@ class Resumable:
         self.checkpoints = Checkpoints(checkpoint_root(self._project), inputs)
         found = team.from_leader(self.checkpoints.open)
         self.start = found.state if found else None
-        self._earlier: list[Stretch] = found.history["stretches"] if found else []
-        self._stretches = self._earlier
+        self._earlier = [*map(Segment.read, found.history["stretches"])] if found else []
+        self._segments = self._earlier
         # Another runtime will have written over these by the time that it resumes.
         self._receipts: dict[str, str] = found.history["receipts"] if found else {}
         self._receipts |= {each.id: encode(each).decode() for each in run.upstream.values()}
@@ -48,41 +52,43 @@ class Resumable:
     def save(self, state: State) -> None:
         """Only steps whose kernels were proved to be the gated ones reach a checkpoint."""
         self._usage.require_ran(backward=True)
-        require_cleared_launches(self._run, self._usage.launches, self._run.config.train.precision)
-        shares = self._team.gather((self._stretch(len(state.steps)), state.steps[-1].link))
+        require_checked_launches(self._run, self._usage.launches, self._run.config.train.precision)
+        shares = self._team.gather((self._segment(len(state.steps)), state.steps[-1].link))
         if len({link for _, link in shares}) > 1:
             raise HarnessError(f"by step {len(state.steps)} the ranks hold different weights")
-        self._stretches = extend(self._earlier, combine([stretch for stretch, _ in shares]))
+        self._segments = extend(self._earlier, combine([segment for segment, _ in shares]))
         if self._team.leads:
-            history = {"stretches": self._stretches, "receipts": self._receipts}
+            stored = [segment.as_json() for segment in self._segments]
+            history = {"stretches": stored, "receipts": self._receipts}
             self.checkpoints.save(Checkpoint(state, history))
 
-    def report(self) -> None:
-        run, stretches = self._run, self._stretches
-        run.report(**{key: stretches[-1][key] for key in ("backends", "launch_configs")})
-        if len(stretches) == 1 and manner(stretches[0]) == manner(self._stretch(0)):
-            return
-        run.report(stretches=stretches, repeatable=False)
+    def record_segments(self) -> dict[str, Any]:
+        """Gives those fields of `TrainingResults` that say where and on which kernels it ran."""
+        run, segments = self._run, self._segments
+        last = {"backends": segments[-1].backends, "launch_configs": segments[-1].launch_configs}
+        if len(segments) == 1 and is_alike(segments[0], self._segment(0)):
+            return last
         # An input, so that this `input_id` is not that of an unbroken run with other bits.
-        resumed = {"sha256": digest_value(stretches), "outside": True}
+        resumed = {"sha256": digest_value([one.as_json() for one in segments]), "outside": True}
         run.inputs = evolve(run.inputs, artifacts=run.inputs.artifacts | {"checkpoint": resumed})
         for text in self._receipts.values():
             keep_receipt(self._project, decode(text.encode(), "a receipt in the checkpoint"))
+        return last | {"segments": segments, "repeatable": False}
 
     @property
     def _plan(self) -> str | None:
         return self._run.inputs.artifacts.get(PLAN, {}).get("sha256")
 
-    def _stretch(self, last: int) -> Stretch:
-        return {
-            "first": len(self.start.steps) + 1 if self.start else 1,
-            "last": last,
-            "runtime": self._runtime,
-            "plan": self._plan,
-            "gates": {stage: self._run.upstream[stage].id for stage in GATE_STAGES},
-            "backends": self._usage.summary(),
-            "launch_configs": self._usage.launches.sorted_configs(),
-        }
+    def _segment(self, last: int) -> Segment:
+        return Segment(
+            first=len(self.start.steps) + 1 if self.start else 1,
+            last=last,
+            runtime=self._runtime,
+            plan=self._plan,
+            gates={stage: self._run.upstream[stage].id for stage in GATE_STAGES},
+            backends=self._usage.summary(),
+            launch_configs=self._usage.launches.sorted_configs(),
+        )
 
     def _require_agreement(self, own: dict[str, Any]) -> None:
         leader, *others = map(flatten, self._team.gather(own))

@@ -1,20 +1,19 @@
 """Train the LoRA adapter and its heads."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 
 from harness.config import Data, Kernels, Model, Runtime
-from harness.data.batches import Row, micro_batches, shuffled_steps
-from harness.data.examples import class_names, majority_labels, read_examples
-from harness.data.formats import ClassifyFormat, require_rows_fit
+from harness.data.batches import micro_batches, shuffled_steps
+from harness.data.rows import Row, require_rows_fit
 from harness.errors import UsageError
 from harness.gates.require import require_gated
 from harness.identity.adapter import digest_adapter
+from harness.identity.note import Note
 from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
 from harness.kernels.transformers_path import hide_fla
@@ -22,13 +21,15 @@ from harness.models.architecture import longest_row
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.families import family_of
-from harness.models.heads import Classifier
-from harness.models.loading import Base, load_base
+from harness.models.heads import ModelWithHead
+from harness.models.loading import Base
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
 from harness.project.dvc_yaml import Project
+from harness.receipts.results import TrainingResults
 from harness.recording.checkpoint_dir import receipt_md5, settle_finished
 from harness.recording.stage import Run, exiting_on_error, stage
+from harness.tasks import TASKS
 from harness.training.budget import describe_choice, fit_budget
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
@@ -39,8 +40,6 @@ from harness.training.precompile import compile_ahead
 from harness.training.recompute import recompute_layers
 
 logger = logging.getLogger(__name__)
-
-ROWS = "artifacts/data/train.jsonl"
 
 
 @frozen
@@ -80,61 +79,49 @@ def _accept(run: Run[Config]) -> None:
 
 def _train(run: Run[Config], team: Team) -> Checkpoints:
     hide_fla()
-    config, examples, form = run.config, read_examples(run.input(ROWS)), inputs.row_format(run)
-    note: dict[str, Any] = {"format": form.describe()}
-    if isinstance(form, ClassifyFormat):
-        note |= {"labels": class_names(examples), "majority": majority_labels(examples)}
-        encoded = form.encode(examples, note["labels"])
-    else:
-        encoded = form.encode(examples)
-        run.report(chat_template=form.chat_template)
+    config, examples, form = run.config, inputs.read_split(run, "train"), inputs.row_format(run)
+    note = form.make_note(examples)
+    encoded = form.encode(examples, note)
     if encoded.truncated and team.leads:
         logger.warning(
             f"train: {encoded.truncated:,} of {len(examples):,} rows were cut to data.max_tokens"
         )
 
-    base = load_base(
-        inputs.base_folder(run),
-        head=config.data.task == "generate",
-        round_to_bf16=config.model.round_to_bf16,
-        remote_code=config.model.remote_code,
-    )
-    vocabulary = len(base.model.get_input_embeddings().weight)
-    require_rows_fit(encoded.rows, longest_row(base.model.config), vocabulary)
-    note |= {"base": inputs.stored_identity(run) | base.identify(), "root": base.root}
-    model = _adapt(base, note.get("labels"), config)
+    base, identity = inputs.load_identified_base(run)
+    note = evolve(note, base=identity, root=base.root)
+    require_rows_fit(encoded.rows, longest_row(base.model.config), base.vocabulary)
+    model = _adapt(base, note, config)
 
     with _bound(run, team, model, encoded.rows) as usage:
-        trains_on = {key: note[key] for key in ("base", "format")}
-        job = Resumable(run, team, usage, trains_on | {"rows": run.inputs.artifacts[ROWS]})
+        job = Resumable(run, team, usage, note)
         steps = train_lora(
             model, encoded.rows, config.train, team=team, start=job.start, save=job.save
         )
     if team.leads:
         adapter = run.output("artifacts/train/adapter")
-        hub = {
-            "base_model_name_or_path": config.model.base,
-            "revision": config.model.revision or "",
-        }
-        trained_on = TrainedOn(form, inputs.tokenizer_place(run), examples)
-        save_adapter(model, adapter, note, hub if config.model.revision else None, trained_on)
+        trained_on = TrainedOn(form, inputs.tokenizer_place(run))
+        save_adapter(model, adapter, note, _on_hub(config.model), trained_on)
         write_steps(run.output("artifacts/train/steps.csv"), steps)
-        job.report()
-        run.report(
+        results = TrainingResults(
+            **job.record_segments(),
             adapter=digest_adapter(adapter),
-            base=note["base"],
+            base=note.base,
             left_out=base.left_out,
-            format=note["format"],
+            format=note.format,
             truncated=encoded.truncated,
             steps=len(steps),
             final_loss=round(steps[-1].loss, 6),
             chain=steps[-1].link,
+            extra=form.results(),
         )
+        run.report(**results.as_json())
     return job.checkpoints
 
 
 @contextmanager
-def _bound(run: Run[Config], team: Team, model: Classifier, rows: Sequence[Row]) -> Iterator[Usage]:
+def _bound(
+    run: Run[Config], team: Team, model: ModelWithHead, rows: Sequence[Row]
+) -> Iterator[Usage]:
     train = run.config.train
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     with planned(inputs.planned_configs(run, train.precision)):
@@ -150,12 +137,20 @@ def _bound(run: Run[Config], team: Team, model: Classifier, rows: Sequence[Row])
             yield usage
 
 
-def _adapt(base: Base, labels: Mapping[str, Sequence[str]] | None, config: Config) -> Classifier:
+def _adapt(base: Base, note: Note, config: Config) -> ModelWithHead:
     train = config.train
     base.place(config.runtime.device, train.precision)
     torch.manual_seed(train.seed)  # loading may have drawn from it
-    classes = None if labels is None else {head: len(names) for head, names in labels.items()}
-    model = add_lora(base, classes, rank=train.rank, alpha=train.alpha, dropout=train.dropout)
+    head = TASKS[config.data.task].make_head(base.model, note)
+    model = add_lora(base, head, rank=train.rank, alpha=train.alpha, dropout=train.dropout)
     if train.gradient_checkpointing or train.memory_gib:  # a budget starts from the least
         recompute_layers(model)
     return model
+
+
+def _on_hub(model: Model) -> dict[str, str]:
+    return (
+        {"base_model_name_or_path": model.base, "revision": model.revision}
+        if model.revision
+        else {}
+    )

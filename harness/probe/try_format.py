@@ -8,25 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import Data, Model
-from harness.data.examples import Exchange
-from harness.data.formats import GenerateFormat, choose_format
-from harness.data.rows import read_exchanges
 from harness.data.tokens import load_tokenizer, train_tokenizer
 from harness.probe.fingerprints import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts import external_inputs
 from harness.recording.stage import exiting_on_error
-
-_MOST_ROWS = 100
+from harness.tasks import TASKS
 
 
 def try_format(data: Data, model: Model) -> None:
     template = external_inputs.chat_template_file(data).get(external_inputs.CHAT_TEMPLATE)
-    form = choose_format(data, _tokenizer(model), template)
+    task = TASKS[data.task]
+    form = task.make_format(data, _tokenizer(model), template)
     form.describe()
-    if data.messages and isinstance(form, GenerateFormat):
-        for path in external_inputs.data_files(data).values():
-            form.encode(_one_of_each_shape(read_exchanges(path, data)))
+    for path in external_inputs.data_files(data).values():
+        form.encode(task.trial_examples(path, data))
 
 
 def _tokenizer(model: Model) -> Any:
@@ -37,15 +33,6 @@ def _tokenizer(model: Model) -> Any:
         file = Path(scratch, "tokenizer.json")
         train_tokenizer([]).save(str(file))
         return load_tokenizer(file)
-
-
-def _one_of_each_shape(chats: list[Exchange]) -> list[Exchange]:
-    """Templates refuse a role, or an order of roles."""
-    first: dict[tuple[str, ...], Exchange] = {}
-    for chat in chats:
-        if not isinstance(chat.prompt, str):
-            first.setdefault(tuple(message["role"] for message in chat.prompt), chat)
-    return list(first.values())[:_MOST_ROWS]
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def check_scores(
 
 def _work_out(rows: Sequence[Prediction], head: str, claimed: Score) -> dict[str, Any]:
     try:
-        return score_head(rows, head, claimed.majority_label)
+        return score_head(rows, head, claimed.majority_label).as_json()
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"the predictions of {head} cannot be scored: {error!r}") from error
 

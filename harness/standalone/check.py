@@ -4,7 +4,6 @@ import sys
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from attrs import asdict, evolve, frozen
 
@@ -30,6 +29,7 @@ from harness.models.families import family_of
 from harness.models.shapes import Shapes, read_shapes
 from harness.project.dvc_yaml import Declaration, Project
 from harness.receipts.findings import Finding
+from harness.receipts.results import GateResults
 from harness.recording.stage import record
 
 TABLE = "artifacts/check/figures.csv"
@@ -50,7 +50,7 @@ class Request:
 
 @frozen
 class Checked:
-    results: dict[str, Any]
+    results: GateResults
     findings: list[Finding]
     exit_code: int
 
@@ -83,21 +83,24 @@ def check(request: Request, *, receipt: bool) -> Checked:
         outcomes = run_jobs(jobs)
         write_table(run.output(project.root / TABLE), outcomes)
         checked = _conclude(outcomes, request, config)
-        run.report(**_without_places(checked.results, request))
+        run.report(**_without_places(checked.results, request).as_json())
         if checked.exit_code:
             raise GateFailed("the gates did not pass")
     return checked
 
 
-def _without_places(results: dict[str, Any], request: Request) -> dict[str, Any]:
+def _without_places(results: GateResults, request: Request) -> GateResults:
     """A receipt holds no path from outside the project."""
     model, tiny, plan = (
         path and Path("<outside>", path.name)
         for path in (request.model, request.tiny, request.plan)
     )
     commands = _command(request), _command(evolve(request, model=model, tiny=tiny, plan=plan))
-    texts = ("failures", "warnings")
-    return results | {key: [text.replace(*commands) for text in results[key]] for key in texts}
+    failures, warnings = (
+        [text.replace(*commands) for text in texts]
+        for texts in (results.failures, results.warnings)
+    )
+    return evolve(results, failures=failures, warnings=warnings)
 
 
 def _command(request: Request) -> str:
@@ -147,7 +150,7 @@ def _select(request: Request, config: _Config) -> list[Job]:
 
 def _conclude(outcomes: Outcomes, request: Request, config: _Config) -> Checked:
     command = _command(request)
-    results = summarise(outcomes, config.backends, command) | {"shapes": asdict(config.shapes)}
+    results = evolve(summarise(outcomes, config.backends, command), shapes=asdict(config.shapes))
     findings = []
     for job in blocking(outcomes):
         outcome, text = outcomes[job], describe(job, outcomes[job], command)

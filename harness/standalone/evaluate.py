@@ -1,16 +1,15 @@
 """A score with a receipt, outside any pipeline, for an adapter that was trained anywhere."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-from harness.adapters.folder import read_note, require_adapter_files
+from harness.adapters.folder import require_adapter_files
 from harness.config import Runtime
-from harness.data.rows import read_rows
+from harness.errors import GateFailed
 from harness.evaluation.config import Evaluate
 from harness.evaluation.loading import refusing_wide_bases
 from harness.evaluation.report import write_metrics, write_predictions
@@ -19,13 +18,16 @@ from harness.evaluation.source import find_base
 from harness.evaluation.texts import find_tokenizer
 from harness.identity.base import require_base_files
 from harness.identity.files import write_atomically
+from harness.identity.note import read_note
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.models.determinism import set_determinism
 from harness.models.distributed import joined
 from harness.project.dvc_yaml import Declaration, Project, is_outside
+from harness.receipts.results import Maker
 from harness.receipts.store import find_maker
 from harness.recording.stage import Run, record
+from harness.tasks.classify.examples import read_labelled
 
 
 @frozen
@@ -53,10 +55,8 @@ class Paths:
     revision: str | None = None
 
 
-def evaluate_adapter(
-    name: str, paths: Paths, config: Config, gate: Callable[[Run[Config]], None]
-) -> Run[Config]:
-    """Writes receipts/NAME.json and artifacts/NAME/. `gate` runs before the scoring."""
+def evaluate_adapter(name: str, paths: Paths, config: Config) -> Run[Config]:
+    """Writes receipts/NAME.json and artifacts/NAME/."""
     require_device(config.runtime.device)
     require_adapter_files(paths.adapter)
     base = find_base(paths.base, paths.revision, paths.adapter)
@@ -79,8 +79,8 @@ def evaluate_adapter(
         record(project, declared, Config, command, packages, config=config, outside=outside) as run,
     ):
         team.from_leader(lambda: None)  # rank 0 may have waited for the lock, past any time-out
-        examples = read_rows(paths.data, config.text, labels)
-        gate(run)
+        examples = read_labelled(paths.data, config.text, labels)
+        _gate_fused_delta(run)
         job = Job(
             base.folder,
             paths.adapter,
@@ -95,18 +95,34 @@ def evaluate_adapter(
         )
         with refusing_wide_bases():
             scored = score_adapter(job, run)
-        origin = _origin(project, scored.results["adapter"], paths.adapter)
-        run.report(**scored.results, origin=origin, predictions=predictions)
-        run.report(base_source=base.describe())
+        maker = find_maker(project, str(scored.results.adapter), paths.adapter)
+        results = evolve(
+            scored.results,
+            origin=Maker(stage=maker.stage, receipt=maker.id) if maker else "unknown",
+            predictions=predictions,
+            base_source=base.describe(),
+        )
+        run.report(**results.as_json())
         if team.leads:
             write_predictions(project.root / predictions, scored.predictions)
             write_metrics(project.root / metrics, scored.results)
     return run
 
 
-def _origin(project: Project, adapter: str, folder: Path) -> Any:
-    maker = find_maker(project, adapter, folder)
-    return {"stage": maker.stage, "receipt": maker.id} if maker else "unknown"
+def _gate_fused_delta(run: Run[Config]) -> None:
+    """No pipeline has gated the kernel on this runtime, so its gates run here."""
+    if (run.config.evaluate.delta, run.config.runtime.device) != ("fused", "cuda"):
+        return
+    from harness.gates.engine.gate import Bench
+    from harness.gates.engine.results import summarise
+    from harness.gates.engine.suite import plan, run_jobs
+
+    bench = Bench(run.config.runtime)
+    jobs = plan("parity", bench, ["delta"], ["fla"]) + plan("repeat", bench, ["delta"], ["fla"])
+    found = summarise(run_jobs(jobs), ["fla"], "harness check --device cuda")
+    run.report(delta_gates=found.as_json()["gates"])
+    if found.failures:
+        raise GateFailed("the fused delta did not pass its gates\n" + "\n".join(found.failures))
 
 
 @contextmanager

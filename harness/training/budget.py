@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.data.batches import Row, collate, micro_batches, shuffled_steps
+from harness.data.batches import collate, micro_batches, shuffled_steps
+from harness.data.rows import Row
 from harness.errors import UsageError
-from harness.models.heads import Classifier
+from harness.models.heads import ModelWithHead
 from harness.training.config import Train
 from harness.training.lora import trainable
 from harness.training.recompute import Recompute, layers_of, set_recomputing
@@ -38,7 +39,7 @@ _SIZES: tuple[Callable[[Sequence[Row]], int], ...] = (
 
 
 def fit_budget(
-    model: Classifier, rows: Sequence[Row], config: Train, gib: float
+    model: ModelWithHead, rows: Sequence[Row], config: Train, gib: float
 ) -> list[Recompute]:
     """Set each layer's recomputing for the run's largest micro-batches. Kernels must be bound."""
     trained = list(trainable(model).values())
@@ -88,7 +89,7 @@ def describe_choice(choice: Sequence[Recompute]) -> str:
     )
 
 
-def peak_bytes(model: Classifier, work: Callable[[], object]) -> int:
+def peak_bytes(model: ModelWithHead, work: Callable[[], object]) -> int:
     """The most that tensors take during `work`, the model's own included."""
     if next(model.parameters()).is_cuda:
         torch.cuda.reset_peak_memory_stats()
@@ -114,7 +115,7 @@ def _largest_micro_batches(rows: Sequence[Row], config: Train) -> list[list[Row]
 
 
 def _saved_bytes(
-    model: Classifier, rows: Sequence[Row], device: torch.device, packed: bool
+    model: ModelWithHead, rows: Sequence[Row], device: torch.device, packed: bool
 ) -> list[int]:
     """What each layer saves for the backward, from a forward that holds one layer's at a time."""
     weights = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}

@@ -8,9 +8,10 @@ from attrs import frozen
 from torch import Tensor
 from tqdm import tqdm
 
-from harness.data.batches import Row, micro_batches, shuffled_steps
+from harness.data.batches import micro_batches, shuffled_steps
+from harness.data.rows import Row
 from harness.models.distributed import ALONE, Team
-from harness.models.heads import Classifier
+from harness.models.heads import ModelWithHead
 from harness.training.chain import Chain, Step
 from harness.training.config import Train
 from harness.training.step import make_optimizer, train_step, weights_of
@@ -26,7 +27,7 @@ class State:
 
 
 def train_lora(
-    model: Classifier,
+    model: ModelWithHead,
     rows: Sequence[Row],
     config: Train,
     *,

@@ -10,13 +10,13 @@ import torch
 from attrs import frozen
 from safetensors.torch import load_file, save
 
-from harness.data.batches import COMPLETION
-from harness.data.formats import Format, GenerateFormat, thinking_of
 from harness.data.tokens import save_tokenizer
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS
 from harness.identity.files import write_atomically
-from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Classifier, Heads, NextToken
+from harness.identity.note import Note
+from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
+from harness.tasks.interface import Format
 from harness.training.readme import make_readme
 
 _WRAPPED_ROOT = "model.language_model."
@@ -30,16 +30,12 @@ class TrainedOn:
     format: Format
     tokenizer: Path
     """The file or folder that the format's tokenizer came from."""
-    examples: Sequence[Any]
 
 
 def add_lora(
-    base: Base, classes: Mapping[str, int] | None, *, rank: int, alpha: int, dropout: float = 0.0
-) -> Classifier:
-    """FP32 factors on every linear layer of the backbone, drawn from torch's seeded generator.
-
-    With `classes` it gets FP32 heads; without, it generates through the base's output layer.
-    """
+    base: Base, head: Head, *, rank: int, alpha: int, dropout: float = 0.0
+) -> ModelWithHead:
+    """FP32 factors on the family's targets, drawn from torch's seeded generator."""
     import peft  # seconds of work, which a gate on a kernel alone has no use for
     from transformers.pytorch_utils import Conv1D
 
@@ -51,8 +47,7 @@ def add_lora(
         target_modules=base.family.lora_targets(backbone),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in backbone.modules()),
     )
-    heads = _make_heads(base, classes)
-    model = Classifier(peft.get_peft_model(backbone, config), heads).eval()
+    model = ModelWithHead(peft.get_peft_model(backbone, config), head).eval()
     # The base's own dropout stays off, so that what trains is what is scored.
     for name, module in model.named_modules():
         if name.endswith("lora_dropout"):
@@ -60,20 +55,14 @@ def add_lora(
     return model
 
 
-def _make_heads(base: Base, classes: Mapping[str, int] | None) -> Heads | NextToken:
-    if classes is None:
-        return NextToken(COMPLETION, base.model.get_output_embeddings())
-    return Heads(base.model.config.hidden_size, classes).to(base.model.device)
-
-
-def trainable(model: Classifier) -> dict[str, torch.nn.Parameter]:
+def trainable(model: ModelWithHead) -> dict[str, torch.nn.Parameter]:
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
 def save_adapter(
-    model: Classifier,
+    model: ModelWithHead,
     folder: Path,
-    note: Mapping[str, Any],
+    note: Note,
     hub: Mapping[str, str] | None = None,
     trained_on: TrainedOn | None = None,
 ) -> None:
@@ -86,7 +75,7 @@ def save_adapter(
 
     folder.mkdir(parents=True, exist_ok=True)
     backbone: Any = model.backbone
-    root, head_prefix = note.get("root", ""), f"{backbone.get_base_model().base_model_prefix}."
+    root, head_prefix = note.root or "", f"{backbone.get_base_model().base_model_prefix}."
     factors = peft.get_peft_model_state_dict(backbone, save_embedding_layers=False)
     factors = {root + key.removeprefix(PEFT_PREFIX): value for key, value in factors.items()}
     # PEFT would write the base's absolute path, and the targets in set order.
@@ -95,7 +84,7 @@ def save_adapter(
         "base_model_name_or_path": None,
         "inference_mode": True,
         "target_modules": sorted(config["target_modules"]),
-        "task_type": "CAUSAL_LM" if isinstance(model.heads, NextToken) else None,
+        "task_type": model.heads.peft_task_type,
         **(hub or {}),
     }
     if root != head_prefix:
@@ -104,19 +93,18 @@ def save_adapter(
         config["target_modules"] = _anchored_targets(list(factors))
         # CAUSAL_LM would name that class, and PEFT would not put it on a model with no head.
         config["task_type"] = None
-    if root == _WRAPPED_ROOT and isinstance(model.heads, NextToken):
+    if root == _WRAPPED_ROOT and model.heads.peft_task_type:
         config["auto_mapping"] = _WRAPPER  # what PEFT's Auto classes load, given no task type
     if trained_on:
         form = trained_on.format
-        template = form.chat_template if isinstance(form, GenerateFormat) else None
-        note = {**note, "thinking": thinking_of(trained_on.examples)} if template else note
-        save_tokenizer(form.tokenizer, trained_on.tokenizer, folder, template)
-        (folder / "README.md").write_bytes(make_readme(form, note, hub or {}, head_prefix).encode())
-    for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note)):
+        save_tokenizer(form.tokenizer, trained_on.tokenizer, folder, form.chat_template)
+        readme = make_readme(form.readme(note), root, hub or {}, head_prefix)
+        (folder / "README.md").write_bytes(readme.encode())
+    for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note.as_json())):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
     files = {ADAPTER_WEIGHTS: {PEFT_PREFIX + key: value for key, value in factors.items()}}
-    if isinstance(model.heads, Heads):
-        files[HEADS_FILE] = model.heads.stored_tensors()
+    if heads := model.heads.stored_tensors():
+        files[HEADS_FILE] = heads
     for name, tensors in files.items():
         # Copied, for in training they are views of one vector.
         own = {key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}
@@ -130,11 +118,11 @@ def _anchored_targets(keys: Sequence[str]) -> str:
     return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", name) for name in names}))
 
 
-def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> Classifier:
+def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> ModelWithHead:
     """With plain PEFT, onto the whole language model, as anyone else would load it."""
     import peft
 
-    heads = Heads(base.model.config.hidden_size, classes)
+    heads = Heads.on(base.model, classes)
     heads.restore(load_file(folder / HEADS_FILE))
     peft.PeftModel.from_pretrained(base.model, folder)
-    return Classifier(base.backbone, heads.to(base.model.device))
+    return ModelWithHead(base.backbone, heads.to(base.model.device))

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from harness.data.batches import Row
+from harness.data.rows import Row
 from harness.kernels.binding import uses_triton
 from harness.kernels.launch.compiling import compiling_only
 from harness.models.families import family_of
-from harness.models.heads import Classifier
+from harness.models.heads import ModelWithHead
 from harness.training.step import loss_and_gradient
 
 
 def compile_ahead(
-    model: Classifier, rows: Sequence[Row], backends: Mapping[str, str], *, packed: bool
+    model: ModelWithHead, rows: Sequence[Row], backends: Mapping[str, str], *, packed: bool
 ) -> None:
     """Compile the kernels of one micro-batch side by side. It leaves the model as it was."""
     if not uses_triton(backends):

@@ -1,23 +1,22 @@
 """One training step. The gates run this very code."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from blake3 import blake3
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from harness.data.batches import MISSING, Batch, Row, collate
-from harness.kernels.ops import loss as loss_kernel
+from harness.data.batches import Batch, collate
+from harness.data.rows import MISSING, Row
 from harness.models.distributed import ALONE, Team
-from harness.models.heads import PLACES_AT_ONCE, Classifier, NextToken
+from harness.models.heads import PLACES_AT_ONCE, ModelWithHead
 from harness.training.lora import trainable
 
 _MAX_GRADIENT_NORM = 1.0
 
 
-def make_optimizer(model: Classifier, lr: float) -> torch.optim.Optimizer:
+def make_optimizer(model: ModelWithHead, lr: float) -> torch.optim.Optimizer:
     """The trained tensors become views of one vector, which is the optimizer's only parameter."""
     tensors = list(trainable(model).values())
     vector = torch.nn.utils.parameters_to_vector(tensors).detach()
@@ -30,7 +29,7 @@ def weights_of(optimizer: torch.optim.Optimizer) -> Tensor:
 
 
 def train_step(
-    model: Classifier,
+    model: ModelWithHead,
     optimizer: torch.optim.Optimizer,
     parts: Sequence[Sequence[Row]],
     *,
@@ -47,7 +46,7 @@ def train_step(
 
 
 def loss_and_gradient(
-    model: Classifier,
+    model: ModelWithHead,
     parts: Sequence[Sequence[Row]],
     *,
     packed: bool = False,
@@ -77,28 +76,12 @@ def count_present_labels(rows: Iterable[Row]) -> Counter[str]:
     return counts
 
 
-def summed_loss(
-    logits: Mapping[str, Tensor], labels: Mapping[str, Tensor], counts: Counter[str]
-) -> Tensor:
-    """Each head is divided by its labels in the whole step, so the split cannot change the loss."""
-    losses = [
-        cross_entropy(logits[head], labels[head], ignore_index=MISSING, reduction="none").sum()
-        / max(counts[head], 1)
-        for head in logits
-    ]
-    return torch.stack(losses).sum()
-
-
-def _batch_loss(model: Classifier, batch: Batch, counts: Counter[str]) -> Tensor:
+def _batch_loss(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Tensor:
     hidden = model.hidden_at(batch.tokens, batch.places, batch.packing)
-    heads, losses = model.heads, []
+    losses = []
     # In pieces, so that only one piece's logits over a vocabulary are held at a time.
     for index, piece in enumerate(hidden.split(PLACES_AT_ONCE)):
         places = slice(index * PLACES_AT_ONCE, (index + 1) * PLACES_AT_ONCE)
         labels = {head: each[places] for head, each in batch.labels.items()}
-        if isinstance(heads, NextToken):
-            name = heads.name
-            losses.append(loss_kernel.output_loss(heads.layer, piece, labels[name], counts[name]))
-        else:
-            losses.append(summed_loss(heads(piece), labels, counts))
+        losses.append(model.heads.loss(piece, labels, counts))
     return torch.stack(losses).sum()

@@ -10,15 +10,18 @@ import peft
 import pytest
 import transformers as hf
 
-from harness.adapters.folder import read_adapter, read_note
-from harness.data.examples import Example, Exchange
-from harness.data.formats import ClassifyFormat, GenerateFormat
+from harness.adapters.folder import read_adapter
 from harness.data.tokens import identify_tokenizer, load_tokenizer, train_tokenizer
 from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter
 from harness.identity.base import identify_base
+from harness.identity.note import read_note
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
 from harness.models.shapes import Shapes
+from harness.tasks.classify.examples import LabelledText
+from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.generate.examples import Exchange
+from harness.tasks.generate.format import GenerateFormat
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.bench import evaluate, predictions, results
 from tests.models.checkpoints import edit_config, write_checkpoint, write_proxy
@@ -27,7 +30,7 @@ pytestmark = [pytest.mark.usefixtures("isolated"), pytest.mark.filterwarnings("i
 BASE, ADAPTER = Path("base"), Path("adapter")
 DOCS = Path(__file__).parents[2] / "docs/how-to/load-an-adapter-elsewhere.md"
 TEXTS = {"aaa": "x", "bbb": "y", "a much longer text": "z", "c": "x"}
-EXAMPLES = [Example(text, text, {"a.b": label}) for text, label in TEXTS.items()]
+EXAMPLES = [LabelledText(text, text, {"a.b": label}) for text, label in TEXTS.items()]
 COMMAND = ["--base=base", "--adapter=adapter", "--data=rows.csv"]
 
 

@@ -1,13 +1,14 @@
 """Train a small adapter in this process, and save it as the train stage does."""
 
 import torch
+from attrs import evolve
 
-from harness.data.examples import class_names
-from harness.data.formats import ClassifyFormat
 from harness.data.tokens import identify_tokenizer
 from harness.identity.base import identify_base
 from harness.models.families import family_of
 from harness.models.loading import load_base
+from harness.tasks import TASKS
+from harness.tasks.classify.format import ClassifyFormat
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter
@@ -25,20 +26,15 @@ THOUGHTS = {"1": "</think>x", "22222": "</think>yz"}
 
 
 def train(base, folder, form, examples, *, steps, tokenizer=None, hub=None):
-    tokenizer, note = tokenizer or base, {"format": form.describe()}
-    if isinstance(form, ClassifyFormat):
-        note["labels"] = class_names(examples)
-        rows = form.encode(examples, note["labels"]).rows
-        classes = {head: len(names) for head, names in note["labels"].items()}
-    else:
-        rows, classes = form.encode(examples).rows, None
-    loaded = load_base(base, head=classes is None)
+    task = TASKS["classify" if isinstance(form, ClassifyFormat) else "generate"]
+    tokenizer, loaded = tokenizer or base, load_base(base, head=task.uses_output_layer)
     stored = identify_base(base) | {"tokenizer": identify_tokenizer(tokenizer)}
-    note |= {"base": stored | loaded.identify(), "root": loaded.root}
+    note = evolve(form.make_note(examples), base=stored | loaded.identify(), root=loaded.root)
+    rows, loaded = form.encode(examples, note).rows, loaded.place("cpu", "fp32")
     torch.manual_seed(0)
-    model = add_lora(loaded.place("cpu", "fp32"), classes, rank=8, alpha=16)
+    model = add_lora(loaded, task.make_head(loaded.model, note), rank=8, alpha=16)
     if steps:
         settings = Train(steps=steps, batch=len(rows), micro_batch=len(rows), lr=0.01)
         with family_of(base).bind(family_of(base).backends("torch", "cpu", "fp32"), "cpu"):
             train_lora(model, rows, settings)
-    save_adapter(model, folder, note, hub, TrainedOn(form, tokenizer, examples))
+    save_adapter(model, folder, note, hub, TrainedOn(form, tokenizer))

@@ -8,10 +8,12 @@ import sys
 import pytest
 
 from harness.config import Data
-from harness.data.examples import Exchange, digest_rows, read_examples
-from harness.data.splits import load_splits
+from harness.data.examples import digest_rows, read_examples
 from harness.errors import UsageError
 from harness.pipeline.data import main
+from harness.tasks import TASKS
+from harness.tasks.classify.examples import LabelledText
+from harness.tasks.generate.examples import Exchange
 
 PIPELINE = """
 stages:
@@ -47,7 +49,7 @@ def run_stage(tmp_path, monkeypatch, isolated):
 
 
 def texts(root, name):
-    return {row.text for row in read_examples(root / f"artifacts/data/{name}.jsonl")}
+    return {row.text for row in read_examples(root / f"artifacts/data/{name}.jsonl", LabelledText)}
 
 
 def test_one_file_is_enough_and_a_share_moves_no_other_split(run_stage, tmp_path):
@@ -70,7 +72,7 @@ def test_one_file_is_enough_and_a_share_moves_no_other_split(run_stage, tmp_path
 
 def test_another_way_of_saving_changes_the_files_digest_and_not_the_rows(run_stage, tmp_path):
     clean = run_stage()
-    written = read_examples(tmp_path / "artifacts/data/train.jsonl")
+    written = read_examples(tmp_path / "artifacts/data/train.jsonl", LabelledText)
     assert clean["results"]["splits"]["train"]["digest"] == digest_rows(written)
     saved = "Export\n\n" + TRAIN.replace(",", ";").replace("text", " TEXT").replace("\n", "\r\n")
     (tmp_path / "train.csv").write_bytes(saved.encode("cp1252"))
@@ -137,7 +139,9 @@ def test_answers_that_are_neither_trained_nor_scored_are_counted(run_stage, tmp_
 
 def test_prompts_and_completions(run_stage, tmp_path):
     run_stage(base="tiny", task="generate", prompt="text", completion=HEAD)
-    train, test = (read_examples(tmp_path / f"artifacts/data/{n}.jsonl") for n in ("train", "test"))
+    train, test = (
+        read_examples(tmp_path / f"artifacts/data/{n}.jsonl", Exchange) for n in ("train", "test")
+    )
     assert Exchange("1", "café 0", "007") in train + test
     assert not {row.prompt for row in train} & {row.prompt for row in test}
 
@@ -159,4 +163,4 @@ def test_a_split_that_cannot_serve_is_refused(tmp_path, train, settings, words):
     for name, content in contents.items():
         (tmp_path / name).write_text("text,label\n" + content)
     with pytest.raises(UsageError, match=words):
-        load_splits(data, {name: tmp_path / name for name in contents})
+        TASKS[data.task].load_splits(data, {name: tmp_path / name for name in contents})

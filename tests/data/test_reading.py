@@ -10,23 +10,23 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from harness.config import Data
-from harness.data.examples import Example, Exchange, digest_rows, read_examples, write_examples
-from harness.data.rows import read_exchanges, read_rows
-from harness.data.splits import find_alike
+from harness.data.examples import digest_rows, read_examples, write_examples
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
+from harness.tasks.classify.examples import LabelledText, find_alike, read_labelled
+from harness.tasks.generate.examples import Exchange, read_exchanges
 
 CLEAN = 'text,label\n"café, noir",007\n"two\nlines",NA\nplain,\n'
 ROWS = [
-    Example("1", "café, noir", {"label": "007"}),
-    Example("2", "two\nlines", {"label": "NA"}),
-    Example("3", "plain", {"label": None}),
+    LabelledText("1", "café, noir", {"label": "007"}),
+    LabelledText("2", "two\nlines", {"label": "NA"}),
+    LabelledText("3", "plain", {"label": None}),
 ]
 
 
 def read(tmp_path, content, name="rows.csv", **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_rows(tmp_path / name, "text", ["label"], **options)
+    return read_labelled(tmp_path / name, "text", ["label"], **options)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def test_the_same_rows(tmp_path, content):
 
 
 def test_the_data_stages_own_rows(tmp_path):
-    rows = [Example("U+41", "A", {"label": "Lu"})]
+    rows = [LabelledText("U+41", "A", {"label": "Lu"})]
     write_examples(tmp_path / "test.jsonl", rows)
-    assert read_rows(tmp_path / "test.jsonl", "text", ["label"]) == rows
+    assert read_labelled(tmp_path / "test.jsonl", "text", ["label"]) == rows
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_commas_that_may_be_swallowed_rows_are_warned_of(tmp_path, capsys):
 @pytest.mark.parametrize("text", ["a, b\n", "\na, b", "a, b\n \n", "a, b\nc, d\n", "a; b\n"])
 @pytest.mark.parametrize("form", ['text,label\n"{}",x', 'label,text\nx,"{}"', 'text;label\n"{}";x'])
 def test_a_line_break_at_either_end_of_a_text_is_no_stray_quote(tmp_path, capsys, form, text):
-    assert read(tmp_path, form.format(text)) == [Example("1", text, {"label": "x"})]
+    assert read(tmp_path, form.format(text)) == [LabelledText("1", text, {"label": "x"})]
     assert capsys.readouterr().err == ""
 
 
@@ -164,8 +164,8 @@ def test_two_ditto_marks_are_still_warned_of(tmp_path, capsys, rows):
 
 def test_a_column_name_may_hold_a_line_break(tmp_path):
     (tmp_path / "a.csv").write_text('Title\n"the\ntext","a\nnote",label\n spaced,,x\n')
-    rows = read_rows(tmp_path / "a.csv", "the text", ["label"])
-    assert rows == [Example("1", " spaced", {"label": "x"})]
+    rows = read_labelled(tmp_path / "a.csv", "the text", ["label"])
+    assert rows == [LabelledText("1", " spaced", {"label": "x"})]
 
 
 @pytest.mark.parametrize(
@@ -196,13 +196,13 @@ def test_a_line_that_may_be_utf8_by_chance_is_read_as_named_with_a_warning(tmp_p
 
 def test_nested_labels_do_not_replace_a_rows_own_fields(tmp_path):
     row = {"text": "real", "label": "a", "labels": {"text": "ocr", "label": "z"}}
-    assert read(tmp_path, json.dumps(row)) == [Example("1", "real", {"label": "a"})]
+    assert read(tmp_path, json.dumps(row)) == [LabelledText("1", "real", {"label": "a"})]
     path = tmp_path / "test.jsonl"
-    write_examples(path, [Example("7", "real", {"text": "t", "id": "i", "labels": "l"})])
-    assert read_rows(path, "text", ["labels"]) == [Example("7", "real", {"labels": "l"})]
+    write_examples(path, [LabelledText("7", "real", {"text": "t", "id": "i", "labels": "l"})])
+    assert read_labelled(path, "text", ["labels"]) == [LabelledText("7", "real", {"labels": "l"})]
     for head, words in (("id", "'id' twice"), ("text", "a column of its own")):
         with pytest.raises(UsageError, match=words):
-            read_rows(path, "text", [head])
+            read_labelled(path, "text", [head])
 
 
 def test_a_class_that_kept_its_quotes_is_found_alike(tmp_path):
@@ -215,13 +215,13 @@ def test_parquet_gives_the_rows_of_its_csv(tmp_path):
     columns = {"ID": [7, 8], "Text ": ["a", "b"], "n": [12, None], "b": [True, False]}
     parquet.write_table(pyarrow.table(columns | {"image": [b"\xff", b""]}), path)
     (tmp_path / "rows.csv").write_text("id,text,n,b\n7,a,12,true\n8,b,,false\n")
-    rows = read_rows(path, "text", ["n", "b"])
-    assert rows == read_rows(tmp_path / "rows.csv", "text", ["n", "b"])
-    assert rows[1] == Example("8", "b", {"n": None, "b": "false"})
+    rows = read_labelled(path, "text", ["n", "b"])
+    assert rows == read_labelled(tmp_path / "rows.csv", "text", ["n", "b"])
+    assert rows[1] == LabelledText("8", "b", {"n": None, "b": "false"})
     with pytest.raises(UsageError, match="row 1: image must be text"):
-        read_rows(path, "text", ["image"])
+        read_labelled(path, "text", ["image"])
     with pytest.raises(UsageError, match=r"no column 'label'.*--label"):
-        read_rows(path, "text", ["label"])
+        read_labelled(path, "text", ["label"])
 
 
 ASKED = ({"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 5?"})
@@ -259,7 +259,9 @@ def test_a_chat_that_cannot_be_learnt_whole_is_an_error(tmp_path, chat, words):
 
 HEADS = st.sampled_from(["a.b", "a b", "Z", "\uffee", "\U0001f600"])
 MESSAGES = st.tuples(st.fixed_dictionaries({"role": st.text(), "content": st.text()}))
-EXAMPLES = st.builds(Example, st.text(), st.text(), st.dictionaries(HEADS, st.none() | st.text()))
+EXAMPLES = st.builds(
+    LabelledText, st.text(), st.text(), st.dictionaries(HEADS, st.none() | st.text())
+)
 EXCHANGES = st.builds(Exchange, st.text(), st.text() | MESSAGES, st.text())
 
 
@@ -268,7 +270,7 @@ EXCHANGES = st.builds(Exchange, st.text(), st.text() | MESSAGES, st.text())
 def test_rows_survive_their_file_and_their_digest_is_the_canonical_one(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "any-rows.jsonl"
     write_examples(path, rows)
-    assert read_examples(path) == rows
+    assert read_examples(path, type(rows[0]) if rows else Exchange) == rows
     assert digest_rows(iter(rows)) == digest_value([asdict(row) for row in rows])
 
 

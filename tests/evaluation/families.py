@@ -7,7 +7,7 @@ import peft
 import torch
 import transformers as hf
 
-from harness.evaluation import predicting
+from harness.evaluation.scorers import predicting
 from harness.kernels.transformers_path import hide_fla
 from tests.evaluation.bench import ROWS, WORDS, evaluate, tokens_of, word_tokenizer
 

@@ -7,15 +7,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import install_adapter
-from harness.data.batches import Row
-from harness.data.examples import Exchange
-from harness.data.formats import GenerateFormat
-from harness.evaluation.completing import CUT, Completer
+from harness.data.rows import Row
 from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import score_head
-from harness.evaluation.predicting import Adapted
+from harness.evaluation.scorers.generate import CUT, Completer
+from harness.evaluation.scorers.interface import Adapted
+from harness.identity.note import Note
 from harness.models.families.decoder import Decoder
+from harness.models.heads import NextToken
 from harness.models.loading import load_base
+from harness.tasks.generate.examples import Exchange
+from harness.tasks.generate.format import GenerateFormat
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, save_adapter
@@ -41,10 +43,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generate")
     write_checkpoint(folder / "base", "llama")
     base = load_base(folder / "base", head=True)
-    note = {"base": base.identify(), "root": base.root}
+    note = Note(base=base.identify(), root=base.root)
     rows = FORMAT.encode([Exchange("", *pair) for pair in TAUGHT.items()]).rows
     rows.append(Row(TOKENIZER.convert_tokens_to_ids(["4", "a", "b", "<end>"]), {}, start=1))
-    model = add_lora(base.place("cpu", "fp32"), None, rank=8, alpha=16)
+    base = base.place("cpu", "fp32")
+    model = add_lora(base, NextToken.on(base.model), rank=8, alpha=16)
     with Decoder().bind(BOUND, "cpu"):
         train_lora(model, rows, Train(steps=80, batch=4, micro_batch=4, lr=0.01))
     save_adapter(model, folder / "adapter", note)
@@ -73,7 +76,7 @@ def test_exact_match_and_perplexity_are_those_of_plain_peft(folder):
         assert result["predicted"]["completion"] == TOKENIZER.decode(written)
         assert (result["predicted"] == result["label"]) == matches
         total += plain(tokens, labels=tokens).loss.item() * result["tokens"]
-    score = score_head(predicted.rows, "completion")
+    score = score_head(predicted.rows, "completion").as_json()
     assert score["perplexity"] == pytest.approx(math.exp(total / score["tokens"]), rel=0.03)
     assert (score["correct"], score["base_accuracy"], predicted.truncated) == (3, 0, 1)
     assert "macro_f1" not in score

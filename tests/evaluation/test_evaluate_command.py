@@ -9,11 +9,13 @@ import torch
 from peft import PeftModel
 
 from harness.errors import AdapterRefused, HarnessError, UsageError
-from harness.evaluation import predicting
 from harness.evaluation.loading import load_for_scoring
+from harness.evaluation.scorers import predicting
 from harness.identity.base import identify_base
 from harness.identity.files import digest_file
+from harness.identity.note import Note
 from harness.identity.weights import digest_tensors, digest_weights
+from harness.models.heads import Heads
 from harness.models.loading import Base
 from harness.training.lora import add_lora, save_adapter
 from tests.adapters.zoo import base, edit_config, edit_tensors
@@ -88,16 +90,16 @@ def test_the_receipt_records_the_key_mapping():
 def own_adapter():
     arguments = lay_out(HERE, "qwen-bare")
     shutil.rmtree("adapter")
-    model = add_lora(Base(base("qwen-bare"), "", {}), {"label": 3, "other": 2}, rank=2, alpha=4)
+    bare = base("qwen-bare")
+    model = add_lora(Base(bare, "", {}), Heads.on(bare, {"label": 3, "other": 2}), rank=2, alpha=4)
     for tensor in model.parameters():
         if tensor.requires_grad:
             tensor.data.normal_(std=0.1)
-    note = {
-        "base": identify_base(Path("base"))
-        | {"tokenizer": digest_file(Path("base/tokenizer.json"))},
-        "labels": {"label": list("210"), "other": list("ab")},
-        "majority": {"label": "1", "other": "a"},
-    }
+    note = Note(
+        base=identify_base(Path("base")) | {"tokenizer": digest_file(Path("base/tokenizer.json"))},
+        labels={"label": list("210"), "other": list("ab")},
+        majority={"label": "1", "other": "a"},
+    )
     save_adapter(model, Path("adapter"), note)
     return [*arguments, "--label=label"], model.eval().float()
 

@@ -8,10 +8,11 @@ import transformers as hf
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models, normalizers, processors
 
-from harness.data.formats import ClassifyFormat
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.report import score_table
 from harness.evaluation.texts import Encoder
+from harness.receipts.results import ScoreResults
+from harness.tasks.classify.format import ClassifyFormat
 from tests.adapters.zoo import edit_config
 from tests.evaluation.bench import evaluate, harness, lay_out, results
 from tests.evaluation.hub_cache import COMMIT, put_on_hub
@@ -57,7 +58,7 @@ def test_labels_that_the_tokenizer_cannot_spell_are_refused():
 
 def test_the_table_shows_a_control_character_and_does_not_send_it():
     score = {"rows": 1, "accuracy": 1, "interval": [0, 1], "label": "adapted", "identity": "0"}
-    header, row = score_table({"scores": {"é\x1b[2J\n": score}, "truncated": 0})
+    header, row = score_table(ScoreResults.read({"scores": {"é\x1b[2J\n": score}}))
     assert row.startswith(r"é\x1b[2J\n  1")
     assert header.index("rows") == row.index("  1") + 2
 

@@ -25,7 +25,7 @@ def test_macro_f1_counts_a_class_that_is_only_predicted():
 
 def test_rows_without_a_label_are_left_out():
     rows = [row("a", "a", "a"), row("a", "a"), row("b", "b"), row("b", "a"), row(None, "a")]
-    score = score_head(rows, "h", majority_label="b")
+    score = score_head(rows, "h", majority_label="b").as_json()
     assert (score["rows"], score["accuracy"]) == (4, 0.75)
     assert (score["base_accuracy"], score["majority_accuracy"]) == (0.25, 0.5)
 

@@ -22,7 +22,9 @@ REFUSED = Outcome(obstacle="no FP32", refused=True)
 
 def results(fp32, bf16, backends=("torch", "fla")):
     jobs = plan("repeat", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["attention"], backends)
-    return summarise(dict(zip(jobs, (fp32, bf16), strict=True)), backends, "harness check")
+    return summarise(
+        dict(zip(jobs, (fp32, bf16), strict=True)), backends, "harness check"
+    ).as_json()
 
 
 def test_bf16_decides_alone_only_after_an_explicit_refusal_which_is_kept():
@@ -48,7 +50,7 @@ def test_a_receipt_says_when_fla_was_left_out():
 def test_an_advisory_case_is_recorded_and_only_it_stops_nothing():
     jobs = plan("parity", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["conv"], ["fla"])
     failed = Outcome(Report([Figure("dx", "relative error", 1.5, 1e-5)]))
-    summary = summarise(dict.fromkeys(jobs, failed), ["fla"], "harness check")
+    summary = summarise(dict.fromkeys(jobs, failed), ["fla"], "harness check").as_json()
     assert ["state-gradient" in warning for warning in summary["warnings"]] == [True, True]
     assert len(summary["failures"]) == len(jobs) - 2
 

@@ -8,21 +8,24 @@ from safetensors.torch import load_file, save_file
 
 from harness import install_adapter
 from harness.config import Runtime
-from harness.data.examples import Example
-from harness.data.formats import ClassifyFormat
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.config import Evaluate
-from harness.evaluation.predicting import Adapted, ClassPredictor
-from harness.evaluation.tasks import OwnHeads
+from harness.evaluation.scorers.classify import OwnHeads
+from harness.evaluation.scorers.interface import Adapted
+from harness.evaluation.scorers.predicting import ClassPredictor
 from harness.evaluation.texts import Encoder
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import run_job
 from harness.gates.engine.suite import MODEL, plan
 from harness.identity.base import identify_base
+from harness.identity.note import Note
 from harness.identity.weights import digest_tensors
 from harness.models.families import family_of
+from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.models.shapes import read_shapes
+from harness.tasks.classify.examples import LabelledText
+from harness.tasks.classify.format import ClassifyFormat
 from harness.training.lora import add_lora, save_adapter, trainable
 from tests.adapters.zoo import distance
 from tests.evaluation.bench import torch_settings_kept
@@ -125,7 +128,7 @@ def test_a_row_wider_than_the_bases_window_is_not_scored(tmp_path):
     encoder = Encoder(ClassifyFormat(byte_tokenizer(), 99), "", 0)
     predictor = ClassPredictor(adapted, OwnHeads({"a.b": ["x", "y"]}), encoder)
     with pytest.raises(UsageError, match="row 7 has 9 tokens; the base takes 1 to 8"):
-        predictor.predict([Example("7", "123456789", {"a.b": "x"})], baseline=False)
+        predictor.predict([LabelledText("7", "123456789", {"a.b": "x"})], baseline=False)
 
 
 def test_an_fp32_base_is_rounded_only_when_asked(tmp_path):
@@ -157,8 +160,9 @@ def test_remote_code_runs_only_when_allowed_and_is_part_of_the_base(tmp_path, mo
 def trained_adapter(folder, name):
     write_checkpoint(folder / "base", name)
     base = load_base(folder / "base")
-    note = {"base": base.identify(), "root": base.root, "labels": {"a.b": ["x", "y"]}}
-    model = add_lora(base.place("cpu", "fp32"), {"a.b": 2}, rank=2, alpha=4)
+    note = Note(base=base.identify(), root=base.root, labels={"a.b": ["x", "y"]})
+    base = base.place("cpu", "fp32")
+    model = add_lora(base, Heads.on(base.model, {"a.b": 2}), rank=2, alpha=4)
     for tensor in trainable(model).values():
         tensor.data.normal_(std=0.2)
     save_adapter(model, folder / "adapter", note)

@@ -1,6 +1,7 @@
 """The seven real stages in a checkout, under real DVC: the tiny base learns a short chat."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -84,18 +85,26 @@ def test_a_second_repro_runs_only_the_probe(project):
     assert run(project, "dvc", "repro").stdout.count("Running stage") == 1
 
 
-def test_each_edit_reaches_only_the_stages_that_it_should(project):
-    def touch(*names):
-        for name in names:
-            with (project / name).open("a") as file:
-                file.write("# edited\n")
+def touch(project, *names):
+    for name in names:
+        with (project / name).open("a") as file:
+            file.write("# edited\n")
 
-    touch("README.md", "harness/cli/__init__.py", "harness/review/__init__.py")
+
+def test_each_edit_reaches_only_the_stages_that_it_should(project):
+    touch(project, "README.md", "harness/cli/__init__.py", "harness/review/__init__.py")
     assert out_of_date(project) == set()
     set_params(project, train={"lr": 0.001})
     assert out_of_date(project) == {"train"}
-    touch("harness/kernels/backends.py")
-    assert out_of_date(project) == {"parity", "repeat", "train", "evaluate"}
+    touch(project, "harness/kernels/backends.py")
+    assert out_of_date(project) == set(STAGES) - {"data"}
+
+
+def test_an_edit_to_evaluation_or_to_its_config_class_reruns_evaluate_alone(project):
+    touch(project, "harness/evaluation/metrics.py", "harness/evaluation/config.py")
+    ran = re.findall(r"Running stage '(\w+)'", run(project, "dvc", "repro").stdout)
+    assert ran == ["probe", "evaluate"]
+    assert run(project, "harness", "verify").returncode == 0
 
 
 @pytest.mark.parametrize(

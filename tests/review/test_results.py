@@ -52,7 +52,7 @@ def score_completions(job, nll, **claims):
     row = {"label": {"completion": "a"}, "tokens": 2, "nll": nll, "base_nll": 4.0}
     rows = [row | {"id": text, "predicted": {"completion": text}} for text in "ab"]
     job.write(PREDICTIONS, "".join(json.dumps(row) + "\n" for row in rows))
-    scores = {"completion": score_head(rows, "completion") | claims}
+    scores = {"completion": score_head(rows, "completion").as_json() | claims}
     results = {"scores": scores, "format": {"loss_mask": "completion"}}
     job.reissue("evaluate", outputs={PREDICTIONS: identify(job / PREDICTIONS)}, results=results)
 

@@ -7,7 +7,7 @@ import torch
 from attrs import evolve
 
 from harness.config.structuring import structure
-from harness.data.batches import Row
+from harness.data.rows import Row
 from harness.errors import UsageError
 from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
@@ -15,6 +15,7 @@ from harness.kernels.launch import interpreter
 from harness.kernels.ops.loss import linear_cross_entropy
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import build_tiny
+from harness.models.heads import Heads, NextToken
 from harness.models.loading import Base
 from harness.models.shapes import Shapes
 from harness.training import step
@@ -36,7 +37,8 @@ def adapted(classes=CLASSES):
     base = build_tiny(SMALL, 0).float().requires_grad_(False)
     route_attention(base)
     torch.manual_seed(0)
-    model = add_lora(Base(base, "model.", {}), classes, rank=2, alpha=4, dropout=CONFIG.dropout)
+    head = Heads.on(base, classes) if classes else NextToken.on(base)
+    model = add_lora(Base(base, "model.", {}), head, rank=2, alpha=4, dropout=CONFIG.dropout)
     for name, tensor in model.named_parameters():
         if "lora_B" in name:  # at zero, A would have no gradient
             torch.nn.init.normal_(tensor, std=0.02)

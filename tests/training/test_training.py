@@ -4,12 +4,15 @@ import pytest
 import torch
 from attrs import asdict, evolve
 
-from harness.data.batches import MISSING, Row, shuffled_steps
+from harness.data.batches import shuffled_steps
+from harness.data.rows import MISSING, Row
 from harness.errors import HarnessError, UsageError
+from harness.identity.note import Note
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
+from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.models.shapes import Shapes, read_shapes
 from harness.training.config import Train
@@ -33,7 +36,8 @@ def base(tmp_path_factory):
 def train(base, config, spoil=None):
     loaded = load_base(base).place("cpu", "fp32")
     torch.manual_seed(config.seed)
-    model = add_lora(loaded, {"odd": 2, "never": 3}, rank=2, alpha=4, dropout=config.dropout)
+    heads = Heads.on(loaded.model, {"odd": 2, "never": 3})
+    model = add_lora(loaded, heads, rank=2, alpha=4, dropout=config.dropout)
     if spoil:
         model.heads["odd"].bias.register_hook(spoil)
     with Qwen35().bind(Qwen35().backends("torch", "cpu", "fp32"), "cpu"):
@@ -86,7 +90,7 @@ def test_the_rate_rises_to_its_peak_and_never_reaches_zero():
 
 
 def test_a_saved_adapter_has_sorted_targets_and_no_path(base, tmp_path):
-    save_adapter(train(base, evolve(CONFIG, steps=1))[0], tmp_path, {"root": "model."})
+    save_adapter(train(base, evolve(CONFIG, steps=1))[0], tmp_path, Note(root="model."))
     text = (tmp_path / "adapter_config.json").read_text()
     targets = json.loads(text)["target_modules"]
     assert targets == sorted(targets)

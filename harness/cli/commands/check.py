@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,6 +11,7 @@ from harness.cli.output import JsonFlag, finish
 from harness.config import Runtime
 from harness.config.structuring import structure
 from harness.errors import require_train_extra
+from harness.receipts.results import GateResult
 
 _VERDICTS = {0: "pass", 1: "FAIL", 3: "cannot tell: a gate did not run"}
 
@@ -61,26 +62,28 @@ def check(
     )
     checked = standalone.check(request, receipt=receipt)
     results = checked.results
-    lines = [*_table(results["gates"]), *results["unchecked"]]
-    for warning in results["warnings"]:
+    lines = [*_table(results.gates), *results.unchecked]
+    for warning in results.warnings:
         lines += ["", "warning, outside the verdict:", *warning.splitlines()]
-    for failure in results["failures"]:
+    for failure in results.failures:
         lines += ["", *failure.splitlines()]
     lines += ["", f"{_VERDICTS[checked.exit_code]}, on {device}"]
     if device == "cpu" and shutil.which("nvidia-smi"):
         lines.append("The GPU was not checked: pass --device cuda.")
-    finish(lines, checked.findings, exit_code=checked.exit_code, as_json=as_json, **results)
+    finish(
+        lines, checked.findings, exit_code=checked.exit_code, as_json=as_json, **results.as_json()
+    )
 
 
-def _table(gates: dict[str, Any]) -> Iterator[str]:
+def _table(gates: dict[str, GateResult]) -> Iterator[str]:
     rows = [("gate", "status", "cases", "worst", "bound", "of")]
     for title, gate in gates.items():
-        if worst := gate.get("worst"):
-            what = f"{worst['tensor']} in {worst['case']}: {worst['measure']}"
-            figures = (f"{worst['value']:.2g}", f"{worst['bound']:.2g}", what)
+        if worst := gate.worst:
+            what = f"{worst.tensor} in {worst.case}: {worst.measure}"
+            figures = (f"{worst.value:.2g}", f"{worst.bound:.2g}", what)
         else:
-            figures = ("", "", gate.get("cause", ""))
-        rows.append((title, gate["status"], str(gate["cases"]), *figures))
+            figures = ("", "", gate.cause or "")
+        rows.append((title, gate.status, str(gate.cases), *figures))
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
     for *cells, last in rows:
         yield "  ".join([*map(str.ljust, cells, widths), last]).rstrip()

@@ -2,16 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from harness.cli.output import JsonFlag, finish
+from harness.cli.render.adapters import install_notes, name_base, name_origin
 from harness.config.structuring import structure
-from harness.errors import GateFailed, require_train_extra
-from harness.evaluation.report import install_notes, name_base, score_table
+from harness.errors import require_train_extra
+from harness.evaluation.report import score_table
+from harness.receipts.results import ScoreResults
 
 _RECOGNISED = {
     "digest": "the adapter's own, by digest",
@@ -65,39 +67,22 @@ def evaluate(
     paths = Paths(base, adapter, data, tokenizer, revision)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        run = evaluate_adapter(name, paths, structure(values, Config), _gate_fused_delta)
+        run = evaluate_adapter(name, paths, structure(values, Config))
     if run.receipt is not None:  # rank 0 reports
         receipt = f"receipts/{name}.json"
-        finish(_lines(run.results, receipt), as_json=as_json, receipt=receipt, **run.results)
+        lines = _lines(ScoreResults.read(run.results), receipt)
+        finish(lines, as_json=as_json, receipt=receipt, **run.results)
 
 
-def _gate_fused_delta(run: Any) -> None:
-    """No pipeline has gated the kernel on this runtime, so its gates run here."""
-    if (run.config.evaluate.delta, run.config.runtime.device) != ("fused", "cuda"):
-        return
-    from harness.gates.engine.gate import Bench
-    from harness.gates.engine.results import summarise
-    from harness.gates.engine.suite import plan, run_jobs
-
-    bench = Bench(run.config.runtime)
-    jobs = plan("parity", bench, ["delta"], ["fla"]) + plan("repeat", bench, ["delta"], ["fla"])
-    found = summarise(run_jobs(jobs), ["fla"], "harness check --device cuda")
-    run.report(delta_gates=found["gates"])
-    if found["failures"]:
-        raise GateFailed("the fused delta did not pass its gates\n" + "\n".join(found["failures"]))
-
-
-def _lines(results: Mapping[str, Any], receipt: str) -> Iterator[str]:
+def _lines(results: ScoreResults, receipt: str) -> Iterator[str]:
     yield from score_table(results)
-    origin = results["origin"]
-    made = "of unknown origin" if origin == "unknown" else f"made by {origin['stage']}"
     yield ""
-    yield f"adapter     {results['adapter'][:12]}, {made}"
-    recognised = _RECOGNISED[results["install"]["base_recognised_by"]]
-    yield f"base        {results['base']['weights'][:12]}, {name_base(results)}, {recognised}"
-    yield f"arithmetic  {results['arithmetic']}"
-    yield from (f"note        {note}" for note in install_notes(results["install"]))
-    for head, count in results["unseen_labels"].items():
+    yield f"adapter     {results.adapter!s:.12}, {name_origin(results)}"
+    recognised = _RECOGNISED[results.install["base_recognised_by"]]
+    yield f"base        {results.base['weights'][:12]}, {name_base(results)}, {recognised}"
+    yield f"arithmetic  {results.arithmetic}"
+    yield from (f"note        {note}" for note in install_notes(results))
+    for head, count in results.unseen_labels.items():
         if count:
             yield f"note        {count} labels of {head} are not its classes, and count as wrong"
     yield f"receipt     {receipt}"

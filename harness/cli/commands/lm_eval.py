@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from harness.cli.output import JsonFlag, finish
+from harness.cli.render.adapters import install_notes, name_base, name_origin
 from harness.cli.render.text import Row, aligned, count, shown
 from harness.config.structuring import structure
 from harness.errors import UsageError, require_train_extra
-from harness.evaluation.report import install_notes, name_base
+from harness.receipts.results import LmEvalResults
 
 
 def _option(text: str, *names: str) -> Any:
@@ -65,18 +66,18 @@ def lm_eval(
     with contextlib.redirect_stdout(sys.stderr):  # lm-eval and its tasks print as they work
         run = score_tasks(name, paths, structure(values, Config))
     receipt = f"receipts/{name}.json"
-    lines = aligned([*_rows(run.results), ("receipt", receipt)])
+    lines = aligned([*_rows(LmEvalResults.read(run.results)), ("receipt", receipt)])
     finish(lines, as_json=as_json, receipt=receipt, **run.results)
 
 
-def _rows(results: Mapping[str, Any]) -> Iterator[Row]:
-    yield from (("metric", f"{key} {shown(value)}") for key, value in results["metrics"].items())
-    origin, layers = results["origin"], count(results["delta"]["layers"], "adapted layer")
-    made = "of unknown origin" if origin == "unknown" else f"made by {origin['stage']}"
-    yield "adapter", f"{shown(results['adapter'])}, {made}; {layers}"
-    recognised = results["install"]["base_recognised_by"]
-    base = f"{shown(results['base']['weights'])}, {name_base(results)}"
-    yield "base", f"{base}, recognised by {recognised}"
-    yield "arithmetic", results["arithmetic"]
-    for note in (*install_notes(results["install"]), *results["prompting"]["remarks"]):
+def _rows(results: LmEvalResults) -> Iterator[Row]:
+    yield from (
+        ("metric", f"{key} {shown(value)}") for key, value in (results.metrics or {}).items()
+    )
+    layers = count(results.delta["layers"], "adapted layer")
+    yield "adapter", f"{shown(results.adapter)}, {name_origin(results)}; {layers}"
+    base = f"{shown(results.base['weights'])}, {name_base(results)}"
+    yield "base", f"{base}, recognised by {results.install['base_recognised_by']}"
+    yield "arithmetic", results.arithmetic
+    for note in (*install_notes(results), *results.prompting["remarks"]):
         yield "note", note

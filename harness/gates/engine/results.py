@@ -12,6 +12,7 @@ from harness.gates.engine.jobs import GATES, Job, Outcome, Status
 from harness.gates.engine.report import Figure
 from harness.gates.kernels import KERNEL_GATES
 from harness.kernels.launch.launches import Launches
+from harness.receipts.results import GateResult, GateResults, WorstFigure
 
 Outcomes = Mapping[Job, Outcome]
 
@@ -19,32 +20,30 @@ _SEVERITY: tuple[Status, ...] = ("pass", "refused", "not run", "fail")
 _FIGURES_NAMED = 8
 
 
-def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> dict[str, Any]:
+def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> GateResults:
     groups = _by_gate(outcomes)
     gates = {title: _summarise_gate(group) for title, group in groups.items()}
     passed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     launches = Launches()
     for title, group in groups.items():
         job = next(iter(group))
-        if gates[title]["status"] == "pass" and job.gate in KERNEL_GATES:
+        if gates[title].status == "pass" and job.gate in KERNEL_GATES:
             passed[job.gate][job.variant.backend].append(job.variant.precision)
-        # KDA shares kernels with GDN and keeps to the fixed rule, so it clears none for training.
+        # KDA shares kernels with GDN and keeps to the fixed rule, so it vouches for none of them.
         for outcome in group.values() if GATES[job.gate].follows_plan else ():
             launches.add(outcome.launches)
-    return {
-        "gates": gates,
-        "backends": passed,
-        "launch_configs": launches.sorted_configs(),
-        "failures": [describe(job, outcomes[job], command) for job in blocking(outcomes)],
-        "warnings": [
+    return GateResults(
+        gates=gates,
+        backends={kernel: dict(precisions) for kernel, precisions in passed.items()},
+        launch_configs=launches.sorted_configs(),
+        failures=[describe(job, outcomes[job], command) for job in blocking(outcomes)],
+        warnings=[
             describe(job, outcome, command)
             for job, outcome in outcomes.items()
             if job.advisory and outcome.status != "pass"
         ],
-        "unchecked": []
-        if "fla" in backends
-        else ["fla was not checked: only the PyTorch path was"],
-    }
+        unchecked=[] if "fla" in backends else ["fla was not checked: only the PyTorch path was"],
+    )
 
 
 def check_command(
@@ -122,27 +121,25 @@ def _worst_of_each_tensor(outcome: Outcome) -> list[Figure]:
     return list(worst.values())
 
 
-def _summarise_gate(group: Outcomes) -> dict[str, Any]:
-    first = next(iter(group))
-    summary: dict[str, Any] = {
-        "status": max((outcome.status for outcome in group.values()), key=_SEVERITY.index),
-        "cases": len(group),
-        "tensors": sum(outcome.report.tensors for outcome in group.values()),
-    }
-    if first.variant.backend in GATES[first.gate].triton:
-        summary["launches"] = sum(outcome.launches.counts.total() for outcome in group.values())
-        summary["triton"] = "interpreted" if first.variant.device == "cpu" else "compiled"
-    if cause := next((outcome.obstacle for outcome in group.values() if outcome.obstacle), None):
-        summary["cause"] = cause
-    if worst := [
-        (job, outcome.report.worst) for job, outcome in group.items() if outcome.report.figures
-    ]:
-        job, figure = max(worst, key=lambda pair: pair[1].share_of_bound)
-        summary["worst"] = {"case": job.case} | _plain(figure)
+def _summarise_gate(group: Outcomes) -> GateResult:
+    first, outcomes = next(iter(group)), group.values()
+    is_triton = first.variant.backend in GATES[first.gate].triton
+    how = "interpreted" if first.variant.device == "cpu" else "compiled"
+    figures = [(job.case, one.report.worst) for job, one in group.items() if one.report.figures]
+    worst = max(figures, key=lambda pair: pair[1].share_of_bound, default=None)
     notes: Counter[str] = Counter()
-    for outcome in group.values():
+    for outcome in outcomes:
         notes.update(outcome.report.notes)
-    return summary | notes
+    return GateResult(
+        status=max((outcome.status for outcome in outcomes), key=_SEVERITY.index),
+        cases=len(group),
+        tensors=sum(outcome.report.tensors for outcome in outcomes),
+        launches=sum(one.launches.counts.total() for one in outcomes) if is_triton else None,
+        triton=how if is_triton else None,
+        cause=next((outcome.obstacle for outcome in outcomes if outcome.obstacle), None),
+        worst=WorstFigure(case=worst[0], **_plain(worst[1])) if worst else None,
+        extra=dict(notes),
+    )
 
 
 def _plain(figure: Figure) -> dict[str, Any]:

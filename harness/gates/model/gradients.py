@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from harness.data.batches import Row, collate
+from harness.data.batches import collate
+from harness.data.rows import Row
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.engine.report import Figure, Report, fault, largest_difference
 from harness.gates.model.rows import completion_loss, packing, recomputing
@@ -24,7 +25,8 @@ from harness.gates.model.setup import (
 )
 from harness.gates.model.step import against_formulas, training_steps
 from harness.gates.repeat import bit_difference
-from harness.models.heads import Classifier
+from harness.identity.note import Note
+from harness.models.heads import ModelWithHead
 from harness.training.lora import load_adapter, save_adapter, trainable
 from harness.training.step import loss_and_gradient
 
@@ -104,7 +106,7 @@ def save_and_load(variant: Variant) -> Report:
     model, rows = adapted_model(variant), draw_rows(37, 9)
     with tempfile.TemporaryDirectory() as folder:
         base = tiny_base(variant, head=True)
-        save_adapter(model, Path(folder), {"root": base.root})
+        save_adapter(model, Path(folder), Note(root=base.root))
         try:
             loaded = load_adapter(base, Path(folder), CLASSES)
         except RuntimeError as error:
@@ -117,7 +119,7 @@ def save_and_load(variant: Variant) -> Report:
 
 
 def _logits_and_gradients(
-    model: Classifier, parts: Sequence[Sequence[Row]]
+    model: ModelWithHead, parts: Sequence[Sequence[Row]]
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The LoRA gradients only: those of the heads would swamp them."""
     seen: list[Tensor] = []

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from harness.data.batches import COMPLETION, Row
+from harness.data.rows import COMPLETION, Row
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Figure, Report, fault, largest_difference
 from harness.gates.model.setup import (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.data.batches import COMPLETION, Row
+from harness.data.rows import Row
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.model.setup import (
@@ -19,7 +19,8 @@ from harness.gates.model.setup import (
     tiny_base,
 )
 from harness.gates.repeat import bit_difference
-from harness.models.heads import Classifier, NextToken
+from harness.identity.note import Note
+from harness.models.heads import ModelWithHead, NextToken
 from harness.training.lora import save_adapter
 from harness.training.step import make_optimizer, train_step
 
@@ -53,7 +54,7 @@ def _draw(lengths: tuple[int, ...], generates: bool) -> list[Row]:
     return [Row(row.tokens, {}, start=2) for row in rows] if generates else rows
 
 
-def _logits(model: Classifier, batches: list[list[Row]]) -> dict[str, Tensor]:
+def _logits(model: ModelWithHead, batches: list[list[Row]]) -> dict[str, Tensor]:
     return {
         f"logits of {len(rows)} {'packed' if packed else 'padded'} rows": (
             all_logits(model, rows, packed=packed).detach().cpu()
@@ -63,7 +64,7 @@ def _logits(model: Classifier, batches: list[list[Row]]) -> dict[str, Tensor]:
     }
 
 
-def _installed(variant: Variant, trained: Classifier, generates: bool) -> Classifier:
+def _installed(variant: Variant, trained: ModelWithHead, generates: bool) -> ModelWithHead:
     """Through the saved folder and onto a fresh base, as `evaluate` does it."""
     from harness.adapters import install_adapter  # with PEFT, which a kernel's gate never needs
 
@@ -72,6 +73,6 @@ def _installed(variant: Variant, trained: Classifier, generates: bool) -> Classi
     wide = [name for name, module in base.model.named_modules() if module is output]
     labels = {} if generates else {head: [*map(str, range(n))] for head, n in CLASSES.items()}
     with tempfile.TemporaryDirectory() as folder:
-        save_adapter(trained, Path(folder), {"root": base.root, "labels": labels})
+        save_adapter(trained, Path(folder), Note(labels=labels, root=base.root))
         installed = install_adapter(base.model, folder, fused=True, fp32_outputs=wide)
-    return Classifier(base.backbone, installed.heads or NextToken(COMPLETION, output))
+    return ModelWithHead(base.backbone, installed.heads or NextToken(output))

@@ -10,9 +10,10 @@ from attrs import frozen
 from torch import Tensor
 
 from harness.config import TINY_VOCABULARY
-from harness.data.batches import MISSING, Row, collate
+from harness.data.batches import collate
+from harness.data.rows import MISSING, Row
 from harness.gates.engine.gate import Variant
-from harness.models.heads import Classifier
+from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
 from harness.training.lora import add_lora, trainable
 
@@ -55,12 +56,15 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     return base.place(variant.device, variant.precision)
 
 
-def adapted_model(variant: Variant, dropout: float = 0.0, base: Base | None = None) -> Classifier:
+def adapted_model(
+    variant: Variant, dropout: float = 0.0, base: Base | None = None
+) -> ModelWithHead:
     """With three heads; or, given a `base` with its output layer, with that."""
-    classes, base = None if base else CLASSES, base or tiny_base(variant)
+    has_output_layer, base = base is not None, base or tiny_base(variant)
     torch.manual_seed(variant.bench.seed)
+    head = NextToken.on(base.model) if has_output_layer else Heads.on(base.model, CLASSES)
     # A scale of 1 would hide its being left out.
-    model = add_lora(base, classes, rank=8, alpha=12, dropout=dropout)
+    model = add_lora(base, head, rank=8, alpha=12, dropout=dropout)
     with torch.no_grad():
         for name, parameter in trainable(model).items():
             if "lora_B" in name:  # PEFT starts B at zero, which leaves A without a gradient
@@ -94,6 +98,6 @@ def bound_kernels(
     usage.require_ran(backward=backward)
 
 
-def all_logits(model: Classifier, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
+def all_logits(model: ModelWithHead, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
     batch = collate(rows, next(model.parameters()).device, packed=packed)
     return torch.cat(list(model(batch.tokens, batch.places, batch.packing).values()), dim=1)

@@ -6,7 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from harness.data.batches import Row, micro_batches
+from harness.data.batches import micro_batches
+from harness.data.rows import Row
 from harness.gates.engine.gate import Variant, Workload
 from harness.gates.engine.report import Figure, Report, largest_difference
 from harness.gates.model.setup import (
@@ -17,7 +18,7 @@ from harness.gates.model.setup import (
     bound_kernels,
     draw_rows,
 )
-from harness.models.heads import Classifier
+from harness.models.heads import ModelWithHead
 from harness.training.lora import trainable
 from harness.training.step import make_optimizer, train_step, weights_of
 
@@ -73,7 +74,7 @@ def training_steps(variant: Variant) -> Workload:
     return Workload(three_steps, {}, backward=False)
 
 
-def _loss_by_row(model: Classifier, rows: Sequence[Row]) -> Tensor:
+def _loss_by_row(model: ModelWithHead, rows: Sequence[Row]) -> Tensor:
     logits = all_logits(model, rows).double().split(list(CLASSES.values()), dim=1)
     means = []
     for head, by_row in zip(CLASSES, logits, strict=True):

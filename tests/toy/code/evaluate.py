@@ -19,7 +19,7 @@ with harness.stage(packages=()) as run:
     ]
     adapter, test = digest_adapter(folder), run.inputs.artifacts["artifacts/data/test.txt"]
     identity = score_identity(adapter, test["sha256"])
-    score = score_head(rows, "size") | {"identity": identity, "label": "adapted"}
+    score = score_head(rows, "size").as_json() | {"identity": identity, "label": "adapted"}
     predictions = "artifacts/evaluate/predictions.jsonl"
     run.output(predictions).write_text("".join(json.dumps(row) + "\n" for row in rows))
     metrics = {"size": {"accuracy": score["accuracy"]}}

@@ -57,7 +57,7 @@ def evaluate(run):
         ]
         run.output(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         digest = run.inputs.artifacts[source]["sha256"]
-        size = score_head(rows, "size") | {"identity": score_identity(adapter, digest)}
+        size = score_head(rows, "size").as_json() | {"identity": score_identity(adapter, digest)}
         return {"rows": digest, "predictions": name, "scores": {"size": size}}
 
     test, validation = score("test", "predictions"), score("validation", "validation")

@@ -1,77 +1,50 @@
-"""The ways in which an adapted model is scored, and which of them an adapter is for."""
+"""The ways in which an adapted model classifies, and which of them an adapter is for."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
-from attrs import field, frozen
 from torch import Tensor
 
 from harness.adapters import InstalledAdapter
 from harness.adapters.folder import AdapterFolder
 from harness.adapters.selection import HEAD_NAMES
-from harness.data.batches import COMPLETION
-from harness.data.examples import Example, class_names
-from harness.data.formats import ClassifyFormat
 from harness.errors import UsageError
+from harness.evaluation.scorers.interface import Adapted, Scorer
+from harness.evaluation.scorers.predicting import ClassPredictor, TokenRow
 from harness.evaluation.texts import Encoder
+from harness.identity.note import Note
 from harness.kernels.binding import is_routed
-from harness.models.heads import Classifier, Heads, last_places
+from harness.models.heads import Heads, ModelWithHead, last_places
+from harness.tasks.classify.examples import LabelledText, class_names, majority_labels
 
 
-@frozen
-class TokenRow:
-    tokens: Sequence[int]
-    start: int = 0
-    """Where the tokens of a candidate label begin."""
-
-
-@frozen
-class Task:
-    classes: Mapping[str, Sequence[str]]
-    """By head, in the order of its logits."""
-    name: ClassVar[str]
-    auto_class: ClassVar[str] = ""
-    """Empty where the base is loaded as the pipeline loads it."""
-
-    def config_changes(self, encoder: Encoder) -> dict[str, Any]:
-        return {}
-
-    def fp32_outputs(self, model: Any) -> list[str]:
-        return []
-
-    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
-        """The modules of each head that has trained tensors of its own."""
-        return {}
-
-
-@frozen
-class Completion(Task):
-    """An adapter that harness trained to generate."""
-
-    classes: Mapping[str, Sequence[str]] = field(factory=lambda: {COMPLETION: ()})
-    name = "completion"
-
-    def fp32_outputs(self, model: Any) -> list[str]:
-        return _output_layer(model)
-
-
-class ClassTask(Task):
+class ClassScorer(Scorer):
     """It gives a row a logit for each class."""
 
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> tuple[list[TokenRow], int]:
+    def predictor(self, adapted: Adapted, encoder: Encoder) -> ClassPredictor:
+        return ClassPredictor(adapted, self, encoder)
+
+    def majority_labels(self, examples: Sequence[LabelledText], note: Note) -> dict[str, str]:
+        """With no record of the training labels, the commonest of these is the baseline."""
+        return majority_labels(examples) | note.majority
+
+    def encode(
+        self, encoder: Encoder, examples: Sequence[LabelledText]
+    ) -> tuple[list[TokenRow], int]:
         """The rows to run, and how many of the texts were cut short."""
-        encoded = cast(ClassifyFormat, encoder.format).encode(examples, {})
+        encoded = encoder.format.encode(examples)
         return [TokenRow(row.tokens) for row in encoded.rows], encoded.truncated
 
+    @abstractmethod
     def forward(
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
     ) -> dict[str, Tensor]:
         """`tokens` are right-padded, and `spans` holds each row's start and length."""
-        raise NotImplementedError
 
 
-class OwnHeads(ClassTask):
+class OwnHeads(ClassScorer):
     """An adapter that harness trained, with linear heads on the last real token."""
 
     name = "heads"
@@ -83,10 +56,10 @@ class OwnHeads(ClassTask):
         self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
     ) -> dict[str, Tensor]:
         places = last_places(tokens, spans[:, 1])
-        return Classifier(model, cast(Heads, installed.heads))(tokens, places)
+        return ModelWithHead(model, cast(Heads, installed.heads))(tokens, places)
 
 
-class SequenceClassification(ClassTask):
+class SequenceClassification(ClassScorer):
     """PEFT's SEQ_CLS: the model's own head."""
 
     name, auto_class = "sequence classification", "AutoModelForSequenceClassification"
@@ -106,15 +79,15 @@ class SequenceClassification(ClassTask):
         return dict.fromkeys(self.classes, _logits(model, tokens, spans).float())
 
 
-class LabelLikelihood(ClassTask):
+class LabelLikelihood(ClassScorer):
     """PEFT's CAUSAL_LM: a class's logit is the log-probability of its name after the text."""
 
     name, auto_class = "label likelihood", "AutoModelForCausalLM"
+    uses_output_layer = True
 
-    def fp32_outputs(self, model: Any) -> list[str]:
-        return _output_layer(model)
-
-    def encode(self, encoder: Encoder, examples: Sequence[Example]) -> tuple[list[TokenRow], int]:
+    def encode(
+        self, encoder: Encoder, examples: Sequence[LabelledText]
+    ) -> tuple[list[TokenRow], int]:
         (names,) = self.classes.values()
         super().encode(encoder, examples)  # it refuses a text that has no tokens
         encoded = (encoder.encode_labelled(example.text, names) for example in examples)
@@ -130,11 +103,6 @@ class LabelLikelihood(ClassTask):
         return dict.fromkeys(self.classes, chosen.where(in_label, 0).sum(-1, keepdim=True))
 
 
-def _output_layer(model: Any) -> list[str]:
-    head = model.get_output_embeddings()
-    return [name for name, module in model.named_modules() if module is head]
-
-
 def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
     # Bound kernels take no mask, and being causal need none for padding on the right.
     place = torch.arange(tokens.shape[1], device=tokens.device)
@@ -142,13 +110,18 @@ def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
     return model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
 
 
-def choose_task(
+def choose_scorer(
     adapter: AdapterFolder,
     base_config: Mapping[str, Any],
-    examples: Sequence[Example],
+    examples: Sequence[LabelledText],
     classes: Sequence[str],
-) -> ClassTask:
+) -> ClassScorer:
     """`classes` names the logits of an adapter that does not say what they stand for."""
+    if (task := adapter.note.format.get("task", "classify")) != "classify":
+        raise UsageError(
+            f"this adapter was trained to {task}, in a format of its own: score it with the "
+            "pipeline's evaluate stage"
+        )
     heads = list(examples[0].labels)
     if adapter.note.labels or adapter.heads:
         if classes:

@@ -1,25 +1,38 @@
 """Score completions: the surprise of their tokens, and what greedy decoding gives."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from attrs import define
 from torch import Tensor
 from tqdm import tqdm
 
-from harness.data.batches import COMPLETION, Row, collate
-from harness.data.examples import Exchange
-from harness.data.formats import Encoded, GenerateFormat, require_rows_fit
+from harness.data.batches import collate
+from harness.data.rows import COMPLETION, Encoded, Row, require_rows_fit
 from harness.errors import HarnessError
 from harness.evaluation.metrics import DECIMALS
-from harness.evaluation.predicting import Adapted, Predicted
+from harness.evaluation.scorers.interface import Adapted, Predicted, Scorer
+from harness.evaluation.texts import Encoder
 from harness.identity.weights import digest_tensors
 from harness.models.architecture import longest_row
-from harness.models.heads import PLACES_AT_ONCE, Classifier, NextToken
+from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
+from harness.tasks.generate.examples import Exchange
+from harness.tasks.generate.format import GenerateFormat
 
 CUT = "…"
 """Ends a text that goes on."""
+
+
+class Completion(Scorer):
+    name, uses_output_layer = "completion", True
+
+    def predictor(self, adapted: Adapted, encoder: Encoder) -> "Completer":
+        return Completer(adapted, cast(GenerateFormat, encoder.format))
+
+
+def choose_scorer(*_: object) -> Completion:
+    return Completion({COMPLETION: ()})
 
 
 @define
@@ -44,14 +57,11 @@ class Completer:
     def __init__(self, adapted: Adapted, form: GenerateFormat) -> None:
         self._adapted, self._form = adapted, form
         model = adapted.model
-        self._model = Classifier(
-            model.base_model, NextToken(COMPLETION, model.get_output_embeddings())
-        )
+        self._model = ModelWithHead(model.base_model, NextToken.on(model))
         self._longest = longest_row(model.config)
 
     @torch.no_grad()
     def predict(self, exchanges: Sequence[Exchange], *, baseline: bool) -> Predicted:
-        """With `baseline`, also as the model does without its delta."""
         encoded = self._form.encode(exchanges)
         vocabulary = len(self._adapted.model.get_input_embeddings().weight)
         require_rows_fit(encoded.rows, self._longest, vocabulary)

@@ -8,21 +8,21 @@ import sys
 from collections.abc import Sequence
 from unicodedata import ucd_3_2_0 as ucd
 
-from harness.data.examples import Example
+from harness.tasks.classify.examples import LabelledText
 
 # These names are made from the code point, and would be nine rows in ten.
 _GENERATED_NAMES = ("CJK ", "HANGUL SYLLABLE")
 _HELD_OUT_ONE_IN = 10
 
 
-def unicode_splits(heads: Sequence[str]) -> dict[str, list[Example]]:
-    splits: dict[str, list[Example]] = {"train": [], "test": []}
+def unicode_splits(heads: Sequence[str]) -> dict[str, list[LabelledText]]:
+    splits: dict[str, list[LabelledText]] = {"train": [], "test": []}
     for character in map(chr, range(sys.maxunicode + 1)):
         name = ucd.name(character, "")
         if name and not name.startswith(_GENERATED_NAMES):
             properties = _properties(character)
             labels = {head: properties[head] for head in heads}
-            splits[_split(name)].append(Example(f"U+{ord(character):04X}", name, labels))
+            splits[_split(name)].append(LabelledText(f"U+{ord(character):04X}", name, labels))
     return splits
 
 

@@ -1,12 +1,14 @@
 import pytest
 
 from harness.config import TINY_VOCABULARY, Data
-from harness.data.batches import MISSING
-from harness.data.examples import Example, read_examples, write_examples
-from harness.data.formats import ClassifyFormat
+from harness.data.examples import read_examples, write_examples
+from harness.data.rows import MISSING
 from harness.data.tokens import END, load_tokenizer, train_tokenizer
-from harness.data.unicode import unicode_splits
 from harness.errors import UsageError
+from harness.identity.note import Note
+from harness.tasks.classify.examples import LabelledText
+from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.classify.unicode import unicode_splits
 
 
 @pytest.fixture(scope="module")
@@ -38,19 +40,20 @@ def test_the_tokenizer_repeats_fits_the_model_and_loses_no_text(splits):
 
 def test_missing_and_unseen_labels_get_no_class_and_a_cut_row_keeps_its_end_token(tmp_path):
     examples = [
-        Example(str(i), "A B C D E", {"h": label}) for i, label in enumerate(["y", None, "new"])
+        LabelledText(str(i), "A B C D E", {"h": label})
+        for i, label in enumerate(["y", None, "new"])
     ]
     train_tokenizer(["A"]).save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(tmp_path / "tokenizer.json")
-    rows = ClassifyFormat(tokenizer, 4).encode(examples, {"h": ["x", "y"]}).rows
+    rows = ClassifyFormat(tokenizer, 4).encode(examples, Note(labels={"h": ["x", "y"]})).rows
     assert list(rows[0].tokens[3:]) == [tokenizer.convert_tokens_to_ids(END)]
     assert [row.labels["h"] for row in rows] == [1, MISSING, MISSING]
 
 
 def test_examples_survive_their_file_and_a_bad_line_is_named(tmp_path):
-    path, examples = tmp_path / "rows.jsonl", [Example("1", "a\u2028b\n", {"h": None})]
+    path, examples = tmp_path / "rows.jsonl", [LabelledText("1", "a\u2028b\n", {"h": None})]
     write_examples(path, examples)
-    assert read_examples(path) == examples
+    assert read_examples(path, LabelledText) == examples
     path.write_bytes(path.read_bytes() + b"{")
     with pytest.raises(UsageError, match="line 2"):
-        read_examples(path)
+        read_examples(path, LabelledText)

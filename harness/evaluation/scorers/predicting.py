@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from attrs import field, frozen
+from attrs import frozen
 from torch import Tensor
 from tqdm import tqdm
 
-from harness.adapters import Graphs, InstalledAdapter
-from harness.data.examples import Example
+from harness.adapters import Graphs
 from harness.errors import HarnessError, UsageError
-from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import Prediction
-from harness.evaluation.tasks import ClassTask, TokenRow
+from harness.evaluation.scorers.interface import Adapted, Predicted
 from harness.evaluation.texts import Encoder
 from harness.identity.weights import digest_tensors
 from harness.models.architecture import longest_row
+from harness.tasks.classify.examples import LabelledText
+
+if TYPE_CHECKING:
+    from harness.evaluation.scorers.classify import ClassScorer
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]
 _GPU_WIDTHS = 16
@@ -25,28 +27,16 @@ _NO_LIMIT = 1 << 30
 
 
 @frozen
-class Adapted:
-    """A model with its adapter installed, and how to run it."""
-
-    model: Any
-    installed: InstalledAdapter
-    settings: Evaluate
-    device: str
-
-
-@frozen
-class Predicted:
-    rows: list[Prediction]
-    logits: str
-    """A digest of the numbers that the predictions came from."""
-    truncated: int = 0
-    unseen_labels: dict[str, int] = field(factory=dict)
+class TokenRow:
+    tokens: Sequence[int]
+    start: int = 0
+    """Where the tokens of a candidate label begin."""
 
 
 class ClassPredictor:
-    def __init__(self, adapted: Adapted, task: ClassTask, encoder: Encoder) -> None:
-        self._adapted, self._task, self._encoder = adapted, task, encoder
-        self._forward: Forward = partial(task.forward, adapted.model, adapted.installed)
+    def __init__(self, adapted: Adapted, scorer: "ClassScorer", encoder: Encoder) -> None:
+        self._adapted, self._scorer, self._encoder = adapted, scorer, encoder
+        self._forward: Forward = partial(scorer.forward, adapted.model, adapted.installed)
         if adapted.settings.graphs:
             self._forward = Graphs(adapted.installed, self._forward)
 
@@ -54,13 +44,12 @@ class ClassPredictor:
     def graph_replays(self) -> int:
         return self._forward.replays if isinstance(self._forward, Graphs) else 0
 
-    def predict(self, examples: Sequence[Example], *, baseline: bool) -> Predicted:
-        """With `baseline`, also as the model does without its delta."""
-        adapted, task = self._adapted, self._task
-        unseen = _count_unseen_labels(task.classes, examples)
-        rows, truncated = task.encode(self._encoder, examples)
+    def predict(self, examples: Sequence[LabelledText], *, baseline: bool) -> Predicted:
+        adapted, scorer = self._adapted, self._scorer
+        unseen = _count_unseen_labels(scorer.classes, examples)
+        rows, truncated = scorer.encode(self._encoder, examples)
         # Where attention is bound, it has no window.
-        window = _NO_LIMIT if task.auto_class else longest_row(adapted.model.config)
+        window = _NO_LIMIT if scorer.auto_class else longest_row(adapted.model.config)
         run = partial(
             compute_logits,
             self._forward,
@@ -75,7 +64,7 @@ class ClassPredictor:
             with adapted.installed.without_delta():
                 logits["base"] = run()
         ids = [example.id for example in examples]
-        chosen = {key: _choose_classes(task.classes, logits[key], ids) for key in logits}
+        chosen = {key: _choose_classes(scorer.classes, logits[key], ids) for key in logits}
         predictions: list[Prediction] = [
             {"id": example.id, "label": example.labels} | {key: chosen[key][row] for key in chosen}
             for row, example in enumerate(examples)
@@ -120,7 +109,7 @@ def _choose_classes(
 
 
 def _count_unseen_labels(
-    classes: Mapping[str, Sequence[str]], examples: Sequence[Example]
+    classes: Mapping[str, Sequence[str]], examples: Sequence[LabelledText]
 ) -> dict[str, int]:
     """Such rows count as wrong. If they are most of the rows, the labels are spelt another way."""
     unseen = {}
@@ -141,7 +130,7 @@ def _count_unseen_labels(
 
 
 def _require_rows_fit(
-    rows: Sequence[TokenRow], examples: Sequence[Example], model: Any, window: int
+    rows: Sequence[TokenRow], examples: Sequence[LabelledText], model: Any, window: int
 ) -> int:
     """Gives the most tokens that the model takes. No row is cut short here."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", _NO_LIMIT)

@@ -1,8 +1,8 @@
-"""How a row's text becomes tokens, and which of them the loss covers."""
+"""A prompt and its completion become tokens, and the loss covers the completion's."""
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,14 +11,15 @@ from typing import Any
 from attrs import frozen
 from jinja2 import TemplateError
 
-from harness.config import Data
-from harness.data.batches import MISSING, Row
-from harness.data.examples import Example, Exchange
+from harness.data.rows import Encoded, Row
+from harness.data.tokens import decode_exactly, tokenize
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.files import read_limited
+from harness.identity.note import Note
+from harness.tasks.generate.examples import Exchange
+from harness.tasks.interface import ReadmeParts
 
-_TEXTS_AT_ONCE = 4096
 _END_OF_THOUGHT = "</think>"
 _MAX_TEMPLATE_BYTES = 1 << 20
 _SAMPLE = Exchange("sample", "PROMPT", "COMPLETION")
@@ -29,52 +30,26 @@ FIXED_DATE = (
     + " }}{% endmacro %}"
 )
 
-
-@frozen
-class Encoded:
-    rows: list[Row]
-    truncated: int
-    unfinished: frozenset[int] = frozenset()
-    """The rows whose completion was cut."""
-
-
-@frozen
-class ClassifyFormat:
-    tokenizer: Any
-    max_tokens: int
-    suffix: str = ""
-
-    def encode(self, examples: Sequence[Example], classes: Mapping[str, Sequence[str]]) -> Encoded:
-        """A label that is not among the classes is MISSING here, and can never be predicted."""
-        indices: dict[str, dict[str | None, int]] = {
-            head: {name: index for index, name in enumerate(names)}
-            for head, names in classes.items()
-        }
-        (suffix,) = _tokenize(self.tokenizer, [self.suffix], special=False)
-        room, special = self.max_tokens - len(suffix), set(self.tokenizer.all_special_ids)
-        if room < 2:
-            raise UsageError(f"data.suffix has {len(suffix)} tokens: raise data.max_tokens")
-        rows, truncated = [], 0
-        texts = _tokenize(self.tokenizer, [example.text for example in examples], special=True)
-        for example, tokens in zip(examples, texts, strict=True):
-            if not tokens:
-                raise UsageError(f"row {example.id} has no tokens: is this the base's tokenizer?")
-            if len(tokens) > room:
-                ending = tokens[-1:] if tokens[-1] in special else []
-                tokens, truncated = tokens[: room - len(ending)] + ending, truncated + 1
-            labels = {head: indices[head].get(example.labels[head], MISSING) for head in classes}
-            rows.append(Row(array("i", tokens + suffix), labels))
-        return Encoded(rows, truncated)
-
-    def describe(self) -> dict[str, Any]:
-        (sample,) = self.encode([Example("sample", "Some text, 123.", {})], {}).rows
-        return {
-            "task": "classify",
-            "max_tokens": self.max_tokens,
-            "suffix": self.suffix,
-            "loss_mask": "the last token",
-            "sample_tokens": digest_value(list(sample.tokens)),
-        }
+_CHATS = "It answers a chat, in the template that is saved here with its tokenizer."
+_COMPLETES = "It completes plain text. It was trained with no chat template, so apply none."
+_SOME_THINK = " Some of its answers in training began with a thought: see `enable_thinking` below."
+_CHAT_PROMPT = """\
+prompt = tokenizer.apply_chat_template(
+    [{{"role": "user", "content": TEXT}}],
+    add_generation_prompt=True,
+    enable_thinking={thinking},{date}
+    return_tensors="pt",
+)["input_ids"]
+"""
+_WITH_FIXED_DATE = f"""
+    # The template prints today's date, which in training was always this one.
+    chat_template={FIXED_DATE!a} + tokenizer.chat_template,"""
+_PLAIN_PROMPT = 'prompt = tokenizer.encode(TEXT, return_tensors="pt")\n'
+_GENERATE = """
+{prompt}greedy = {{"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": 256}}
+written = model.generate(prompt, eos_token_id={stops}, **greedy)[0, prompt.shape[1] :]
+answer = tokenizer.decode(written, skip_special_tokens=True).strip()
+"""
 
 
 @frozen
@@ -83,7 +58,7 @@ class GenerateFormat:
     max_tokens: int
     chat_template: str | None = None
 
-    def encode(self, exchanges: Sequence[Exchange]) -> Encoded:
+    def encode(self, exchanges: Sequence[Exchange], note: Note | None = None) -> Encoded:
         rows, truncated, unfinished = [], 0, set()
         marks = self._special_tokens()
         pairs = self.tokenize_pairs([self._render(exchange) for exchange in exchanges])
@@ -122,6 +97,23 @@ class GenerateFormat:
             "sample_tokens": digest_value([list(sample.tokens), sample.start]),
         }
 
+    def make_note(self, exchanges: Sequence[Exchange]) -> Note:
+        modes = {"on" if _END_OF_THOUGHT in row.completion else "off" for row in exchanges}
+        thinking = modes.pop() if len(modes) == 1 else "mixed"
+        return Note(self.describe(), thinking=thinking if self.chat_template else None)
+
+    def results(self) -> dict[str, Any]:
+        return {"chat_template": self.chat_template}
+
+    def readme(self, note: Note) -> ReadmeParts:
+        summary, prompt = _COMPLETES, _PLAIN_PROMPT
+        if self.chat_template:
+            summary = _CHATS + _SOME_THINK * (note.thinking == "mixed")
+            dated = _WITH_FIXED_DATE * ("strftime_now" in self.chat_template)
+            prompt = _CHAT_PROMPT.format(thinking=note.thinking == "on", date=dated)
+        lines = _GENERATE.format(prompt=prompt, stops=sorted(self.stop_tokens()))
+        return ReadmeParts(summary, "", lines)
+
     def stop_tokens(self) -> set[int]:
         """The one that ends every completion in training, and the tokenizer's own."""
         ((_, completion),) = self.tokenize_pairs([self._render(_SAMPLE)])
@@ -135,14 +127,14 @@ class GenerateFormat:
     def tokenize_pairs(self, texts: Sequence[tuple[str, str]]) -> Iterator[tuple[list[int], ...]]:
         """Of rendered text. A prompt has the tokens that it has alone, as when it is asked."""
         is_plain = self.chat_template is None
-        prompts = _tokenize(self.tokenizer, [prompt for prompt, _ in texts], special=is_plain)
-        wholes = _tokenize(self.tokenizer, ["".join(pair) for pair in texts], special=is_plain)
+        prompts = tokenize(self.tokenizer, [prompt for prompt, _ in texts], special=is_plain)
+        wholes = tokenize(self.tokenizer, ["".join(pair) for pair in texts], special=is_plain)
         for prompt, whole, (_, completion) in zip(prompts, wholes, texts, strict=True):
             # Out of the whole where it can be: alone, SentencePiece would begin it with a space.
             if whole[: len(prompt)] == prompt:
                 yield prompt, whole[len(prompt) :]
             else:
-                yield prompt, *_tokenize(self.tokenizer, [completion], special=False)
+                yield prompt, *tokenize(self.tokenizer, [completion], special=False)
 
     def _render(self, exchange: Exchange) -> tuple[str, str]:
         prompt = exchange.prompt
@@ -191,26 +183,10 @@ class GenerateFormat:
         return [*tokens, self.tokenizer.eos_token_id]
 
 
-Format = ClassifyFormat | GenerateFormat
-
-
-def choose_format(data: Data, tokenizer: Any, template_file: Path | None = None) -> Format:
-    if data.task == "classify":
-        return ClassifyFormat(tokenizer, data.max_tokens, data.suffix)
-    template = _chat_template(tokenizer, template_file) if data.is_chat else None
-    return GenerateFormat(tokenizer, data.max_tokens, template)
-
-
 def template_options(template: str, thinking: bool | None) -> dict[str, Any]:
     """For `apply_chat_template`, wherever a chat is rendered. With None, the template chooses."""
     options = {} if thinking is None else {"enable_thinking": thinking}
     return {"chat_template": FIXED_DATE + template, **options}
-
-
-def thinking_of(exchanges: Sequence[Exchange]) -> str:
-    """`on` if every row is prompted to think, `off` if none is, or `mixed`."""
-    modes = {"on" if _END_OF_THOUGHT in row.completion else "off" for row in exchanges}
-    return modes.pop() if len(modes) == 1 else "mixed"
 
 
 def digest_template(template: str) -> str:
@@ -224,30 +200,7 @@ def read_template(file: Path) -> str:
         raise UsageError(f"the chat template {file.name} is not UTF-8") from error
 
 
-def require_rows_fit(rows: Sequence[Row], longest: int, vocabulary: int) -> None:
-    if (found := max((len(row.tokens) for row in rows), default=0)) > longest:
-        raise UsageError(
-            f"a row has {found} tokens, and this base attends to {longest}: lower data.max_tokens"
-        )
-    if any(max(row.tokens) >= vocabulary for row in rows):
-        raise UsageError("a row has a token that the base lacks: is this its tokenizer?")
-
-
-def decode_exactly(tokenizer: Any, tokens: Sequence[int]) -> str:
-    return tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
-
-
-def open_ended(tokenizer: Any, texts: Sequence[str]) -> Iterator[list[int]]:
-    """Texts that go on: each has the tokenizer's opening token, if any, and no closing one."""
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = list(texts[start : start + _TEXTS_AT_ONCE])
-        encoded = tokenizer(some, return_special_tokens_mask=True, verbose=False)
-        for tokens, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
-            least = int(tokens[:1] == [tokenizer.bos_token_id])  # all that an empty text has
-            yield tokens[: max((i + 1 for i, mark in enumerate(added) if not mark), default=least)]
-
-
-def _chat_template(tokenizer: Any, file: Path | None) -> str:
+def find_template(tokenizer: Any, file: Path | None) -> str:
     if file:
         return read_template(file)
     try:
@@ -256,13 +209,3 @@ def _chat_template(tokenizer: Any, file: Path | None) -> str:
         raise UsageError(
             "the base has no chat template: name a Jinja file in data.chat_template"
         ) from error
-
-
-def _tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> Iterator[list[int]]:
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        yield from tokenizer(
-            list(texts[start : start + _TEXTS_AT_ONCE]),
-            add_special_tokens=special,
-            return_attention_mask=False,
-            verbose=False,
-        )["input_ids"]

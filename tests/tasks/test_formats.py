@@ -2,10 +2,14 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from harness.config import Data
-from harness.data.examples import Example, Exchange
-from harness.data.formats import ClassifyFormat, GenerateFormat, choose_format
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.texts import require_same_format
+from harness.identity.note import Note
+from harness.tasks import TASKS
+from harness.tasks.classify.examples import LabelledText
+from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.generate.examples import Exchange
+from harness.tasks.generate.format import GenerateFormat
 from tests.evaluation.bench import word_tokenizer
 from tests.models.checkpoints import TEMPLATE, byte_tokenizer
 
@@ -20,8 +24,8 @@ def masked_and_trained(form, *exchanges):
 
 
 def test_a_long_text_is_cut_and_counted_and_keeps_its_suffix():
-    examples = [Example("1", "0123456789", {"x": "p"}), Example("2", "012", {"x": "new"})]
-    encoded = ClassifyFormat(TOKENIZER, 6, " =").encode(examples, {"x": ["o", "p"]})
+    examples = [LabelledText("1", "0123456789", {"x": "p"}), LabelledText("2", "012", {"x": "new"})]
+    encoded = ClassifyFormat(TOKENIZER, 6, " =").encode(examples, Note(labels={"x": ["o", "p"]}))
     assert [TOKENIZER.decode(list(row.tokens)) for row in encoded.rows] == ["0123 =", "012 ="]
     assert ([row.labels for row in encoded.rows], encoded.truncated) == ([{"x": 1}, {"x": -1}], 1)
 
@@ -36,7 +40,9 @@ def test_the_loss_covers_the_completion_and_its_stop_alone():
 def test_of_a_chat_only_the_last_answer_is_trained_up_to_the_token_that_closes_it():
     turns = [("user", "1"), ("assistant", "2"), ("user", "3")]
     messages = tuple({"role": role, "content": content} for role, content in turns)
-    texts, _ = masked_and_trained(choose_format(CHAT, TOKENIZER), (messages, "4"))
+    texts, _ = masked_and_trained(
+        TASKS["generate"].make_format(CHAT, TOKENIZER, None), (messages, "4")
+    )
     prompt = "".join(f"<turn>{role}\n{content}</turn>\n" for role, content in turns)
     assert texts == [(prompt + "<turn>assistant\n", "4</turn>")]
 
@@ -94,7 +100,7 @@ def test_a_template_that_prints_the_date_gives_the_same_rows_every_day():
 )
 def test_a_template_that_gives_no_mask_is_an_error(template, message):
     with pytest.raises(UsageError, match=message):
-        choose_format(CHAT, byte_tokenizer(template)).describe()
+        TASKS["generate"].make_format(CHAT, byte_tokenizer(template), None).describe()
 
 
 @pytest.mark.parametrize(
