@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from harness.cli.output import JsonFlag, finish
-from harness.cli.render.text import aligned, shown
+from harness.cli.render.text import Row, aligned, shown
 from harness.errors import UsageError, require_train_extra
 from harness.receipts.findings import Finding
 
@@ -63,7 +63,8 @@ def _upgrade(folder: Path, *, gpu: bool, dry_run: bool, as_json: bool) -> NoRetu
     from harness.scaffold.upgrade import upgrade_project
 
     changes, kept = upgrade_project(folder, gpu=gpu, dry_run=dry_run)
-    verb, rows = "would add" if dry_run else "added", []
+    verb = "would add" if dry_run else "added"
+    rows: list[Row] = []
     for change in changes:
         value = "" if change.expected is None else f": {shown(change.expected)}"
         rows.append((verb, change.stage, change.kind, change.name + value))
