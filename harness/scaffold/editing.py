@@ -9,9 +9,18 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.resolver import VersionedResolver
 
 from harness.errors import UsageError
 from harness.identity.files import write_atomically
+
+
+class _FloatsAsText(VersionedResolver):
+    """ruamel would write 3.720537687262608e-05 back with another last digit."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if tag == "tag:yaml.org,2002:float" else tag
 
 
 def read_text(path: Path) -> str:
@@ -30,14 +39,14 @@ def rewrite(path: Path, text: str) -> None:
 
 def load_yaml(text: str) -> Any:
     yaml = YAML()
-    yaml.preserve_quotes = True
+    yaml.Resolver, yaml.preserve_quotes = _FloatsAsText, True
     return yaml.load(text) or CommentedMap()
 
 
 def dump_yaml(document: Any, *, like: str) -> str:
     """With the indentation of the text `like`."""
     yaml, stream = YAML(), io.StringIO()
-    yaml.width = sys.maxsize
+    yaml.Resolver, yaml.width = _FloatsAsText, sys.maxsize
     yaml.representer.add_representer(
         type(None), lambda out, _: out.represent_scalar("tag:yaml.org,2002:null", "null")
     )

@@ -135,6 +135,14 @@ def test_only_the_missing_lines_change(project, saved):
     assert (project / "dvc.yaml").read_bytes() == saved(mine)
 
 
+def test_a_param_of_the_users_keeps_every_digit(project):
+    mine = "mine: [3.720537687262608e-05, '1e-3', 1.0E+3, .inf]\n"
+    project.write("params.yaml", mine)
+    assert ("param", "train") in upgrade(project).found()
+    assert (project / "params.yaml").read_text().startswith(mine)
+    assert read_mapping(project / "params.yaml")["train"]["lr"] > 0
+
+
 def test_a_list_that_a_stage_of_the_users_shares_stays_as_it_is_for_that_stage(project):
     project.edit("dvc.yaml", "params: [data, model]", "params: &read [data]")
     project.edit("dvc.yaml", "\n  build:\n", "\n  mine: {cmd: date, params: *read}\n  build:\n")
