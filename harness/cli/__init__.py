@@ -16,18 +16,18 @@ from harness.recording.logs import log_to_stderr
 
 _COMMANDS = {
     "init": "init.init",
-    "verify": "verify.verify",
-    "diff": "diff.diff",
-    "audit": "audit.audit",
-    "id": "artifacts.identify",
-    "keep": "artifacts.keep",
-    "get": "artifacts.get",
+    "verify": "review.verify",
+    "diff": "review.diff",
+    "audit": "review.audit",
+    "id": "restore.identify",
+    "keep": "restore.keep",
+    "get": "restore.get",
     "run": "run.run",
-    "replay": "replay.replay",
-    "check": "check.check",
-    "evaluate": "evaluate.evaluate",
-    "lm-eval": "lm_eval.lm_eval",
-    "tune": "tune.tune",
+    "replay": "restore.replay",
+    "check": "kernels.check",
+    "evaluate": "scoring.evaluate",
+    "lm-eval": "scoring.lm_eval",
+    "tune": "kernels.tune",
 }
 _HELP = (
     "Receipts for LoRA fine-tuning. Exit 0: it holds; 1: it does not; "

@@ -38,7 +38,10 @@ def finish(
     if as_json:
         _print_json(exit_code, findings, extra)
     else:
-        say(lines)
+        # Each item stays one line, whatever it holds.
+        text = "".join(f"{printable(line)}\n" for line in lines)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
     raise typer.Exit(exit_code)
 
 
@@ -46,13 +49,6 @@ def finish_review(lines: Iterable[str], report: Report, as_json: bool, **extra: 
     findings, code = report.findings, report.exit_code
     remarks = [remark.as_json() for remark in report.remarks]
     finish(lines, findings, exit_code=code, as_json=as_json, remarks=remarks, **extra)
-
-
-def say(lines: Iterable[str]) -> None:
-    """Each item stays one line, whatever it holds."""
-    text = "".join(f"{printable(line)}\n" for line in lines)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def report_error(error: HarnessError, *, as_json: bool) -> int:

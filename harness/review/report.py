@@ -5,8 +5,9 @@ from attrs import define, field
 from harness.errors import worst_exit_code
 from harness.receipts.findings import Finding
 
-_CANNOT_TELL = ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched", "live-code")
-_EXIT_CODES = {"unreadable": 2} | dict.fromkeys((*_CANNOT_TELL, "not-replayed", "unrepeatable"), 3)
+CANNOT_TELL = ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched")
+CANNOT_REPLAY = ("live-code", "not-replayed", "unrepeatable")
+_EXIT_CODES = {"unreadable": 2} | dict.fromkeys(CANNOT_TELL + CANNOT_REPLAY, 3)
 
 
 @define

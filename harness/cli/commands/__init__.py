@@ -1,1 +1,1 @@
-"""One module a command."""
+"""The commands: each takes its arguments, calls its logic, and words what that returns."""

@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -13,9 +13,8 @@ from harness.cli.output import JsonFlag, finish
 from harness.cli.render.text import Row, aligned, shown
 from harness.errors import UsageError, require_train_extra
 from harness.receipts.findings import Finding
-
-if TYPE_CHECKING:
-    from harness.scaffold.create import Started
+from harness.scaffold.create import Started, start_project
+from harness.scaffold.upgrade import upgrade_project
 
 _KEPT = {
     "command": "you have changed how it is run",
@@ -36,8 +35,6 @@ def init(
     as_json: JsonFlag = False,
 ) -> None:
     """Start a project: the pipeline, its params and scripts, git and DVC. Overwrites nothing."""
-    from harness.scaffold.create import start_project
-
     if upgrade:
         _upgrade(folder, gpu=gpu, dry_run=dry_run, as_json=as_json)
     if dry_run:
@@ -60,8 +57,6 @@ def init(
 
 
 def _upgrade(folder: Path, *, gpu: bool, dry_run: bool, as_json: bool) -> NoReturn:
-    from harness.scaffold.upgrade import upgrade_project
-
     changes, kept = upgrade_project(folder, gpu=gpu, dry_run=dry_run)
     verb = "would add" if dry_run else "added"
     rows: list[Row] = []
@@ -80,7 +75,7 @@ def _upgrade(folder: Path, *, gpu: bool, dry_run: bool, as_json: bool) -> NoRetu
     )
 
 
-def _next_steps(folder: Path, started: "Started") -> Iterator[str]:
+def _next_steps(folder: Path, started: Started) -> Iterator[str]:
     if started.root != Path.cwd():
         yield f"cd {shlex.quote(str(folder))}"
     for name, rules in started.skipped.items():

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from harness.project.dvc_yaml import Project
+from harness.standalone.run.wrap import Options, wrap
 
 _Many = list[str] | None
 
@@ -29,8 +30,6 @@ def run(
     python: Annotated[str | None, _option("--python", "P", "The Python that it starts.")] = None,
 ) -> None:
     """Give any program a receipt. Under DVC, dvc.yaml gives the name, inputs and outputs."""
-    from harness.standalone.run.wrap import Options, wrap
-
     lists = (source or (), reads or (), output or (), metrics or (), ignore or ())
     options = Options(name, *lists, python, ignore_metric or ())
     status = wrap(Project.find(), command, options)

@@ -1,32 +1,26 @@
 """The wording of an audit, as text and as a page."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from harness.cli.render.runtimes import backends, gate_lines, runtime_lines, training_rows
 from harness.cli.render.scores import describe_score, places_in_tree
-from harness.cli.render.text import (
-    Row,
-    count,
-    inert,
-    markdown_table,
-    mermaid_text,
-    shown,
-    some,
-    without_repeats,
-)
+from harness.cli.render.text import Row, count, inert, markdown_table, shown, some, without_repeats
+from harness.errors import printable
 from harness.project.params import flatten
 from harness.receipts.external_inputs import SPLITS
-from harness.review.audit.trace import Ancestor, DoubtfulRows, Trace
+from harness.receipts.findings import differences
+from harness.review.audit.trace import Ancestor, CitedGate, DoubtfulRows, Statuses, Trace
 from harness.review.storage.git import Commit
 
 _DOUBTS = {
-    "truncated": "cut short",
-    "shared_rows": "in two splits",
-    "repeated_rows": "repeating an earlier row",
-    "unseen_labels": "with a label unseen in training",
+    "truncated": ("row", "cut short"),
+    "shared_rows": ("row", "in two splits"),
+    "repeated_rows": ("row", "repeating an earlier row"),
+    "unseen_labels": ("row", "with a label unseen in training"),
+    "untrained_turns": ("assistant turn", "neither trained nor scored"),
 }
 _PLACES = {
     "tree": "in the tree",
@@ -55,10 +49,13 @@ def trace_rows(trace: Trace) -> list[Row]:
     if trace.format:
         rows.append(("format", _format(trace.format)))
     rows += [("rows", _doubtful(counted)) for counted in trace.doubtful_rows]
-    rows += [("runtime", line) for line in runtime_lines(trace)]
-    rows += [("back ends", f"{by}: {backends(ran)}") for by, ran in trace.backends.items()]
-    rows += [("gates", line) for line in _gates(trace)]
-    rows += training_rows(trace)
+    rows += [("runtime", line) for line in _runtime_lines(trace)]
+    rows += [("back ends", f"{by}: {_backends(ran)}") for by, ran in trace.backends.items()]
+    if not trace.gated:
+        lost = trace.gated is None
+        rows.append(("gates", "unknown: a receipt that it cites is lost" if lost else "ungated"))
+    rows += [("gates", line) for line in _gate_lines(trace.gates)]
+    rows += _training_rows(trace)
     rows += [("code", line) for line in _code(trace)]
     if trace.recorded_in and trace.recorded_in != trace.code:
         rows.append(("recorded", _commit(trace.recorded_in)))
@@ -98,7 +95,8 @@ def _mermaid(stages: Sequence[Ancestor]) -> list[str]:
     nodes = {stage.id: f"n{number}" for number, stage in enumerate(stages)}
     lines = ["```mermaid", "flowchart LR"]
     for stage in stages:
-        label = mermaid_text(f"{stage.stage} {stage.id[:8]}, {stage.verdict}")
+        text = printable(f"{stage.stage} {stage.id[:8]}, {stage.verdict}")
+        label = re.sub(r"[^A-Za-z0-9 .,-]", lambda match: f"#{ord(match[0])};", text)
         lines.append(f'  {nodes[stage.id]}["{label}"]')
     for stage in stages:
         cited = set(stage.upstream.values())
@@ -147,19 +145,10 @@ def _format(described: Mapping[str, Any]) -> str:
     return _pairs(parts | quoted, 12)
 
 
-def _gates(trace: Trace) -> Iterator[str]:
-    if trace.gated is not True:
-        yield "ungated" if trace.gated is False else "unknown: a receipt that it cites is lost"
-    yield from gate_lines(trace.gates)
-
-
 def _doubtful(counted: DoubtfulRows) -> str:
     where = f" ({counted.where})" if counted.where else ""
-    if counted.kind == "untrained_turns":
-        turns = count(counted.rows, "assistant turn")
-        return f"{counted.stage}: {turns} neither trained nor scored{where}"
-    rows = count(counted.rows, "row")
-    return f"{counted.stage}: {rows} {_DOUBTS[counted.kind]}{where}"
+    noun, doubt = _DOUBTS[counted.kind]
+    return f"{counted.stage}: {count(counted.rows, noun)} {doubt}{where}"
 
 
 def _code(trace: Trace) -> Iterator[str]:
@@ -193,3 +182,77 @@ def _availability(trace: Trace) -> Iterator[str]:
         names = [name for (name, _), at in files.items() if at == place]
         listed = f": {some(names)}" if place in ("nowhere", "unknown") else ""
         yield f"{count(number, 'file')} {_PLACES[place]}{listed}"
+
+
+def _runtime_lines(trace: Trace) -> Iterator[str]:
+    own = _runtime(trace.runtime)
+    yield from own
+    for stage in trace.lineage:
+        if stage.id in trace.gate_ids.values():
+            lines = _runtime(stage.runtime)
+            yield from (f"{stage.stage}: {line}" for line in lines if line not in own)
+
+
+def _gate_lines(gates: Mapping[str, Statuses]) -> Iterator[str]:
+    for stage, statuses in gates.items():
+        for status in dict.fromkeys(map(str, statuses.values())):
+            names = [name for name, own in statuses.items() if str(own) == status]
+            yield f"{stage}: {len(names)} {status}: {some(names, 6)}"
+
+
+def _training_rows(trace: Trace) -> Iterator[Row]:
+    """Only what is not as for the run itself."""
+    training = trace.training
+    if not training:
+        return
+    for segment in training.segments:
+        steps = f"steps {shown(segment.first)} to {shown(segment.last)}"
+        lines = [*_elsewhere(segment.runtime, trace.runtime), *_cited(segment.gates)]
+        lines += [_backends(segment.backends)] if segment.backends else []
+        yield from (("segment", f"{steps}: {line}") for line in lines)
+    if training.segments:
+        yield "segment", "resumed on another runtime, so no rerun is said to give the same bits"
+        return
+    if training.runtime != trace.runtime:
+        yield from (("trained on", x) for x in _elsewhere(training.runtime, trace.runtime))
+    if {stage: gate.id for stage, gate in training.gates.items()} != trace.gate_ids:
+        yield from (("trained under", line) for line in _cited(training.gates))
+
+
+def _backends(ran: Mapping[str, Any]) -> str:
+    def describe(how: Any) -> str:
+        if isinstance(how, dict) and "calls" in how:
+            return f"{how.get('backend')} ({shown(how['calls'])} calls)"
+        return "/".join(how) if isinstance(how, dict) else shown(how)
+
+    return ", ".join(f"{kernel} {describe(how)}" for kernel, how in ran.items())
+
+
+def _cited(gates: Mapping[str, CitedGate]) -> list[str]:
+    by_name = {f"{stage} {shown(gate.id)}": gate.statuses for stage, gate in gates.items()}
+    return list(_gate_lines(by_name)) or ["no gate"]
+
+
+def _elsewhere(runtime: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """Two runtimes that read alike are told apart by the keys in which they differ."""
+    lines = _runtime(runtime)
+    if lines != _runtime(own):
+        return lines
+    sides = ({k: v for k, v in flatten(side).items() if v != {}} for side in (runtime, own))
+    other = [f"{one.name} {shown(one.expected)}" for one in differences("", "", *sides)]
+    return [*lines, f"but with {some(other)}"] if other else lines
+
+
+def _runtime(runtime: Mapping[str, Any]) -> list[str]:
+    flat = flatten(runtime)
+    device = flat.get("gpu.name") or flat.get("cpu.model")
+    machine = [f"{flat.get('device')} ({device})", f"Python {flat.get('python')}"]
+    machine += [f"threads {flat['threads']}"] if "threads" in flat else []
+    machine += [f"driver {flat['gpu.driver']}"] if "gpu.driver" in flat else []
+    machine += ["taken from PATH"] if flat.get("python_from") == "PATH" else []
+    packages = [
+        f"{key.split('.')[1]} {version}"
+        for key, version in flat.items()
+        if key.startswith("packages.") and key.endswith(".version")
+    ]
+    return [", ".join(machine), *([", ".join(packages)] if packages else [])]

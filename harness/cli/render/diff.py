@@ -3,24 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from harness.cli.render.findings import failures, rows_of
 from harness.cli.render.scores import brief_score, figure
 from harness.cli.render.text import Row, change, count, percent, shown, some
 from harness.receipts.findings import Finding
 from harness.receipts.results import SplitScores
+from harness.review.report import CANNOT_REPLAY, CANNOT_TELL
 
 _MOST_SHOWN = 4
-_NOT_DIFFERENCES = (
-    "altered",
-    "unreadable",
-    "no-receipts",
-    "absent",
-    "not-replayed",
-    "live-code",
-    "unrepeatable",
-)
 _NONDETERMINISTIC = "SAME INPUTS, OTHER OUTPUTS: nondeterminism, or an input that is not declared"
 _UNEXPLAINED = "the outputs differ, and the cause may be in what the receipts leave out: "
 _VARIANCE = "p is McNemar's exact test on the paired rows; it leaves out seed variance"
@@ -30,11 +21,11 @@ def change_rows(findings: Sequence[Finding], remarks: Sequence[Finding]) -> list
     def of(*kinds: str) -> list[Finding]:
         return [finding for finding in findings if finding.kind in kinds]
 
-    rows = rows_of(of(*_NOT_DIFFERENCES))
+    rows = rows_of(of("altered", "unreadable", *CANNOT_TELL, *CANNOT_REPLAY))
     rows += [("WARNING", finding.stage, _NONDETERMINISTIC) for finding in of("nondeterministic")]
     for finding in of("unexplained"):
         rows.append(("unknown", finding.stage, _UNEXPLAINED + some(finding.details["hidden"])))
-    rows += [("cause", _cause(finding)) for finding in findings if _is_cause(finding)]
+    rows += [("cause", _cause(f)) for f in findings if "stages" in f.details or f.kind == "config"]
     rows += [(f.kind, f.stage, _whole_stage(f)) for f in of("added", "removed")]
     effects = of("verdict", "output", "adapter", "tensor", "step", "score", "result")
     for stage, group in groupby(effects, lambda finding: finding.stage):
@@ -46,10 +37,6 @@ def change_rows(findings: Sequence[Finding], remarks: Sequence[Finding]) -> list
     if any("p_value" in finding.details for finding in of("score")):
         rows.append(("note", _VARIANCE))
     return rows + rows_of(remarks, "note")
-
-
-def _is_cause(finding: Finding) -> bool:
-    return "stages" in finding.details or finding.kind == "config"
 
 
 def _cause(finding: Finding) -> str:
@@ -152,7 +139,7 @@ def _tensor(tensor: Finding) -> str:
 
 
 def _score(score: Finding) -> Iterator[str]:
-    details: dict[str, Any] = score.details
+    details = score.details
     text = f"{score.name} accuracy "
     if perplexity := details.get("perplexity"):
         text = f"{score.name} perplexity {' → '.join(map(figure, perplexity))}, exact match "

@@ -93,7 +93,3 @@ def markdown_table(header: Row, rows: Iterable[Row]) -> list[str]:
     full = [(*row[:-1], *[""] * (len(header) - len(row)), row[-1]) for row in rows]
     body = [line(map(inert, row)) for row in full]
     return [line(header), line(["---"] * len(header)), *body, ""] if body else []
-
-
-def mermaid_text(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9 .,-]", lambda match: f"#{ord(match[0])};", printable(text))

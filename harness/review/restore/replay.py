@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from attrs import define, field, frozen
+from attrs import define, field
 
 from harness.errors import UsageError
 from harness.project.dvc_yaml import RECEIPTS, Declaration, Project, is_within
@@ -20,12 +20,8 @@ from harness.review.runtime_drift import runtime_differences
 from harness.review.storage.fetch import open_fetcher
 from harness.review.storage.git import Git
 
-
-@frozen
-class Plan:
-    commit: str
-    stages: list[str]
-    runtime: list[Finding]
+Announce = Callable[[str, list[str], list[Finding]], None]
+"""Told the commit, the stages and how the runtime differs, before any of that code runs."""
 
 
 @define
@@ -38,10 +34,7 @@ class Replay(Report):
     """The first stage whose outputs differ."""
 
 
-def replay(
-    project: Project, stage: str | None, revision: str, announce: Callable[[Plan], None]
-) -> Replay:
-    """`announce` is called before any of the revision's code runs."""
+def replay(project: Project, stage: str | None, revision: str, announce: Announce) -> Replay:
     with open_fetcher(Git(project.root)) as fetcher:
         old = at_revision(fetcher, revision)
         report = Replay(old.problems, commit=(commit := fetcher.git.require_commit(revision)))
@@ -67,7 +60,7 @@ def replay(
             for step in free
             if step in targets or runtime or not complete or _lacks_outputs(scratch, step, old)
         ]
-        announce(Plan(commit, [step.name for step in steps], runtime))
+        announce(commit, [step.name for step in steps], runtime)
         for receipt in old.receipts.values() if held else ():
             keep_receipt(scratch, receipt)
         status = run_again(scratch, steps, held, old.receipts, fetcher.scratch)

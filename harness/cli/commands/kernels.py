@@ -1,18 +1,22 @@
-"""`harness check`."""
+"""`harness check` and `tune`: the kernels on this machine."""
 
+import math
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from harness.cli.output import JsonFlag, finish
+from harness.cli.render.text import table
 from harness.config import Runtime
 from harness.config.structuring import structure
 from harness.errors import require_train_extra
 from harness.receipts.results import GateResult
 
+_Model = Annotated[
+    Path | None, typer.Option(help="Take the shapes from this checkpoint's config.json.")
+]
 _VERDICTS = {0: "pass", 1: "FAIL", 3: "cannot tell: a gate did not run"}
 
 
@@ -23,9 +27,7 @@ def check(
             help="gdn, kda, conv, attention, mamba3, delta, norm, glu, lora or model. Default: all."
         ),
     ] = None,
-    model: Annotated[
-        Path | None, typer.Option(help="Take the shapes from this checkpoint's config.json.")
-    ] = None,
+    model: _Model = None,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     backend: Annotated[list[str] | None, typer.Option(help="torch or fla. Default: both.")] = None,
     case: Annotated[
@@ -50,16 +52,8 @@ def check(
     from harness.standalone import check as standalone
 
     runtime = structure({"device": device, "threads": threads}, Runtime)
-    request = standalone.Request(
-        runtime,
-        tuple(kernel or ()),
-        tuple(backend or ()),
-        tuple(case or ()),
-        model,
-        tiny,
-        seed,
-        plan,
-    )
+    chosen = tuple(kernel or ()), tuple(backend or ()), tuple(case or ())
+    request = standalone.Request(runtime, *chosen, model, tiny, seed, plan)
     checked = standalone.check(request, receipt=receipt)
     results = checked.results
     lines = [*_table(results.gates), *results.unchecked]
@@ -75,7 +69,7 @@ def check(
     )
 
 
-def _table(gates: dict[str, GateResult]) -> Iterator[str]:
+def _table(gates: dict[str, GateResult]) -> list[str]:
     rows = [("gate", "status", "cases", "worst", "bound", "of")]
     for title, gate in gates.items():
         if worst := gate.worst:
@@ -84,6 +78,30 @@ def _table(gates: dict[str, GateResult]) -> Iterator[str]:
         else:
             figures = ("", "", gate.cause or "")
         rows.append((title, gate.status, str(gate.cases), *figures))
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-    for *cells, last in rows:
-        yield "  ".join([*map(str.ljust, cells, widths), last]).rstrip()
+    return table(rows, gap="  ")
+
+
+def tune(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The plan to write.")] = Path(
+        "kernel-plan.json"
+    ),
+    model: _Model = None,
+    rows: Annotated[int, typer.Option(min=1, help="As train.micro_batch.")] = 8,
+    tokens: Annotated[int, typer.Option(min=1, help="The usual length of a row.")] = 2048,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time this GPU's launch configs once, and pin the fastest in a kernel plan."""
+    require_train_extra()
+    from harness.kernels.launch.tuning import fastest
+    from harness.standalone import tune as tuning
+
+    timings = tuning.tune(output, model, rows, tokens)
+    chosen = fastest(timings)
+    width = max(map(len, chosen))
+    lines = [
+        f"{kernel:{width}}  {timings[kernel][config]:6.3f} ms  {config}, the fastest of "
+        f"{sum(map(math.isfinite, timings[kernel].values()))}"
+        for kernel, config in chosen.items()
+    ]
+    lines += ["", f"Commit {output}, and name it in kernels.plan in params.yaml."]
+    finish(lines, as_json=as_json, plan=str(output), configs=chosen, milliseconds=timings)

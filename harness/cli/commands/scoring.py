@@ -1,0 +1,175 @@
+"""`harness evaluate` and `lm-eval`: a score with a receipt, for an adapter trained anywhere."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from harness.cli.output import JsonFlag, finish
+from harness.cli.render.text import Row, aligned, count, shown
+from harness.config.structuring import structure
+from harness.errors import UsageError, require_train_extra
+from harness.evaluation.report import score_table
+from harness.receipts.results import LmEvalResults, Maker, ScoreResults
+
+_RECOGNISED = {
+    "digest": "the adapter's own, by digest",
+    "name": "the adapter's own, by name only",
+    "assertion": "the adapter's own, by your word only",
+    "nothing": "unchecked: the adapter names no base",
+}
+
+
+def _option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
+_Base = Annotated[str, _option("The base model's folder, or its name on the hub.")]
+_Adapter = Annotated[Path, _option("The PEFT adapter's folder.")]
+_Arithmetic = Annotated[str, typer.Option(help="native, peft or merged.")]
+_Device = Annotated[str, typer.Option(help="cpu or cuda.")]
+_Threads = Annotated[int, typer.Option(help="CPU threads.")]
+_BaseName = Annotated[str | None, _option("The name by which the adapter knows it.")]
+_Revision = Annotated[str | None, _option("Of a base on the hub. Default: the adapter's.")]
+_RoundBase = Annotated[bool, _option("Round a wider base to BF16.", "--round-base")]
+
+
+def evaluate(
+    base: _Base,
+    adapter: _Adapter,
+    data: Annotated[Path, _option("Labelled rows, as JSON Lines or CSV.")],
+    text: Annotated[str, typer.Option(help="The column of texts.")] = "text",
+    label: Annotated[
+        list[str] | None, _option("A column of labels. Default: the adapter's heads, or `label`.")
+    ] = None,
+    classes: Annotated[str, _option("Class names in the logits' order, with commas.")] = "",
+    tokenizer: Annotated[Path | None, _option("Default: the adapter's, or the base's.")] = None,
+    arithmetic: _Arithmetic = "native",
+    device: _Device = "cpu",
+    delta: Annotated[str, typer.Option(help="torch, or fused: gated, then used.")] = "torch",
+    graphs: Annotated[bool, _option("Replay CUDA graphs.", "--graphs")] = False,
+    batch: Annotated[int, typer.Option(help="Sequences in a batch.")] = 64,
+    threads: _Threads = 2,
+    base_name: _BaseName = None,
+    revision: _Revision = None,
+    round_base: _RoundBase = False,
+    name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "score",
+    as_json: JsonFlag = False,
+) -> None:
+    """Score an adapter, with a receipt. Under torchrun, the model is sharded over the ranks."""
+    require_train_extra()
+    from harness.standalone.evaluate import Config, Paths, evaluate_adapter
+
+    values = {
+        "runtime": {"device": device, "threads": threads},
+        "evaluate": {"batch": batch, "arithmetic": arithmetic, "delta": delta, "graphs": graphs},
+        "text": text,
+        "labels": label or [],
+        "classes": [part.strip() for part in classes.split(",")] if classes else [],
+        "base_name": base_name,
+        "round_base": round_base,
+    }
+    paths = Paths(base, adapter, data, tokenizer, revision)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        run = evaluate_adapter(name, paths, structure(values, Config))
+    if run.receipt is not None:  # rank 0 reports
+        receipt = f"receipts/{name}.json"
+        lines = _score_lines(ScoreResults.read(run.results), receipt)
+        finish(lines, as_json=as_json, receipt=receipt, **run.results)
+
+
+def _score_lines(results: ScoreResults, receipt: str) -> Iterator[str]:
+    yield from score_table(results)
+    yield ""
+    yield f"adapter     {results.adapter!s:.12}, {_name_origin(results)}"
+    recognised = _RECOGNISED[results.install["base_recognised_by"]]
+    yield f"base        {results.base['weights'][:12]}, {_name_base(results)}, {recognised}"
+    yield f"arithmetic  {results.arithmetic}"
+    yield from (f"note        {note}" for note in _install_notes(results))
+    for head, unseen in results.unseen_labels.items():
+        if unseen:
+            yield f"note        {unseen} labels of {head} are not its classes, and count as wrong"
+    yield f"receipt     {receipt}"
+
+
+def lm_eval(
+    base: _Base,
+    adapter: _Adapter,
+    tasks: Annotated[str, _option("Names of tasks or groups, with commas.")],
+    include_path: Annotated[Path | None, _option("A folder of your own tasks.")] = None,
+    num_fewshot: Annotated[int | None, _option("Default: each task's own.")] = None,
+    limit: Annotated[int | None, _option("Only the first documents of each task.")] = None,
+    chat: Annotated[bool, _option("As in lm-eval.", "--apply-chat-template")] = False,
+    chat_template: Annotated[Path | None, _option("A Jinja file. Default: the adapter's.")] = None,
+    thinking: Annotated[bool | None, _option("In a chat. Default: as it was trained.")] = None,
+    system_instruction: Annotated[str | None, _option("As in lm-eval.")] = None,
+    gen_kwargs: Annotated[str | None, _option("As in lm-eval: key=value, with commas.")] = None,
+    max_length: Annotated[int | None, _option("Default: the base's.")] = None,
+    batch: Annotated[int, typer.Option(help="Requests in a batch.")] = 8,
+    arithmetic: _Arithmetic = "native",
+    device: _Device = "cpu",
+    threads: _Threads = 2,
+    base_name: _BaseName = None,
+    revision: _Revision = None,
+    round_base: _RoundBase = False,
+    name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "lm-eval",
+    as_json: JsonFlag = False,
+) -> None:
+    """Score an adapter on lm-evaluation-harness's tasks, with a receipt."""
+    require_train_extra()
+    if find_spec("lm_eval") is None:
+        raise UsageError("the `lm-eval` extra is not installed: run `pip install lm-eval`")
+    if not chat and (chat_template or thinking is not None):
+        raise UsageError("--chat-template and --[no-]thinking need --apply-chat-template")
+    from harness.integrations.lm_eval_run import Config, Paths, score_tasks
+
+    values = {
+        "runtime": {"device": device, "threads": threads},
+        "tasks": list(dict.fromkeys(task.strip() for task in tasks.split(","))),
+        "model": {"batch_size": batch, "max_length": max_length, "arithmetic": arithmetic}
+        | {"base_name": base_name, "round_base": round_base, "thinking": thinking},
+        "prompts": {"num_fewshot": num_fewshot, "limit": limit, "apply_chat_template": chat}
+        | {"system_instruction": system_instruction, "gen_kwargs": gen_kwargs},
+    }
+    paths = Paths(base, revision, adapter, include_path, chat_template)
+    with contextlib.redirect_stdout(sys.stderr):  # lm-eval and its tasks print as they work
+        run = score_tasks(name, paths, structure(values, Config))
+    receipt = f"receipts/{name}.json"
+    lines = aligned([*_lm_eval_rows(LmEvalResults.read(run.results)), ("receipt", receipt)])
+    finish(lines, as_json=as_json, receipt=receipt, **run.results)
+
+
+def _lm_eval_rows(results: LmEvalResults) -> Iterator[Row]:
+    for key, value in (results.metrics or {}).items():
+        yield "metric", f"{key} {shown(value)}"
+    layers = count(results.delta["layers"], "adapted layer")
+    yield "adapter", f"{shown(results.adapter)}, {_name_origin(results)}; {layers}"
+    base = f"{shown(results.base['weights'])}, {_name_base(results)}"
+    yield "base", f"{base}, recognised by {results.install['base_recognised_by']}"
+    yield "arithmetic", results.arithmetic
+    for note in (*_install_notes(results), *results.prompting["remarks"]):
+        yield "note", note
+
+
+def _name_origin(results: ScoreResults | LmEvalResults) -> str:
+    origin = results.origin
+    return f"made by {origin.stage}" if isinstance(origin, Maker) else "of unknown origin"
+
+
+def _name_base(results: ScoreResults | LmEvalResults) -> str:
+    if not (source := results.base_source):
+        return "unnamed"
+    return source.name + (f" at {source.revision[:12]}" if source.revision else "")
+
+
+def _install_notes(results: ScoreResults | LmEvalResults) -> Iterator[str]:
+    for tower, number in results.install.get("left_out", {}).items():
+        yield f"{number} tensors for the vision tower ({tower}) were left out: no text passes it"
+    if sizes := results.install.get("vocabulary"):
+        yield f"the vocabulary was resized from {sizes['stored']:,} to {sizes['trained']:,} tokens"
