@@ -1,16 +1,28 @@
-"""Load a base for an adapter that was trained elsewhere, with the class that its task needs."""
+"""Load a base as an adapter needs it, and refuse a base or a format that is not the adapter's."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.adapters.selection import HEAD_NAMES
+import torch
+from torch import Tensor
+
+from harness.adapters.folder import AdapterFolder
+from harness.adapters.naming import choose_naming
+from harness.adapters.selection import HEAD_NAMES, embedding_layers
 from harness.errors import AdapterRefused
 from harness.identity.note import Note
 from harness.models.architecture import load_config
+from harness.models.heads import PEFT_PREFIX
 from harness.models.loading import NotBF16, load_pretrained
 from harness.models.precision import widen_where_needed
+from harness.project.params import flatten
+from harness.receipts.findings import differences
+from harness.tasks.interface import Format
+
+# Where PEFT saves a layer: beside its trained copy, under a delta, or as it is.
+_SPELLINGS = ("original_module.", "base_layer.", "")
 
 
 @contextmanager
@@ -27,27 +39,74 @@ def refusing_wide_bases() -> Iterator[None]:
 
 def load_for_scoring(folder: Path, auto_class: str, *, round_base: bool, **changes: Any) -> Any:
     """`changes` are to its config."""
-    options = {"config": _changed_config(folder, changes)} if changes else {}
+    options = {}
+    if changes:
+        options["config"] = config = load_config(folder, remote_code=False)
+        # A wrapper's head may read either its own config or its text model's.
+        for part in (config, config.get_text_config()):
+            for name, value in changes.items():
+                setattr(part, name, value)
     model, _ = load_pretrained(folder, auto_class, head=False, round_to_bf16=round_base, **options)
     if not round_base:
         widen_where_needed(model, keep=HEAD_NAMES)
     return model
 
 
-def _changed_config(folder: Path, changes: Mapping[str, Any]) -> Any:
-    """A wrapper's head may read either its own config or its text model's."""
-    config = load_config(folder, remote_code=False)
-    for part in (config, config.get_text_config()):
-        for name, value in changes.items():
-            setattr(part, name, value)
-    return config
+@torch.no_grad()
+def fit_vocabulary(model: Any, adapter: AdapterFolder) -> dict[str, Any]:
+    """Give a base the vocabulary that an adapter was trained with, once tokens had been added.
+
+    The rows that the base lacks come from the adapter's copies of the embedding and the head.
+    `install_adapter` holds their other rows to the base. Gives what to add to its details.
+    """
+    naming = choose_naming(model, adapter.tensors, adapter.note.root)
+    layers = embedding_layers(model)
+    names = [name for name, module in naming.modules(model).items() if module in layers]
+    copies = {name: _copy_of(adapter, name, "weight") for name in names}
+    stored, width = model.get_input_embeddings().weight.shape
+    shapes = {copy.shape for copy in copies.values() if copy is not None}
+    sizes = [shape[0] for shape in shapes if shape[1:] == (width,) and shape[0]]
+    if len(shapes) != 1 or sizes in ([], [stored]):
+        return {}  # it fits, or `install_adapter` says what is wrong with it
+    (size,) = sizes
+    if size > stored and (lost := [name for name, copy in copies.items() if copy is None]):
+        raise AdapterRefused(
+            f"adapter refused: it was trained with {size:,} tokens, the base has {stored:,}, and "
+            f"the new rows of {lost[0]} were not saved.\n"
+            "  Save it again with save_embedding_layers=True."
+        )
+    model.resize_token_embeddings(size, mean_resizing=False)
+    modules = naming.modules(model)
+    for name in names:
+        for attribute, own in modules[name].named_parameters(recurse=False):
+            copy = _copy_of(adapter, name, attribute)
+            if copy is not None and copy.shape == own.shape:
+                own[stored:] = copy[stored:]
+    return {"vocabulary": {"stored": stored, "trained": size}}
 
 
-def require_same_base(base: dict[str, str], note: Note) -> dict[str, str]:
+def _copy_of(adapter: AdapterFolder, module: str, attribute: str) -> Tensor | None:
+    keys = (f"{PEFT_PREFIX}{module}.{inner}{attribute}" for inner in _SPELLINGS)
+    return next((adapter.tensors[key] for key in keys if key in adapter.tensors), None)
+
+
+def require_same_base(base: dict[str, str], note: Note) -> None:
     if other := [part for part, digest in base.items() if note.base.get(part, digest) != digest]:
         lines = (f"\n    {p}: trained on {note.base[p][:12]}, given {base[p][:12]}" for p in other)
         raise AdapterRefused(f"adapter refused: it was trained on another base{''.join(lines)}")
-    return base
+
+
+def require_same_format(trained: Mapping[str, Any], form: Format) -> None:
+    """An adapter that notes no format was trained to classify whole texts, with no suffix."""
+    now = form.describe()
+    if not trained:
+        trained = now | {"task": "classify", "suffix": ""}
+    if changes := list(differences("", "", flatten(trained), flatten(now))):
+        lines = (
+            f"\n    {change.name}: trained with {change.expected!r:.80}, given {change.found!r:.80}"
+            for change in changes
+        )
+        raise AdapterRefused(f"adapter refused: its rows had another format{''.join(lines)}")
 
 
 def output_layer_names(model: Any) -> list[str]:

@@ -2,55 +2,36 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from attrs import asdict, evolve, frozen
+from attrs import evolve, frozen
 from torch import distributed
 
 from harness.adapters import InstalledAdapter, install_adapter
 from harness.adapters.folder import AdapterFolder, read_adapter
 from harness.data.examples import digest_rows
+from harness.data.tokens import identify_tokenizer
 from harness.errors import HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.config import Evaluate
-from harness.evaluation.loading import load_for_scoring, output_layer_names, require_same_base
+from harness.evaluation.loading import (
+    fit_vocabulary,
+    load_for_scoring,
+    output_layer_names,
+    require_same_base,
+    require_same_format,
+)
 from harness.evaluation.metrics import Prediction, score_head
 from harness.evaluation.scorers import SCORERS
-from harness.evaluation.scorers.interface import Adapted, Predicted, Scorer
-from harness.evaluation.source import BaseSource
-from harness.evaluation.texts import Encoder, load_encoder, require_same_format
-from harness.evaluation.vocabulary import fit_vocabulary
-from harness.identity.base import identify_base_cached, read_config
+from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
+from harness.identity.base import identify_base_cached
 from harness.identity.roles import SCORE_LABEL, score_identity
 from harness.kernels.binding import Usage, route_attention
 from harness.models.families import family_of
 from harness.models.loading import load_base
 from harness.receipts.results import KernelCalls, ScoreResults, SplitScores
 from harness.recording.stage import Run
-from harness.tasks.interface import Format
 
 BACKBONE = "backbone"
-
-
-@frozen
-class Job:
-    base: Path
-    adapter: Path
-    tokenizer: Path
-    examples: Sequence[Any]
-    settings: Evaluate
-    device: str = "cpu"
-    task: str = "classify"
-    use: str = "torch"
-    """The back end of the family's own kernels."""
-    classes: Sequence[str] = ()
-    base_name: str | None = None
-    round_base: bool = False
-    remote_code: bool = False
-    format: Format | None = None
-    """As the params have it. Without one, an adapter's own note says how to make tokens."""
-    validation: Sequence[Any] = ()
-    source: BaseSource | None = None
 
 
 @frozen
@@ -65,34 +46,32 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
     """With a process group, every rank calls this, and the model is sharded over them."""
     _require_possible(job)
     base, adapter = identify_base_cached(job.base), read_adapter(job.adapter)
-    scorer, encoder = _choose(job, adapter)
-    base = require_same_base(base | {"tokenizer": encoder.digest}, adapter.note)
-    model, installed = _install(job, adapter, scorer, encoder)
-    predictor = scorer.predictor(Adapted(model, installed, job.settings, job.device), encoder)
-    with _bound(model, scorer, job) as usage:
-        test = predictor.predict(job.examples, baseline=True)
-        validation = predictor.predict(job.validation, baseline=False) if job.validation else None
+    if job.format:
+        require_same_format(adapter.note.format, job.format)
+    scorer = SCORERS[job.task](job, adapter)
+    base = base | {"tokenizer": identify_tokenizer(scorer.tokenizer_place)}
+    require_same_base(base, adapter.note)
+    adapted = _install(job, adapter, scorer)
+    installed = adapted.installed
+    with _bound(adapted.model, scorer, job) as usage:
+        test = scorer.predict(adapted, job.examples, baseline=True)
+        validation = None
+        if job.validation:
+            validation = scorer.predict(adapted, job.validation, baseline=False)
     usage.require_ran(backward=False)
     delta = _delta_usage(installed, job.settings)
     form = {"format": installed.note.format} if installed.note.format else {}
     identities = installed.identities(
-        {
-            BACKBONE: [],
-            **{_role(head): own for head, own in scorer.roles(model, installed).items()},
-        },
+        {BACKBONE: [], **{_role(head): own for head, own in scorer.roles(adapted).items()}},
         base=base,
         # The adapter digest does not cover what its logits are called, nor how its rows are made.
         config={**run.inputs.config, "classes": scorer.classes, **form},
         runtime=run.runtime(),
         sources=run.inputs.sources,
     )
-
-    def score(examples: Sequence[Any], predicted: Predicted) -> SplitScores:
-        majority = scorer.majority_labels(examples, installed.note)
-        return _score_split(digest_rows(examples), predicted, scorer, majority, identities)
-
+    heads = {head: identities.get(_role(head), identities[BACKBONE]) for head in scorer.classes}
     results = ScoreResults(
-        **asdict(score(job.examples, test), recurse=False, filter=lambda key, _: key.init),
+        **_score(job.examples, test, heads),
         adapter=installed.digest,
         base=base | {"loaded": installed.base_weights},
         task=scorer.name,
@@ -100,35 +79,31 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         install=installed.details,
         identities=identities,
         backends=usage.summary() | delta,
-        graph_replays=predictor.graph_replays,
+        graph_replays=test.graph_replays + (validation.graph_replays if validation else 0),
         format=installed.note.format or None,
-        validation=score(job.validation, validation) if validation else None,
+        validation=SplitScores(**_score(job.validation, validation, heads)) if validation else None,
     )
     return Scored(test.rows, validation.rows if validation else [], results, usage)
 
 
-def _score_split(
-    rows: str,
-    predicted: Predicted,
-    scorer: Scorer,
-    majority: Mapping[str, str],
-    identities: Mapping[str, str],
-) -> SplitScores:
+def _score(examples: Sequence[Any], found: Predicted, heads: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of `SplitScores`. `heads` has the identity of each."""
+    rows = digest_rows(examples)
     scores = {
         head: evolve(
-            score_head(predicted.rows, head, majority.get(head)),
-            identity=score_identity(identities.get(_role(head), identities[BACKBONE]), rows),
+            score_head(found.rows, head, found.majority.get(head)),
+            identity=score_identity(identity, rows),
             label=SCORE_LABEL,
         )
-        for head in scorer.classes
+        for head, identity in heads.items()
     }
-    return SplitScores(
-        rows=rows,
-        logits=predicted.logits,
-        unseen_labels=predicted.unseen_labels,
-        truncated=predicted.truncated,
-        scores=scores,
-    )
+    return {
+        "rows": rows,
+        "logits": found.logits,
+        "unseen_labels": found.unseen_labels,
+        "truncated": found.truncated,
+        "scores": scores,
+    }
 
 
 def _delta_usage(installed: InstalledAdapter, settings: Evaluate) -> dict[str, KernelCalls]:
@@ -158,22 +133,9 @@ def _require_possible(job: Job) -> None:
         raise UsageError("there are no rows to score")
 
 
-def _choose(job: Job, adapter: AdapterFolder) -> tuple[Scorer, Encoder]:
-    config: Mapping[str, Any] = read_config(job.base)
-    trained = adapter.note.format
-    if job.format:
-        require_same_format(trained, job.format)
-    scorer = SCORERS[job.task](adapter, config, job.examples, job.classes)
-    padding = (config.get("text_config") or config).get("pad_token_id")
-    own = None if scorer.auto_class else trained
-    return scorer, load_encoder(job.tokenizer, padding, own, job.format)
-
-
-def _install(
-    job: Job, adapter: AdapterFolder, scorer: Scorer, encoder: Encoder
-) -> tuple[Any, InstalledAdapter]:
+def _install(job: Job, adapter: AdapterFolder, scorer: Scorer) -> Adapted:
     if scorer.auto_class:
-        changes = scorer.config_changes(encoder)
+        changes = scorer.config_changes()
         model = load_for_scoring(job.base, scorer.auto_class, round_base=job.round_base, **changes)
     else:
         base = load_base(
@@ -197,7 +159,7 @@ def _install(
         device=job.device,
     )
     installed.details |= resized
-    return model, installed
+    return Adapted(model, installed, job.settings, job.device)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Where `--base` leads: to a folder, or to a commit of a model on the hub."""
+"""Find the base, in a folder or at a commit on the hub, and the tokenizer for an adapter."""
 
 import re
 from pathlib import Path
@@ -7,9 +7,11 @@ from typing import Any
 from attrs import frozen
 
 from harness.config import TINY, Model
+from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer
 from harness.errors import UsageError
 from harness.identity.adapter import read_adapter_config
 from harness.identity.base import CONFIG
+from harness.identity.note import read_note
 from harness.project.hub import fetch_snapshot
 from harness.receipts import external_inputs
 from harness.receipts.results import BaseName
@@ -41,12 +43,14 @@ class BaseSource:
 def find_base(given: str | Path, revision: str | None, adapter: Path) -> BaseSource:
     """With no revision, a hub name means the one that the adapter names, or else `main`."""
     name, path = str(given), Path(given)
+    if revision is None and path.is_dir():
+        return BaseSource(path, path.resolve().name)
     if revision is None:
         config = {} if path.exists() else read_adapter_config(adapter)
         is_its_own = config.get("base_model_name_or_path") == name and len(path.parts) <= 2
         is_on_hub = _HUB_NAME.fullmatch(name) and not path.parent.exists()
         if path.exists() or not (is_on_hub or (is_its_own and len(path.parts) == 1)):
-            return _local(path)
+            raise UsageError(f"--base: there is no folder {path}; for a hub name, give --revision")
         revision = str((is_its_own and config.get("revision")) or "main")
     elif path.exists() or name == TINY or not (name and revision):
         raise UsageError(f"--revision takes a commit, branch or tag of a hub name, not of {name!r}")
@@ -63,7 +67,13 @@ def find_base(given: str | Path, revision: str | None, adapter: Path) -> BaseSou
     return BaseSource(folder, name, Path(cached).parent)
 
 
-def _local(path: Path) -> BaseSource:
-    if not path.is_dir():
-        raise UsageError(f"--base: there is no folder {path}; for a hub name, give --revision")
-    return BaseSource(path, path.resolve().name)
+def find_tokenizer(base: Path, adapter: Path, given: Path | None) -> Path:
+    """The one that the adapter notes, or else its own, which training may have changed."""
+    if not given and (trained := read_note(adapter).base.get("tokenizer")):
+        for place in filter(has_tokenizer, (base, adapter, adapter / TOKENIZER_FILE)):
+            if identify_tokenizer(place) == trained:
+                return place
+    for place in filter(has_tokenizer, [given] if given else [adapter, base]):
+        return place
+    where = f"at {given}" if given else f"in {adapter} or {base}"
+    raise UsageError(f"there is no tokenizer {where}: name its file or folder with --tokenizer")

@@ -19,14 +19,13 @@ from harness.config import Arithmetic
 from harness.data.tokens import decode_exactly, identify_tokenizer, load_tokenizer
 from harness.errors import HarnessError, UsageError
 from harness.evaluation.loading import (
+    fit_vocabulary,
     load_for_scoring,
     output_layer_names,
     refusing_wide_bases,
     require_same_base,
 )
-from harness.evaluation.source import BaseSource, find_base
-from harness.evaluation.texts import find_tokenizer
-from harness.evaluation.vocabulary import fit_vocabulary
+from harness.evaluation.source import BaseSource, find_base, find_tokenizer
 from harness.identity.base import identify_base_cached
 from harness.identity.note import read_note
 from harness.integrations.prompting import Prompter

@@ -8,7 +8,7 @@ from attrs import define, field
 
 from harness.data.tokens import TEMPLATE_FILE, open_ended
 from harness.errors import HarnessError, UsageError
-from harness.evaluation.texts import require_same_format
+from harness.evaluation.loading import require_same_format
 from harness.identity.note import Note
 from harness.tasks.generate.format import (
     GenerateFormat,

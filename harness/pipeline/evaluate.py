@@ -7,7 +7,8 @@ from attrs import evolve, frozen
 from harness.config import Data, Kernels, Model, Runtime
 from harness.evaluation.config import Evaluate
 from harness.evaluation.report import score_table, write_metrics, write_predictions
-from harness.evaluation.scoring import Job, score_adapter
+from harness.evaluation.scorers.interface import Job
+from harness.evaluation.scoring import score_adapter
 from harness.gates.require import require_gated
 from harness.kernels.launch.launches import planned
 from harness.kernels.transformers_path import hide_fla

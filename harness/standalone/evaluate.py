@@ -13,9 +13,9 @@ from harness.errors import GateFailed
 from harness.evaluation.config import Evaluate
 from harness.evaluation.loading import refusing_wide_bases
 from harness.evaluation.report import write_metrics, write_predictions
-from harness.evaluation.scoring import Job, score_adapter
-from harness.evaluation.source import find_base
-from harness.evaluation.texts import find_tokenizer
+from harness.evaluation.scorers.interface import Job
+from harness.evaluation.scoring import score_adapter
+from harness.evaluation.source import find_base, find_tokenizer
 from harness.identity.base import require_base_files
 from harness.identity.files import write_atomically
 from harness.identity.note import read_note

@@ -7,7 +7,7 @@ import peft
 import torch
 import transformers as hf
 
-from harness.evaluation.scorers import predicting
+from harness.evaluation.scorers import classify
 from harness.kernels.transformers_path import hide_fla
 from tests.evaluation.bench import ROWS, WORDS, evaluate, tokens_of, word_tokenizer
 
@@ -151,7 +151,7 @@ def _logits(model, task):
 
 def scored(*arguments):
     """The logits that `harness evaluate` chose its predictions from."""
-    with patch.object(predicting, "_choose_classes", wraps=predicting._choose_classes) as choose:
+    with patch.object(classify, "_choose_classes", wraps=classify._choose_classes) as choose:
         files = ["--base=base", "--adapter=adapter", "--data=rows.csv", "--tokenizer=words.json"]
         evaluate(*files, "--batch=7", *arguments)
     return choose.call_args_list[0].args[1]["label"].view(len(TEXTS), -1)

@@ -10,7 +10,7 @@ from harness import install_adapter
 from harness.data.rows import Row
 from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import score_head
-from harness.evaluation.scorers.generate import CUT, Completer
+from harness.evaluation.scorers.generate import CUT, Completion
 from harness.evaluation.scorers.interface import Adapted
 from harness.identity.note import Note
 from harness.models.families.decoder import Decoder
@@ -57,9 +57,10 @@ def folder(tmp_path_factory):
 def predict(folder, **settings):
     model = load_base(folder / "base", head=True).model
     installed = install_adapter(model, folder / "adapter", fp32_outputs=["lm_head"])
-    completer = Completer(Adapted(model, installed, Evaluate(batch=3, **settings), "cpu"), FORMAT)
+    adapted = Adapted(model, installed, Evaluate(batch=3, **settings), "cpu")
+    scorer = Completion({"completion": ()}, format=FORMAT, tokenizer_place=folder)
     with Decoder().bind(BOUND, "cpu"):
-        return completer.predict([Exchange("", *row[:2]) for row in ASKED], baseline=True)
+        return scorer.predict(adapted, [Exchange("", *row[:2]) for row in ASKED], baseline=True)
 
 
 def test_exact_match_and_perplexity_are_those_of_plain_peft(folder):

@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from harness.errors import AdapterRefused, HarnessError, UsageError
 from harness.evaluation.loading import load_for_scoring
-from harness.evaluation.scorers import predicting
+from harness.evaluation.scorers import classify
 from harness.identity.base import identify_base
 from harness.identity.files import digest_file
 from harness.identity.note import Note
@@ -194,13 +194,13 @@ def test_fp32_norms_and_an_fp32_head_in_a_bf16_base():
 
 
 def test_no_receipt_if_a_tensor_changes_during_scoring(monkeypatch):
-    compute = predicting.compute_logits
+    compute = classify.compute_logits
 
     def meddling(forward, *args, **kwargs):
-        next(iter(forward.args[1].layers.values())).b.data.add_(1e-3)
+        next(iter(forward.args[0].installed.layers.values())).b.data.add_(1e-3)
         return compute(forward, *args, **kwargs)
 
-    monkeypatch.setattr(predicting, "compute_logits", meddling)
+    monkeypatch.setattr(classify, "compute_logits", meddling)
     with pytest.raises(HarnessError, match="no score is issued"):
         evaluate(*lay_out(HERE, "bert", task_type="SEQ_CLS"))
     assert not list(HERE.glob("receipts/*")) + list(HERE.glob("artifacts/*/*"))

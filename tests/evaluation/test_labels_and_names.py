@@ -10,9 +10,8 @@ from tokenizers import Tokenizer, models, normalizers, processors
 
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.report import score_table
-from harness.evaluation.texts import Encoder
+from harness.evaluation.scorers.classify import encode_labelled
 from harness.receipts.results import ScoreResults
-from harness.tasks.classify.format import ClassifyFormat
 from tests.adapters.zoo import edit_config
 from tests.evaluation.bench import evaluate, harness, lay_out, results
 from tests.evaluation.hub_cache import COMMIT, put_on_hub
@@ -20,7 +19,7 @@ from tests.evaluation.hub_cache import COMMIT, put_on_hub
 PIECES = ["<s>", "</s>", "?", "_", "a", "y", "n", ":", "_a", "_y", "_n", ":_"]
 
 
-def encoder(template, *merges):
+def tokenizer(template, *merges):
     """As Llama 2's does, it puts a word mark before any text."""
     merges = [*merges, ("_", "a"), ("_", "y"), ("_", "n")]
     core = Tokenizer(
@@ -31,8 +30,7 @@ def encoder(template, *merges):
     )
     marks = [("<s>", 0), ("</s>", 1)]
     core.post_processor = processors.TemplateProcessing(single=template, special_tokens=marks)
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
-    return Encoder(ClassifyFormat(tokenizer, 99), "", 0)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +43,7 @@ def encoder(template, *merges):
     ],
 )
 def test_a_label_is_tokenized_with_its_text(template, merges, given, scored):
-    rows, start = encoder(template, *merges).encode_labelled("a:", ["y", "n"])
+    rows, start = encode_labelled(tokenizer(template, *merges), "a:", ["y", "n"])
     pieces = [[PIECES[token] for token in row] for row in rows]
     assert {" ".join(row[:start]) for row in pieces} == {given}
     assert [" ".join(row[start:]) for row in pieces] == scored
@@ -53,7 +51,7 @@ def test_a_label_is_tokenized_with_its_text(template, merges, given, scored):
 
 def test_labels_that_the_tokenizer_cannot_spell_are_refused():
     with pytest.raises(UsageError, match="labels apart"):
-        encoder("<s> $A").encode_labelled("a:", ["é", "è"])
+        encode_labelled(tokenizer("<s> $A"), "a:", ["é", "è"])
 
 
 def test_the_table_shows_a_control_character_and_does_not_send_it():

@@ -12,8 +12,6 @@ from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.config import Evaluate
 from harness.evaluation.scorers.classify import OwnHeads
 from harness.evaluation.scorers.interface import Adapted
-from harness.evaluation.scorers.predicting import ClassPredictor
-from harness.evaluation.texts import Encoder
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import run_job
 from harness.gates.engine.suite import MODEL, plan
@@ -125,10 +123,9 @@ def test_a_row_wider_than_the_bases_window_is_not_scored(tmp_path):
     model = load_base(tmp_path / "base").model
     model.config.sliding_window = 8
     adapted = Adapted(model, install_adapter(model, tmp_path / "adapter"), Evaluate(), "cpu")
-    encoder = Encoder(ClassifyFormat(byte_tokenizer(), 99), "", 0)
-    predictor = ClassPredictor(adapted, OwnHeads({"a.b": ["x", "y"]}), encoder)
+    scorer = OwnHeads({"a.b": ["x", "y"]}, ClassifyFormat(byte_tokenizer(), 99), tmp_path, 0)
     with pytest.raises(UsageError, match="row 7 has 9 tokens; the base takes 1 to 8"):
-        predictor.predict([LabelledText("7", "123456789", {"a.b": "x"})], baseline=False)
+        scorer.predict(adapted, [LabelledText("7", "123456789", {"a.b": "x"})], baseline=False)
 
 
 def test_an_fp32_base_is_rounded_only_when_asked(tmp_path):

@@ -1,47 +1,76 @@
 """The ways in which an adapted model classifies, and which of them an adapter is for."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any, cast
 
 import torch
+from attrs import frozen
 from torch import Tensor
+from tqdm import tqdm
 
-from harness.adapters import InstalledAdapter
+from harness.adapters import Graphs
 from harness.adapters.folder import AdapterFolder
 from harness.adapters.selection import HEAD_NAMES
-from harness.errors import UsageError
-from harness.evaluation.scorers.interface import Adapted, Scorer
-from harness.evaluation.scorers.predicting import ClassPredictor, TokenRow
-from harness.evaluation.texts import Encoder
-from harness.identity.note import Note
+from harness.data.rows import Encoded, Row
+from harness.data.tokens import TOKENIZER_FILE, load_tokenizer, open_ended
+from harness.errors import HarnessError, UsageError
+from harness.evaluation.loading import require_same_format
+from harness.evaluation.metrics import Prediction
+from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
+from harness.identity.base import read_config
+from harness.identity.weights import digest_tensors
 from harness.kernels.binding import is_routed
+from harness.models.architecture import longest_row
 from harness.models.heads import Heads, ModelWithHead, last_places
 from harness.tasks.classify.examples import LabelledText, class_names, majority_labels
+from harness.tasks.classify.format import ClassifyFormat
+
+Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]
+_GPU_WIDTHS = 16
+_NO_LIMIT = 1 << 30
+_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
+@frozen
 class ClassScorer(Scorer):
     """It gives a row a logit for each class."""
 
-    def predictor(self, adapted: Adapted, encoder: Encoder) -> ClassPredictor:
-        return ClassPredictor(adapted, self, encoder)
-
-    def majority_labels(self, examples: Sequence[LabelledText], note: Note) -> dict[str, str]:
-        """With no record of the training labels, the commonest of these is the baseline."""
-        return majority_labels(examples) | note.majority
-
-    def encode(
-        self, encoder: Encoder, examples: Sequence[LabelledText]
-    ) -> tuple[list[TokenRow], int]:
-        """The rows to run, and how many of the texts were cut short."""
-        encoded = encoder.format.encode(examples)
-        return [TokenRow(row.tokens) for row in encoded.rows], encoded.truncated
+    padding: int
 
     @abstractmethod
-    def forward(
-        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
-    ) -> dict[str, Tensor]:
+    def forward(self, adapted: Adapted, tokens: Tensor, spans: Tensor) -> dict[str, Tensor]:
         """`tokens` are right-padded, and `spans` holds each row's start and length."""
+
+    def encode(self, examples: Sequence[LabelledText]) -> Encoded:
+        return self.format.encode(examples)
+
+    def predict(self, adapted: Adapted, examples: Sequence[Any], *, baseline: bool) -> Predicted:
+        unseen, encoded = _count_unseen_labels(self.classes, examples), self.encode(examples)
+        forward: Forward = partial(self.forward, adapted)
+        if adapted.settings.graphs:
+            forward = Graphs(adapted.installed, forward)
+        # Where attention is bound, it has no window.
+        window = _NO_LIMIT if self.auto_class else longest_row(adapted.model.config)
+        limit = _require_rows_fit(encoded.rows, examples, adapted.model, window)
+        run = partial(compute_logits, forward, encoded.rows, adapted, self.padding, limit)
+        logits = {"predicted": run()}
+        if baseline:
+            with adapted.installed.without_delta():
+                logits["base"] = run()
+        ids = [example.id for example in examples]
+        chosen = {key: _choose_classes(self.classes, logits[key], ids) for key in logits}
+        predictions: list[Prediction] = [
+            {"id": example.id, "label": example.labels} | {key: chosen[key][row] for key in chosen}
+            for row, example in enumerate(examples)
+        ]
+        # With no record of the training labels, the commonest of these is the baseline.
+        majority = majority_labels(examples) | adapted.installed.note.majority
+        replays = forward.replays if isinstance(forward, Graphs) else 0
+        digest = digest_tensors(logits["predicted"])
+        return Predicted(predictions, digest, encoded.truncated, unseen, majority, replays)
 
 
 class OwnHeads(ClassScorer):
@@ -49,14 +78,12 @@ class OwnHeads(ClassScorer):
 
     name = "heads"
 
-    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
-        return {head: [f"heads.{head}"] for head in installed.note.labels}
+    def roles(self, adapted: Adapted) -> dict[str, list[str]]:
+        return {head: [f"heads.{head}"] for head in adapted.installed.note.labels}
 
-    def forward(
-        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
-    ) -> dict[str, Tensor]:
+    def forward(self, adapted: Adapted, tokens: Tensor, spans: Tensor) -> dict[str, Tensor]:
         places = last_places(tokens, spans[:, 1])
-        return ModelWithHead(model, cast(Heads, installed.heads))(tokens, places)
+        return ModelWithHead(adapted.model, cast(Heads, adapted.installed.heads))(tokens, places)
 
 
 class SequenceClassification(ClassScorer):
@@ -64,19 +91,17 @@ class SequenceClassification(ClassScorer):
 
     name, auto_class = "sequence classification", "AutoModelForSequenceClassification"
 
-    def config_changes(self, encoder: Encoder) -> dict[str, Any]:
+    def config_changes(self) -> dict[str, Any]:
         (names,) = self.classes.values()
         # A decoder finds its last real token by the padding's id.
-        return {"num_labels": len(names), "pad_token_id": encoder.padding}
+        return {"num_labels": len(names), "pad_token_id": self.padding}
 
-    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
+    def roles(self, adapted: Adapted) -> dict[str, list[str]]:
         (head,) = self.classes
-        return {head: [name for name in HEAD_NAMES if hasattr(model, name)]}
+        return {head: [name for name in HEAD_NAMES if hasattr(adapted.model, name)]}
 
-    def forward(
-        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
-    ) -> dict[str, Tensor]:
-        return dict.fromkeys(self.classes, _logits(model, tokens, spans).float())
+    def forward(self, adapted: Adapted, tokens: Tensor, spans: Tensor) -> dict[str, Tensor]:
+        return dict.fromkeys(self.classes, _logits(adapted.model, tokens, spans).float())
 
 
 class LabelLikelihood(ClassScorer):
@@ -85,22 +110,33 @@ class LabelLikelihood(ClassScorer):
     name, auto_class = "label likelihood", "AutoModelForCausalLM"
     uses_output_layer = True
 
-    def encode(
-        self, encoder: Encoder, examples: Sequence[LabelledText]
-    ) -> tuple[list[TokenRow], int]:
+    def encode(self, examples: Sequence[LabelledText]) -> Encoded:
         (names,) = self.classes.values()
-        super().encode(encoder, examples)  # it refuses a text that has no tokens
-        encoded = (encoder.encode_labelled(example.text, names) for example in examples)
-        return [TokenRow(row, start) for rows, start in encoded for row in rows], 0
+        super().encode(examples)  # it refuses a text that has no tokens
+        encoded = (encode_labelled(self.format.tokenizer, row.text, names) for row in examples)
+        return Encoded([Row(row, {}, start) for rows, start in encoded for row in rows], 0)
 
-    def forward(
-        self, model: Any, installed: InstalledAdapter, tokens: Tensor, spans: Tensor
-    ) -> dict[str, Tensor]:
-        logits = _logits(model, tokens, spans)[:, :-1].float()
+    def forward(self, adapted: Adapted, tokens: Tensor, spans: Tensor) -> dict[str, Tensor]:
+        logits = _logits(adapted.model, tokens, spans)[:, :-1].float()
         chosen = logits.gather(-1, tokens[:, 1:, None]).squeeze(-1) - logits.logsumexp(-1)
         place = torch.arange(1, tokens.shape[1], device=tokens.device)
         in_label = (place >= spans[:, :1]) & (place < spans[:, 1:])
         return dict.fromkeys(self.classes, chosen.where(in_label, 0).sum(-1, keepdim=True))
+
+
+def encode_labelled(tokenizer: Any, text: str, names: Sequence[str]) -> tuple[list[list[int]], int]:
+    """The text with each label, tokenized as one, and where the labels' tokens begin.
+
+    Alone, a label may get other tokens, and a text an end token. If a label takes over the
+    text's last token, every candidate is scored from there.
+    """
+    alone, *rows = open_ended(tokenizer, [text, *(f"{text} {name}" for name in names)])
+    columns = zip(alone, *rows, strict=False)
+    start = max(1, sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)))
+    endings = {tuple(row[start:]) for row in rows}
+    if len(endings) < len(rows) or not all(endings):
+        raise UsageError("the tokenizer does not tell all of the labels apart")
+    return rows, start
 
 
 def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
@@ -110,44 +146,52 @@ def _logits(model: Any, tokens: Tensor, spans: Tensor) -> Tensor:
     return model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
 
 
-def choose_scorer(
-    adapter: AdapterFolder,
-    base_config: Mapping[str, Any],
-    examples: Sequence[LabelledText],
-    classes: Sequence[str],
-) -> ClassScorer:
-    """`classes` names the logits of an adapter that does not say what they stand for."""
+def choose_scorer(job: Job, adapter: AdapterFolder) -> Scorer:
+    config: Mapping[str, Any] = read_config(job.base)
+    kind, classes = _choose_kind(job, adapter, config)
+    place, trained = job.tokenizer, {} if kind.auto_class else adapter.note.format
+    if not (kind.auto_class or trained) and place.is_dir():
+        place /= TOKENIZER_FILE  # from before formats, when it was always this one file
+    if (form := job.format) is None:
+        limit, suffix = trained.get("max_tokens", _NO_LIMIT), trained.get("suffix", "")
+        form = ClassifyFormat(load_tokenizer(place), limit, suffix)
+        require_same_format(trained, form)
+    own = (config.get("text_config") or config).get("pad_token_id")
+    paddings = (own, form.tokenizer.pad_token_id, form.tokenizer.eos_token_id, 0)
+    return kind(classes, form, place, next(token for token in paddings if token is not None))
+
+
+def _choose_kind(
+    job: Job, adapter: AdapterFolder, base_config: Mapping[str, Any]
+) -> tuple[type[ClassScorer], dict[str, list[str]]]:
     if (task := adapter.note.format.get("task", "classify")) != "classify":
         raise UsageError(
             f"this adapter was trained to {task}, in a format of its own: score it with the "
             "pipeline's evaluate stage"
         )
-    heads = list(examples[0].labels)
+    heads = list(job.examples[0].labels)
     if adapter.note.labels or adapter.heads:
-        if classes:
+        if job.classes:
             raise UsageError("this adapter lists its own classes, so --classes has no use")
         known = adapter.note.labels
         if unknown := [head for head in heads if known and head not in known]:
             raise UsageError(f"the adapter has no head {unknown[0]}; it has {', '.join(known)}")
-        return OwnHeads({head: known.get(head, []) for head in heads})
+        return OwnHeads, {head: known.get(head, []) for head in heads}
     if len(heads) != 1:
         raise UsageError(f"this adapter predicts one label, not {len(heads)}: give one --label")
     trained_as = str((adapter.config.get("auto_mapping") or {}).get("base_model_class"))
     kind = adapter.config.get("task_type")
     if kind == "SEQ_CLS" or (not kind and trained_as.endswith("ForSequenceClassification")):
-        return SequenceClassification({heads[0]: _name_logits(adapter, base_config, classes)})
+        return SequenceClassification, {heads[0]: _name_logits(adapter, base_config, job.classes)}
     if kind == "CAUSAL_LM" or (not kind and trained_as.endswith(_LANGUAGE_MODELS)):
-        names = list(classes) or class_names(examples)[heads[0]]
+        names = list(job.classes) or class_names(job.examples)[heads[0]]
         if len(names) < 2:
             raise UsageError("a language model needs two labels or more to choose from: --classes")
-        return LabelLikelihood({heads[0]: names})
+        return LabelLikelihood, {heads[0]: names}
     raise UsageError(
         f"the adapter's task_type is {kind}, and harness evaluate scores SEQ_CLS, CAUSAL_LM and "
         "harness's own heads; for another task, call harness.install_adapter in your evaluator"
     )
-
-
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def _name_logits(
@@ -167,3 +211,80 @@ def _name_logits(
     if len(named) != count or any(name.startswith("LABEL_") for name in own):
         own = [str(index) for index in range(count)]
     return list(classes) or own
+
+
+@torch.no_grad()
+def compute_logits(
+    forward: Forward, rows: Sequence[Row], adapted: Adapted, padding: int, limit: int
+) -> dict[str, Tensor]:
+    """In the order of `rows`. Rows of like length share a batch; none is wider than `limit`."""
+    order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
+    batch, device, outputs = adapted.settings.batch, adapted.device, []
+    for start in tqdm(range(0, len(order), batch), "evaluate", leave=False, disable=None):
+        chosen = [rows[index] for index in order[start : start + batch]]
+        width = len(chosen[-1].tokens)
+        if device != "cpu":
+            # Few widths make few graphs. And transformers drops the mask of a batch with no
+            # padding, except in a graph, so some padding keeps both on the same kernel.
+            width = min(limit, (width // _GPU_WIDTHS + 1) * _GPU_WIDTHS)
+        tokens = [[*row.tokens, *[padding] * (width - len(row.tokens))] for row in chosen]
+        spans = [(row.start, len(row.tokens)) for row in chosen]
+        outputs.append(forward(*(torch.tensor(part, device=device) for part in (tokens, spans))))
+    back = torch.tensor(order).argsort()
+    return {head: torch.cat([out[head] for out in outputs]).cpu()[back] for head in outputs[0]}
+
+
+def _choose_classes(
+    classes: Mapping[str, Sequence[str]], logits: Mapping[str, Tensor], ids: Sequence[str]
+) -> list[dict[str, str]]:
+    chosen = {}
+    for head, names in classes.items():
+        by_row = logits[head].view(len(ids), len(names))
+        # argmax would take a NaN for the largest, and give a score as if nothing were wrong.
+        if broken := (~by_row.isfinite().all(dim=1)).nonzero().flatten().tolist():
+            raise HarnessError(
+                f"the logits of {head} are not finite in {len(broken)} rows, as {ids[broken[0]]}"
+            )
+        chosen[head] = [names[index] for index in by_row.argmax(dim=1).tolist()]
+    return [{head: chosen[head][row] for head in chosen} for row in range(len(ids))]
+
+
+def _count_unseen_labels(
+    classes: Mapping[str, Sequence[str]], examples: Sequence[LabelledText]
+) -> dict[str, int]:
+    """Such rows count as wrong. If they are most of the rows, the labels are spelt another way."""
+    unseen = {}
+    for head, names in classes.items():
+        known = set(names)
+        labels = [label for example in examples if (label := example.labels[head]) is not None]
+        if not labels:
+            raise UsageError(f"no row to score has a label for the head {head!r}")
+        strange = [label for label in labels if label not in known]
+        if 2 * len(strange) > len(labels):
+            raise UsageError(
+                f"{len(strange)} of {len(labels)} labels of {head}, as {strange[0]!r}, are not "
+                f"among its classes ({', '.join(names[:8])}{', ...' * (len(names) > 8)}); "
+                "for an adapter that lists none, give them in order with --classes"
+            )
+        unseen[head] = len(strange)
+    return unseen
+
+
+def _require_rows_fit(
+    rows: Sequence[Row], examples: Sequence[LabelledText], model: Any, window: int
+) -> int:
+    """Gives the most tokens that the model takes. No row is cut short here."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", _NO_LIMIT)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    limit -= 0 if positions is None else positions + 1  # RoBERTa's start after the padding's id
+    limit = min(limit, window)
+    vocabulary = len(model.get_input_embeddings().weight)
+    for index, row in enumerate(rows):
+        name = examples[index * len(examples) // len(rows)].id
+        if not 0 < len(row.tokens) <= limit:
+            raise UsageError(
+                f"row {name} has {len(row.tokens)} tokens; the base takes 1 to {limit}"
+            )
+        if max(row.tokens) >= vocabulary:
+            raise UsageError(f"row {name} has a token that the base lacks: is this its tokenizer?")
+    return limit

@@ -4,35 +4,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from attrs import define
+from attrs import define, frozen
 from torch import Tensor
 from tqdm import tqdm
 
+from harness.adapters.folder import AdapterFolder
 from harness.data.batches import collate
 from harness.data.rows import COMPLETION, Encoded, Row, require_rows_fit
 from harness.errors import HarnessError
 from harness.evaluation.metrics import DECIMALS
-from harness.evaluation.scorers.interface import Adapted, Predicted, Scorer
-from harness.evaluation.texts import Encoder
+from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
 from harness.identity.weights import digest_tensors
 from harness.models.architecture import longest_row
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
-from harness.tasks.generate.examples import Exchange
 from harness.tasks.generate.format import GenerateFormat
 
 CUT = "…"
 """Ends a text that goes on."""
-
-
-class Completion(Scorer):
-    name, uses_output_layer = "completion", True
-
-    def predictor(self, adapted: Adapted, encoder: Encoder) -> "Completer":
-        return Completer(adapted, cast(GenerateFormat, encoder.format))
-
-
-def choose_scorer(*_: object) -> Completion:
-    return Completion({COMPLETION: ()})
 
 
 @define
@@ -51,52 +39,48 @@ class _Draft:
         return self.written[-1] in self.stops
 
 
-class Completer:
-    graph_replays = 0
-
-    def __init__(self, adapted: Adapted, form: GenerateFormat) -> None:
-        self._adapted, self._form = adapted, form
-        model = adapted.model
-        self._model = ModelWithHead(model.base_model, NextToken.on(model))
-        self._longest = longest_row(model.config)
+@frozen
+class Completion(Scorer):
+    format: GenerateFormat
+    name, uses_output_layer = "completion", True
 
     @torch.no_grad()
-    def predict(self, exchanges: Sequence[Exchange], *, baseline: bool) -> Predicted:
-        encoded = self._form.encode(exchanges)
-        vocabulary = len(self._adapted.model.get_input_embeddings().weight)
-        require_rows_fit(encoded.rows, self._longest, vocabulary)
+    def predict(self, adapted: Adapted, examples: Sequence[Any], *, baseline: bool) -> Predicted:
+        encoded = self.format.encode(examples)
+        vocabulary = len(adapted.model.get_input_embeddings().weight)
+        require_rows_fit(encoded.rows, longest_row(adapted.model.config), vocabulary)
         labels = [
             self._text(row.tokens[row.start :], stopped=index not in encoded.unfinished)
             for index, row in enumerate(encoded.rows)
         ]
         rows: list[dict[str, Any]] = [
-            {"id": exchange.id, "label": {COMPLETION: label}, "tokens": len(row.places)}
-            for exchange, label, row in zip(exchanges, labels, encoded.rows, strict=True)
+            {"id": example.id, "label": {COMPLETION: label}, "tokens": len(row.places)}
+            for example, label, row in zip(examples, labels, encoded.rows, strict=True)
         ]
-        spare = self._adapted.settings.extra_tokens
-        surprises = self._fill(rows, encoded, ("predicted", "nll"), spare)
+        spare = adapted.settings.extra_tokens
+        surprises = self._fill(adapted, rows, encoded, ("predicted", "nll"), spare)
         if baseline:
-            with self._adapted.installed.without_delta():
-                self._fill(rows, encoded, ("base", "base_nll"), 0)
+            with adapted.installed.without_delta():
+                self._fill(adapted, rows, encoded, ("base", "base_nll"), 0)
         return Predicted([*rows], digest_tensors({COMPLETION: surprises}), encoded.truncated)
 
     def _fill(
-        self, rows: list[dict[str, Any]], encoded: Encoded, keys: tuple[str, str], spare: int
+        self, adapted: Adapted, rows: list[Any], encoded: Encoded, keys: tuple[str, str], spare: int
     ) -> Tensor:
         """One pass gives each token's surprise, and greedy decoding up to its first other token."""
-        surprises, guesses = zip(*self._read(encoded.rows), strict=True)
+        surprises, guesses = zip(*_read(adapted, encoded.rows), strict=True)
         drafts = []
         for index, (row, guessed) in enumerate(zip(encoded.rows, guesses, strict=True)):
             if not surprises[index].isfinite().all():
                 raise HarnessError(f"the logits of row {rows[index]['id']} are not finite")
             stop = None if index in encoded.unfinished else row.tokens[-1]
-            stops = {stop, self._form.tokenizer.eos_token_id}
+            stops = {stop, self.format.tokenizer.eos_token_id}
             pairs = enumerate(zip(guessed, row.tokens[row.start :], strict=True))
             ends = (place for place, (own, wanted) in pairs if own != wanted or own in stops)
             written = guessed[: next(ends, len(guessed)) + 1]
             wanted = rows[index]["label"][COMPLETION]
             drafts.append(_Draft([*row.tokens[: row.start]], written, wanted, stops, spare))
-        self._decode_on(drafts)
+        self._decode_on(adapted, drafts)
         for result, draft, surprise in zip(rows, drafts, surprises, strict=True):
             text = self._text(draft.written, stopped=draft.has_stopped)
             # A decoding that was cut off never counts, whatever it reads as.
@@ -105,19 +89,20 @@ class Completer:
             result[keys[1]] = round(float(surprise.double().sum()), DECIMALS)
         return torch.cat(surprises)
 
-    def _decode_on(self, drafts: Sequence[_Draft]) -> None:
+    def _decode_on(self, adapted: Adapted, drafts: Sequence[_Draft]) -> None:
         """Other tokens may still spell the same text. The bound kernels keep no cache."""
-        while drafts := [draft for draft in drafts if self._goes_on(draft)]:
+        longest = longest_row(adapted.model.config)
+        while drafts := [draft for draft in drafts if self._goes_on(draft, longest)]:
             sequences = [draft.prompt + draft.written for draft in drafts]
             rows = [Row([*tokens, 0], {}, start=len(tokens)) for tokens in sequences]
-            for draft, (_, guessed) in zip(drafts, self._read(rows), strict=True):
+            for draft, (_, guessed) in zip(drafts, _read(adapted, rows), strict=True):
                 draft.written += guessed
 
-    def _goes_on(self, draft: _Draft) -> bool:
-        if draft.has_stopped or len(draft.prompt) + len(draft.written) >= self._longest:
+    def _goes_on(self, draft: _Draft, longest: int) -> bool:
+        if draft.has_stopped or len(draft.prompt) + len(draft.written) >= longest:
             return False
         # A token may end inside a character.
-        text = self._form.decode(draft.written).rstrip("\N{REPLACEMENT CHARACTER}").strip()
+        text = self.format.decode(draft.written).rstrip("\N{REPLACEMENT CHARACTER}").strip()
         # The same text takes at most a token a byte; past that, it is only adding white space.
         is_short = len(draft.written) <= len(draft.wanted.encode()) + 2
         if is_short and draft.wanted.startswith(text):
@@ -126,29 +111,37 @@ class Completer:
         return draft.spare >= 0
 
     def _text(self, tokens: Sequence[int], *, stopped: bool) -> str:
-        text = self._form.decode(tokens[:-1] if stopped else tokens).strip()
+        text = self.format.decode(tokens[:-1] if stopped else tokens).strip()
         return text if stopped else text + CUT
 
-    def _read(self, rows: Sequence[Row]) -> list[tuple[Tensor, list[int]]]:
-        """For each row, the surprise of each token of its completion, and the likeliest there."""
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
-        size = self._adapted.settings.batch
-        found: dict[int, tuple[Tensor, list[int]]] = {}
-        for start in tqdm(range(0, len(order), size), "evaluate", leave=False, disable=None):
-            chosen = order[start : start + size]
-            found |= zip(chosen, self._read_batch([rows[index] for index in chosen]), strict=True)
-        return [found[index] for index in range(len(rows))]
 
-    def _read_batch(self, rows: Sequence[Row]) -> Iterator[tuple[Tensor, list[int]]]:
-        batch = collate(rows, self._adapted.device)
-        hidden = self._model.hidden_at(batch.tokens, batch.places)
-        surprises, guesses = [], []
-        pieces = (each.split(PLACES_AT_ONCE) for each in (hidden, batch.labels[COMPLETION]))
-        for piece, wanted in zip(*pieces, strict=True):
-            logits = self._model.heads(piece)[COMPLETION]
-            surprises.append(logits.logsumexp(1) - logits.gather(1, wanted[:, None])[:, 0])
-            guesses.append(logits.argmax(1))
-        sizes = [len(row.places) for row in rows]
-        by_row = (torch.cat(parts).cpu().split(sizes) for parts in (surprises, guesses))
-        for surprise, guessed in zip(*by_row, strict=True):
-            yield surprise, guessed.tolist()
+def choose_scorer(job: Job, adapter: AdapterFolder) -> Scorer:
+    form = cast(GenerateFormat, job.format)
+    return Completion({COMPLETION: ()}, format=form, tokenizer_place=job.tokenizer)
+
+
+def _read(adapted: Adapted, rows: Sequence[Row]) -> list[tuple[Tensor, list[int]]]:
+    """For each row, the surprise of each token of its completion, and the likeliest there."""
+    order = sorted(range(len(rows)), key=lambda index: len(rows[index].tokens))
+    size = adapted.settings.batch
+    found: dict[int, tuple[Tensor, list[int]]] = {}
+    for start in tqdm(range(0, len(order), size), "evaluate", leave=False, disable=None):
+        chosen = order[start : start + size]
+        found |= zip(chosen, _read_batch(adapted, [rows[index] for index in chosen]), strict=True)
+    return [found[index] for index in range(len(rows))]
+
+
+def _read_batch(adapted: Adapted, rows: Sequence[Row]) -> Iterator[tuple[Tensor, list[int]]]:
+    model = ModelWithHead(adapted.model.base_model, NextToken.on(adapted.model))
+    batch = collate(rows, adapted.device)
+    hidden = model.hidden_at(batch.tokens, batch.places)
+    surprises, guesses = [], []
+    pieces = (each.split(PLACES_AT_ONCE) for each in (hidden, batch.labels[COMPLETION]))
+    for piece, wanted in zip(*pieces, strict=True):
+        logits = model.heads(piece)[COMPLETION]
+        surprises.append(logits.logsumexp(1) - logits.gather(1, wanted[:, None])[:, 0])
+        guesses.append(logits.argmax(1))
+    sizes = [len(row.places) for row in rows]
+    by_row = (torch.cat(parts).cpu().split(sizes) for parts in (surprises, guesses))
+    for surprise, guessed in zip(*by_row, strict=True):
+        yield surprise, guessed.tolist()

@@ -2,15 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from pathlib import Path
+from typing import Any, ClassVar
 
 from attrs import field, frozen
 
 from harness.adapters import InstalledAdapter
 from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import Prediction
-from harness.evaluation.texts import Encoder
-from harness.identity.note import Note
+from harness.evaluation.source import BaseSource
+from harness.tasks.interface import Format
+
+
+@frozen
+class Job:
+    base: Path
+    adapter: Path
+    tokenizer: Path
+    examples: Sequence[Any]
+    settings: Evaluate
+    device: str = "cpu"
+    task: str = "classify"
+    use: str = "torch"
+    """The back end of the family's own kernels."""
+    classes: Sequence[str] = ()
+    """Names for the logits of an adapter that does not say what they stand for."""
+    base_name: str | None = None
+    round_base: bool = False
+    remote_code: bool = False
+    format: Format | None = None
+    """As the params have it. Without one, an adapter's own note says how to make tokens."""
+    validation: Sequence[Any] = ()
+    source: BaseSource | None = None
 
 
 @frozen
@@ -30,35 +53,29 @@ class Predicted:
     """A digest of the numbers that the predictions came from."""
     truncated: int = 0
     unseen_labels: dict[str, int] = field(factory=dict)
-
-
-class Predictor(Protocol):
-    @property
-    def graph_replays(self) -> int: ...
-
-    def predict(self, examples: Sequence[Any], *, baseline: bool) -> Predicted:
-        """With `baseline`, also as the model does without its delta."""
+    majority: dict[str, str] = field(factory=dict)
+    """By head, the constant answer that its score is compared with."""
+    graph_replays: int = 0
 
 
 @frozen
 class Scorer(ABC):
     classes: Mapping[str, Sequence[str]]
     """By head, in the order of its logits."""
+    format: Format
+    tokenizer_place: Path
     name: ClassVar[str]
     auto_class: ClassVar[str] = ""
     """Empty where the base is loaded as the pipeline loads it."""
     uses_output_layer: ClassVar[bool] = False
 
     @abstractmethod
-    def predictor(self, adapted: Adapted, encoder: Encoder) -> Predictor: ...
+    def predict(self, adapted: Adapted, examples: Sequence[Any], *, baseline: bool) -> Predicted:
+        """With `baseline`, also as the model does without its delta."""
 
-    def config_changes(self, encoder: Encoder) -> dict[str, Any]:
+    def config_changes(self) -> dict[str, Any]:
         return {}
 
-    def roles(self, model: Any, installed: InstalledAdapter) -> dict[str, list[str]]:
+    def roles(self, adapted: Adapted) -> dict[str, list[str]]:
         """The modules of each head that has trained tensors of its own."""
-        return {}
-
-    def majority_labels(self, examples: Sequence[Any], note: Note) -> dict[str, str]:
-        """By head, the constant answer that its score is compared with."""
         return {}
