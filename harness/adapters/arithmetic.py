@@ -36,7 +36,7 @@ def find_base_steps(model: nn.Module) -> list[str]:
     places = defaultdict(set)
     for name, module in model.named_modules():
         for step in _steps_of(name, module):
-            places[step].add(_any_layer(name) or "the model")
+            places[step].add(any_layer(name) or "the model")
     steps = [f"{step} at {' and '.join(sorted(at))}" for step, at in sorted(places.items())]
     declared = getattr(getattr(model, "config", None), "quantization_config", None)
     if declared is not None:
@@ -59,16 +59,5 @@ def _steps_of(name: str, module: nn.Module) -> Iterator[str]:
             yield f"hook {getattr(function, '__name__', type(function).__name__)}"
 
 
-def _any_layer(name: str) -> str:
+def any_layer(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
-
-
-def group_layout(styles: Mapping[str, str]) -> dict[str, str]:
-    """By name, with `*` for the layer numbers wherever all of them are split alike."""
-    alike = defaultdict(set)
-    for name, style in styles.items():
-        alike[_any_layer(name)].add(style)
-    return {
-        _any_layer(name) if len(alike[_any_layer(name)]) == 1 else name: style
-        for name, style in sorted(styles.items())
-    }

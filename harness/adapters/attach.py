@@ -1,10 +1,10 @@
 """Put a checked plan into a model. Its modules, their hooks and its state dict stay the base's."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from attrs import frozen
+from attrs import asdict
 from torch import Tensor, nn
 
 from harness.adapters.kinds import Substitution, has_own_forward, kind_of
@@ -18,26 +18,26 @@ from harness.models.precision import compute_in_fp32
 DELTA = "harness_delta"
 
 
-@frozen
-class Manner:
-    arithmetic: Arithmetic
-    fused: bool
-    heads: Collection[nn.Module]
-    """Their outputs stay in FP32."""
-    splits: dict[nn.Module, Split]
-
-
-def attach(model: nn.Module, plan: Plan, manner: Manner) -> dict[str, DeltaLayer]:
-    layers = {}
-    native = manner.arithmetic == "native"
+def attach(
+    model: nn.Module,
+    plan: Plan,
+    splits: Mapping[nn.Module, Split],
+    arithmetic: Arithmetic,
+    fused: bool,
+) -> dict[str, DeltaLayer]:
+    layers, native = {}, arithmetic == "native"
     for name, module in list(model.named_modules()):
-        whole, is_head = plan.whole.get(module, {}), native and module in manner.heads
+        whole, is_head = plan.whole.get(module, {}), native and module in plan.fp32_outputs
         is_linear = kind_of(module) not in (None, "embedding")
         for attribute, tensor in whole.items():
             _shadow(module, attribute, tensor, native)
         needs_fp32_sum = native and is_linear and (whole or is_head)
-        if module in plan.deltas or module in manner.splits or needs_fp32_sum:
-            layers[name] = _attach_layer(module, plan, manner, is_head)
+        if module in plan.deltas or module in splits or needs_fp32_sum:
+            factors = asdict(plan.deltas[module], recurse=False) if module in plan.deltas else {}
+            layers[name] = LAYER_FOR[kind_of(module)](
+                module, **factors, arithmetic=arithmetic, fused=fused, fp32_output=is_head
+            )
+            _route_through(module, layers[name], splits.get(module))
         elif native and whole and not any(module.children()):
             compute_in_fp32(module, keep=is_head)
     return layers
@@ -50,28 +50,18 @@ def _shadow(module: nn.Module, attribute: str, tensor: Tensor, native: bool) -> 
     vars(module)[attribute] = tensor.to(own.device, tensor.dtype if native else own.dtype)
 
 
-def _attach_layer(module: nn.Module, plan: Plan, manner: Manner, is_head: bool) -> DeltaLayer:
-    delta = plan.deltas.get(module)
-    layer = LAYER_FOR[kind_of(module)](
-        module,
-        *((delta.a, delta.b, delta.scale) if delta else ()),
-        b_bias=delta.b_bias if delta else None,
-        arithmetic=manner.arithmetic,
-        fused=manner.fused,
-        fp32_output=is_head,
-    )
+def _route_through(module: nn.Module, layer: DeltaLayer, split: Split | None) -> None:
     forward: Callable[..., Tensor] = layer.forward
-    if split := manner.splits.get(module):
+    if split:
         # Partial sums are added up, so one rank alone may add the bias.
         layer.adds_bias = split.style != "row" or split.rank == 0
         forward = partial(sharded_forward, layer, split)
-    if has_own_forward(module) and manner.arithmetic == "peft":
+    if has_own_forward(module) and layer.arithmetic == "peft":
         forward = partial(_after_own_forward, layer, module.forward)
     elif has_own_forward(module):
         forward = partial(_inside_own_forward, module, module.forward, forward)
     module.add_module(DELTA, layer.eval())
     vars(module)["forward"] = forward
-    return layer
 
 
 def _after_own_forward(layer: DeltaLayer, own: Callable[..., Tensor], x: Tensor) -> Tensor:

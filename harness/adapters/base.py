@@ -51,7 +51,7 @@ def check_base(
     named, loaded = settings.base_model_name_or_path, _loaded_from(model)
     if not named or not (loaded or base_name):
         return "nothing"
-    folders = [Path(name) for name in (named, loaded) if name and _has_weights(Path(name))]
+    folders = [Path(name) for name in (named, loaded) if name and safetensors_in(Path(name))]
     if len(folders) == 2 and not folders[0].samefile(folders[1]):
         if len({identify_cached(folder)["weights"] for folder in folders}) > 1:
             reasons.add(_OTHER_BASE, f"the weights in {named} are not those in {loaded}")
@@ -71,10 +71,6 @@ def check_base(
 
 def _loaded_from(model: nn.Module) -> str:
     return str(getattr(model, "name_or_path", None) or "")
-
-
-def _has_weights(folder: Path) -> bool:
-    return bool(safetensors_in(folder))
 
 
 def _same_name(first: str, second: str) -> bool:
@@ -103,7 +99,7 @@ def check_heads_trained(model: Any, replaced: Collection[nn.Module], reasons: Re
     for name, module in _task_modules(model):
         if module in replaced:
             continue
-        if stored is None:
+        if not stored:
             # With no checkpoint to consult, a language model's head is taken as part of the base.
             is_head = name.partition(".")[0] in HEAD_NAMES
             is_random = is_head and module is not output_embeddings(model)
@@ -128,7 +124,9 @@ def check_heads_trained(model: Any, replaced: Collection[nn.Module], reasons: Re
 
 def _task_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """What lies on top of the backbone, and has a weight that is not tied to one inside it."""
-    inside = set(model.base_model.modules()) - set(_pooler(model))
+    inside, pooler = set(model.base_model.modules()), getattr(model.base_model, "pooler", None)
+    if pooler is not None and model.base_model is not model:
+        inside -= set(pooler.modules())  # BERT's lies in the backbone, and is part of the head
     tied = {id(tensor) for module in inside for tensor in own_tensors(module).values()}
     for name, module in model.named_modules():
         weight = own_tensors(module).get("weight")
@@ -136,30 +134,21 @@ def _task_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
             yield name, module
 
 
-def _pooler(model: Any) -> list[nn.Module]:
-    """BERT's is part of the head, though it lies in the backbone."""
-    pooler = getattr(model.base_model, "pooler", None)
-    return list(pooler.modules()) if pooler is not None and model.base_model is not model else []
+def _checkpoint_tensors(model: Any) -> dict[str, StoredTensor]:
+    """Empty if the checkpoint that it was loaded from cannot be found."""
+    from huggingface_hub import try_to_load_from_cache
 
-
-def _checkpoint_tensors(model: Any) -> dict[str, StoredTensor] | None:
-    folder = _checkpoint_folder(model)
-    files = safetensors_in(folder) if folder else []
+    name = _loaded_from(model)
+    if not (name and (folder := Path(name)).is_dir()):
+        commit = getattr(model.config, "_commit_hash", None)
+        cached = try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
+        if not isinstance(cached, str):
+            return {}
+        folder = Path(cached).parent
     # File by file, for a second copy of the weights may repeat the names.
-    return {k: held for file in files for k, held in locate_tensors([file]).items()} or None
+    return {k: t for file in safetensors_in(folder) for k, t in locate_tensors([file]).items()}
 
 
 def _holds(path: Path, key: str, weight: Tensor) -> bool:
     with safe_open(path, "pt") as file:
         return file.get_tensor(key).to(weight).equal(weight)
-
-
-def _checkpoint_folder(model: Any) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    name = _loaded_from(model)
-    if name and Path(name).is_dir():
-        return Path(name)
-    commit = getattr(model.config, "_commit_hash", None)
-    cached = try_to_load_from_cache(name, "config.json", revision=commit) if commit else None
-    return Path(cached).parent if isinstance(cached, str) else None

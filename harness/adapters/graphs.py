@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from attrs import frozen
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -18,11 +17,8 @@ class _GuardedGraph(torch.cuda.CUDAGraph):
     """Of a model that has its adapter already, and so no bar to an install elsewhere."""
 
 
-@frozen
-class _Capture:
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-    output: Any
+_Capture = tuple[_GuardedGraph, list[Tensor], Any]
+"""A graph, and the tensors that it reads and writes."""
 
 
 class Graphs:
@@ -46,13 +42,13 @@ class Graphs:
         key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._captures:
             self._captures[key] = self._capture([tensor.clone() for tensor in inputs])
-        capture = self._captures[key]
-        for static, tensor in zip(capture.inputs, inputs, strict=True):
+        graph, statics, output = self._captures[key]
+        for static, tensor in zip(statics, inputs, strict=True):
             static.copy_(tensor)
-        capture.graph.replay()
+        graph.replay()
         self.replays += 1
         # The graphs share their memory, so the next replay may write over this output.
-        return tree_map_only(Tensor, Tensor.clone, capture.output)
+        return tree_map_only(Tensor, Tensor.clone, output)
 
     def _capture(self, inputs: list[Tensor]) -> _Capture:
         # This also compiles kernels and packs factors, which a graph must not do.
@@ -68,7 +64,7 @@ class Graphs:
         graph.replay()
         if _bits(output) != _bits(eager):
             raise HarnessError("a CUDA graph of this model gives other bits than the model does")
-        return _Capture(graph, inputs, output)
+        return graph, inputs, output
 
     def _drop(self) -> None:
         self._captures.clear()

@@ -2,46 +2,35 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
-from attrs import asdict, frozen
+from attrs import asdict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from harness.adapters import sharding
-from harness.adapters.arithmetic import find_base_steps, group_layout, name_arithmetic
-from harness.adapters.attach import DELTA, Manner, attach
+from harness.adapters.arithmetic import find_base_steps, name_arithmetic
+from harness.adapters.attach import DELTA, attach
 from harness.adapters.base import check_base, check_heads_trained
 from harness.adapters.folder import AdapterFolder, read_adapter
 from harness.adapters.graphs import may_be_captured
 from harness.adapters.guard import Guard
 from harness.adapters.installed import HEADS, InstalledAdapter
 from harness.adapters.kinds import computes_plain_product, kind_of
-from harness.adapters.naming import choose_naming
+from harness.adapters.naming import choose_naming, text_part, tower_modules
 from harness.adapters.plan import Ledger, Plan, make_plan
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import HEAD_NAMES, output_embeddings, select
 from harness.adapters.settings import read_settings
-from harness.adapters.towers import text_part, tower_modules
 from harness.config import Arithmetic
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.weights import TensorEntry, describe_tensors
 from harness.kernels.launch.packages import require_triton
 from harness.models.heads import Heads
-
-Layout = Mapping[str, sharding.Style] | Literal["auto"]
-
-
-@frozen
-class _Checked:
-    plan: Plan
-    heads: Heads | None
-    base: dict[str, TensorEntry]
-    details: dict[str, Any]
 
 
 @torch.inference_mode(False)
@@ -55,7 +44,7 @@ def install_adapter(
     fp32_outputs: Sequence[str] = (),
     base_name: str | None = None,
     base_steps: Sequence[str] = (),
-    shard: Layout | None = None,
+    shard: sharding.Layout | None = None,
     device: torch.device | str | None = None,
 ) -> InstalledAdapter:
     """Install a PEFT LoRA adapter in a BF16 model, in place, for evaluation.
@@ -66,27 +55,30 @@ def install_adapter(
     _require_fresh(model)
     fused = _choose_fused(model, arithmetic, fused, device)
     adapter, reasons = read_adapter(Path(folder)), Reasons()
-    checked = _check(model, adapter, base_name, arithmetic, reasons)
-    plan, digest, base_weights = checked.plan, adapter.digest, digest_value(checked.base)
-    splits = _splits(model, shard, arithmetic, reasons)
-    manner = Manner(arithmetic, fused, _logit_layers(model, plan, fp32_outputs), splits)
+    plan, base, details = _check(model, adapter, base_name, arithmetic, reasons)
+    heads = _read_heads(model, adapter, reasons)
+    digest, base_weights = adapter.digest, digest_value(base)
+    if shard is not None and arithmetic != "native":
+        raise UsageError(f"the {arithmetic} arithmetic runs on one rank; only native is sharded")
+    splits = {} if shard is None else sharding.plan_splits(model, shard, reasons)
+    plan.fp32_outputs = _logit_layers(model, plan, fp32_outputs)
     reasons.raise_if_any()
     if splits:
         sharding.require_agreement("adapter and base", (digest, base_weights))
-    if not any(_is_active(delta) for delta in plan.deltas.values()):
+    if all(delta.is_zero for delta in plan.deltas.values()):
         warnings.warn(
             "the adapter's delta is all zero: it may never have been trained", stacklevel=4
         )
-    layout = _describe_layout(model, splits)
+    layout = sharding.describe_layout(model, splits)
     steps = [*find_base_steps(model), *base_steps]
 
     # Nothing above has changed the model, and nothing below refuses.
     for module, split in splits.items():
         sharding.keep_share(module, split, plan)
     model.to(device).eval().requires_grad_(False)
-    layers = attach(model, plan, manner)
-    roots = {"": model} | ({HEADS: checked.heads.to(_device(model))} if checked.heads else {})
-    guard = Guard(roots, known={} if splits else checked.base)
+    layers = attach(model, plan, splits, arithmetic, fused)
+    roots = {"": model} | ({HEADS: heads.to(_device(model))} if heads else {})
+    guard = Guard(roots, known={} if splits else base)
     for entrance in {model, getattr(model, "base_model", model)}:
         entrance.register_forward_pre_hook(guard.before_forward, with_kwargs=True)
         entrance.register_forward_hook(guard.after_forward, with_kwargs=True)
@@ -94,9 +86,9 @@ def install_adapter(
         digest=digest,
         base_weights=base_weights,
         arithmetic=name_arithmetic(arithmetic, fused, layout["ranks"], steps),
-        details=checked.details | {"layout": layout},
+        details=details | {"layout": layout},
         layers=layers,
-        heads=checked.heads,
+        heads=heads,
         note=adapter.note,
         guard=guard,
         towers=tower_modules(model),
@@ -143,23 +135,24 @@ def _check(
     base_name: str | None,
     arithmetic: Arithmetic,
     reasons: Reasons,
-) -> _Checked:
+) -> tuple[Plan, dict[str, TensorEntry], dict[str, Any]]:
+    """Gives the plan, the digests of the base's tensors, and the details for a receipt."""
     settings = read_settings(adapter.config, reasons)
     naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
-    text = text_part(model, naming, settings, adapter.tensors)
-    if text.left_out and not text.tensors:
+    settings, tensors, left_out = text_part(model, naming, settings, adapter.tensors)
+    if left_out and not tensors:
         reasons.add("it adapts the vision tower alone, so a text would get the base's score")
         reasons.raise_if_any()
-    selection = select(model, modules, text.settings, text.tensors, reasons)
-    plan = make_plan(modules, selection, text.settings, text.tensors, reasons)
+    selection = select(model, modules, settings, tensors, reasons)
+    plan = make_plan(modules, selection, settings, tensors, reasons)
     for name in adapter.other_weight_files:
         reasons.add("the folder has tensor files that would go unused", name)
     state = model.state_dict().items()
     base = describe_tensors({name: t for name, t in state if isinstance(t, torch.Tensor)})
     recognised = check_base(model, base, naming, adapter.note, settings, base_name, reasons)
-    supplied = {modules[name] for name in selection.replaced} | plan.vouched_for
-    check_heads_trained(model, supplied, reasons)
+    replaced = {modules[name] for name, trained in selection.whole.items() if "weight" in trained}
+    check_heads_trained(model, replaced | plan.vouched_for, reasons)
     _check_arithmetic(model, plan, arithmetic, reasons)
     details = {
         "key_mapping": asdict(naming),
@@ -168,8 +161,8 @@ def _check(
         "adapted_layers": len(plan.deltas),
         "whole_tensors": sum(map(len, plan.whole.values())) + len(adapter.heads),
         "copies_of_base": plan.copies_of_base,
-    } | ({"left_out": text.left_out} if text.left_out else {})
-    return _Checked(plan, _read_heads(model, adapter, reasons), base, details)
+    } | ({"left_out": left_out} if left_out else {})
+    return plan, base, details
 
 
 def _check_arithmetic(
@@ -216,33 +209,6 @@ def _logit_layers(model: nn.Module, plan: Plan, names: Sequence[str]) -> set[nn.
         if module is None or not (kind_of(module) and computes_plain_product(module)):
             raise UsageError(f"fp32_outputs: {name} is not a linear layer of this model")
     heads: list[Any] = [output_embeddings(model), *map(modules.get, HEAD_NAMES)]
-    last = {[m for m in head.modules() if kind_of(m)][-1] for head in heads if _has_layer(head)}
+    inside = (list(filter(kind_of, head.modules())) for head in heads if head is not None)
+    last = {layers[-1] for layers in inside if layers}
     return {modules[name] for name in names} | (last & (plan.deltas.keys() | plan.whole.keys()))
-
-
-def _has_layer(head: Any) -> bool:
-    return head is not None and any(map(kind_of, head.modules()))
-
-
-def _splits(
-    model: nn.Module, shard: Layout | None, arithmetic: Arithmetic, reasons: Reasons
-) -> dict[nn.Module, sharding.Split]:
-    if shard is None:
-        return {}
-    if arithmetic != "native":
-        raise UsageError(f"the {arithmetic} arithmetic runs on one rank; only native is sharded")
-    layout = sharding.default_layout(model) if isinstance(shard, str) else shard
-    return sharding.plan_splits(model, layout, reasons)
-
-
-def _describe_layout(
-    model: nn.Module, splits: Mapping[nn.Module, sharding.Split]
-) -> dict[str, Any]:
-    styles = {name: splits[m].style for name, m in model.named_modules() if m in splits}
-    ranks = max((split.ranks for split in splits.values()), default=1)
-    return {"ranks": ranks, "split": group_layout(styles)}
-
-
-def _is_active(delta: Any) -> bool:
-    has_bias = delta.b_bias is not None and delta.b_bias.any()
-    return bool(delta.scale and ((delta.a.any() and delta.b.any()) or has_bias))

@@ -1,10 +1,12 @@
 """How the names in an adapter's file map to the modules of a model."""
 
+from collections import Counter
 from collections.abc import Collection
 
-from attrs import frozen
-from torch import nn
+from attrs import astuple, evolve, frozen
+from torch import Tensor, nn
 
+from harness.adapters.settings import Settings
 from harness.models.families import family_of
 from harness.models.heads import PEFT_PREFIX
 
@@ -12,6 +14,7 @@ from harness.models.heads import PEFT_PREFIX
 # head of its own, and bare. Longest first.
 _ROOTS = ("model.language_model.", "language_model.", "model.", "")
 _PARTS = ("layers.", "embed_tokens.", "norm.")
+_TEXT_MODEL = "language_model."
 
 
 @frozen
@@ -44,8 +47,8 @@ def find_backbone(model: nn.Module) -> tuple[str, nn.Module]:
 def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = None) -> Naming:
     """`root` is where the adapter's own note says that the text model lay."""
     if root is not None:
-        here, _ = find_backbone(model)
-        return Naming() if here == root else Naming(root, here)
+        in_model, _ = find_backbone(model)
+        return Naming() if in_model == root else Naming(root, in_model)
     text_models = [
         (f"{name}." if name else "", tower)
         for name, module in model.named_modules()
@@ -53,7 +56,7 @@ def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = No
     ]
     if len(text_models) != 1:
         return Naming()
-    ((here, tower),) = text_models
+    ((in_model, tower),) = text_models
 
     def has_keys(prefix: str) -> bool:
         return any(key.startswith(PEFT_PREFIX + prefix) for key in keys)
@@ -61,7 +64,36 @@ def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = No
     roots = {root for root in _ROOTS for part in _PARTS if has_keys(root + part)} or {
         f"{outer}language_model." for outer in ("model.", "") if has_keys(f"{outer}{tower.name}.")
     }
-    return Naming(roots.pop(), here) if len(roots) == 1 and roots != {here} else Naming()
+    return Naming(roots.pop(), in_model) if len(roots) == 1 and roots != {in_model} else Naming()
+
+
+def text_part(
+    model: nn.Module, naming: Naming, settings: Settings, tensors: dict[str, Tensor]
+) -> tuple[Settings, dict[str, Tensor], dict[str, int]]:
+    """All of the adapter, unless it was trained in a wrapper and goes on the text model.
+
+    Also gives how many tensors belong to a tower that the model was loaded without.
+    """
+    was_wrapped, is_wrapped = (root.endswith(_TEXT_MODEL) for root in astuple(naming))
+    tower = family_of(model.get_submodule(naming.in_model.removesuffix("."))).vision_tower
+    if is_wrapped or not (was_wrapped and tower):
+        return settings, tensors, {}
+    prefix = f"{PEFT_PREFIX}{naming.in_file.removesuffix(_TEXT_MODEL)}{tower.name}."
+    kept = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
+    lists = {"target_modules": settings.target_modules, "modules_to_save": settings.modules_to_save}
+    for field, entries in lists.items():
+        if isinstance(entries, list):
+            own = [entry for entry in entries if not tower.targets.fullmatch(entry)]
+            settings = evolve(settings, **{field: own})  # type: ignore[arg-type]
+    return settings, kept, dict(Counter(tower.name for key in tensors if key not in kept))
+
+
+def tower_modules(model: nn.Module) -> frozenset[str]:
+    """The names of the modules that lie beside the text model in a wrapper."""
+    _, text = find_backbone(model)
+    beside = set(getattr(model, "base_model", model).modules()) - set(text.modules())
+    head = getattr(model, "lm_head", None)
+    return frozenset(n for n, module in model.named_modules() if module in beside - {head})
 
 
 def likely_cause(key: str, modules: Collection[str]) -> tuple[str, str]:

@@ -6,12 +6,7 @@ import torch
 from attrs import define, field, frozen
 from torch import Tensor, nn
 
-from harness.adapters.kinds import (
-    computes_plain_product,
-    factor_shapes,
-    kind_of,
-    why_unfit,
-)
+from harness.adapters.kinds import computes_plain_product, factor_shapes, kind_of, why_unfit
 from harness.adapters.naming import likely_cause
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import Selection
@@ -29,6 +24,11 @@ class Delta:
     scale: float
     b_bias: Tensor | None = None
 
+    @property
+    def is_zero(self) -> bool:
+        has_bias = self.b_bias is not None and self.b_bias.any()
+        return not (self.scale and ((self.a.any() and self.b.any()) or has_bias))
+
 
 @define
 class Plan:
@@ -39,6 +39,7 @@ class Plan:
     copies_of_base: list[str] = field(factory=list)
     vouched_for: set[nn.Module] = field(factory=set)
     """The modules whose weight equals the adapter's copy of it."""
+    fp32_outputs: set[nn.Module] = field(factory=set)
 
 
 @define
@@ -49,8 +50,8 @@ class Ledger:
     reasons: Reasons
     missing: list[str] = field(factory=list)
 
-    def take(self, keys: list[str], shape: tuple[int, ...] | None) -> Tensor | None:
-        """`keys` are the spellings of one tensor. Without a shape it is only struck off."""
+    def take(self, keys: list[str], shape: tuple[int, ...]) -> Tensor | None:
+        """`keys` are the spellings of one tensor."""
         present = [key for key in keys if key in self.left]
         if not present:
             self.missing.append(keys[0])
@@ -59,23 +60,11 @@ class Ledger:
         for key in present[1:]:
             if not torch.equal(self.left.pop(key), tensor):
                 self.reasons.add("tensors are in the file twice, with different values", key)
-        if shape is None or not self._is_sound(present[0], tensor, shape):
+        if faults := list(_faults(present[0], tensor, shape)):
+            for fault in faults:
+                self.reasons.add(*fault)
             return None
-        return tensor.float() if tensor.is_floating_point() else tensor
-
-    def _is_sound(self, key: str, tensor: Tensor, shape: tuple[int, ...]) -> bool:
-        faults = list(_faults(key, tensor, shape))
-        for fault in faults:
-            self.reasons.add(*fault)
-        return not faults
-
-    def report_missing(self) -> None:
-        for key in self.missing:
-            self.reasons.add(
-                "tensors that the adapter declares are missing",
-                key,
-                "Its config and its tensors may be from different runs, or it was saved in part.",
-            )
+        return tensor.float()
 
 
 def _faults(key: str, tensor: Tensor, shape: tuple[int, ...]) -> Iterator[tuple[str, str, str]]:
@@ -113,7 +102,9 @@ def make_plan(
         reasons.add(reason, f"in the base   {nearest}", cause)
     # Under a wrong prefix everything is also missing, which would only bury the cause.
     if not strangers or len(strangers) < len(tensors):
-        ledger.report_missing()
+        cause = "Its config and its tensors may be from different runs, or it was saved in part."
+        for key in ledger.missing:
+            reasons.add("tensors that the adapter declares are missing", key, cause)
     return plan
 
 
@@ -153,19 +144,16 @@ def _take_whole(
             tensor = ledger.take(keys, tuple(own.shape))
         if tensor is not None:
             plan.whole.setdefault(module, {})[attribute] = tensor
-        # The frozen twin never runs. A new head's is noise, but an embedding's shows its base.
-        for key in selection.frozen_twins(name, attribute):
-            twin = ledger.left.pop(key, None)
-            if twin is None or attribute != "weight" or module not in selection.embeddings:
+        # The untrained original never runs. A new head's is noise; an embedding's shows its base.
+        for key in selection.originals(name, attribute):
+            original = ledger.left.pop(key, None)
+            if original is None or attribute != "weight" or module not in selection.embeddings:
                 continue
-            if _is_copy(twin, own):
+            if _is_copy(original, own):
                 plan.copies_of_base.append(key)
             else:
-                ledger.reasons.add(
-                    "the adapter's copy of the untrained embedding or head is not this base's",
-                    key,
-                    _why_other(twin, own),
-                )
+                reason = "the adapter's copy of the untrained embedding or head is not this base's"
+                ledger.reasons.add(reason, key, _why_other(original, own))
 
 
 def _explain(key: str, modules: Mapping[str, nn.Module], ledger: Ledger, plan: Plan) -> bool:
@@ -206,11 +194,8 @@ def _is_copy(tensor: Tensor, own: Tensor) -> bool:
 
 
 def _why_other(tensor: Tensor, own: Tensor) -> str:
-    if (
-        tensor.ndim == own.ndim > 0
-        and tensor.shape[1:] == own.shape[1:]
-        and len(tensor) != len(own)
-    ):
+    is_as_wide = tensor.ndim == own.ndim > 0 and tensor.shape[1:] == own.shape[1:]
+    if is_as_wide and len(tensor) != len(own):
         return (
             f"It was trained on a resized vocabulary, of {len(tensor):,} tokens for {len(own):,}, "
             "or on another base."

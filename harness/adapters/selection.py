@@ -26,11 +26,6 @@ class Selection:
     """Names of trained tensors, by module."""
     embeddings: list[nn.Module]
 
-    @property
-    def replaced(self) -> list[str]:
-        """The modules whose weight comes from the adapter."""
-        return [name for name, attributes in self.whole.items() if "weight" in attributes]
-
     def spellings(self, module: str, attribute: str) -> list[str]:
         """PEFT's versions, and its `bias` settings, write one tensor under several keys."""
         paths = [module, *([f"{module}.base_layer"] if module in self.targets else [])]
@@ -38,7 +33,7 @@ class Selection:
             paths += self._inside_wrapper(module, inner)
         return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
 
-    def frozen_twins(self, module: str, attribute: str) -> list[str]:
+    def originals(self, module: str, attribute: str) -> list[str]:
         """Where PEFT may save the untrained original of a module that it trains whole."""
         paths = self._inside_wrapper(module, "original_module")
         return [f"{PEFT_PREFIX}{path}.{attribute}" for path in paths]
@@ -88,12 +83,12 @@ def select(
     if settings.ensure_weight_tying:
         saved, targets = (_with_tied_head(model, modules, names) for names in (saved, targets))
     whole = {
-        name: _trained(name, modules[name], settings, targets, saved, keys) for name in modules
+        name: trained
+        for name, module in modules.items()
+        if (trained := _trained(name, module, settings, targets, saved, keys))
     }
-    whole = {name: own for name, own in whole.items() if own}
-    selection = Selection(targets, saved, whole, embedding_layers(model))
-    _require_distinct(modules, {*targets, *selection.whole}, reasons)
-    return selection
+    _require_distinct(modules, {*targets, *whole}, reasons)
+    return Selection(targets, saved, whole, embedding_layers(model))
 
 
 def _written_out(

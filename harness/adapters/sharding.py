@@ -1,5 +1,6 @@
 """Tensor parallelism on torch.distributed: FP32 partial sums are reduced before the rounding."""
 
+from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
@@ -8,6 +9,7 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor, distributed, nn
 
+from harness.adapters.arithmetic import any_layer
 from harness.adapters.kinds import has_own_forward, kind_of, matrix
 from harness.adapters.plan import Plan
 from harness.adapters.refusal import Reasons
@@ -16,12 +18,15 @@ from harness.models.families import FAMILIES
 
 Style = Literal["column", "row", "group", "gather"]
 """`column` and `group` leave the output split, for a `row` layer; `gather` joins it again."""
+Layout = Mapping[str, Style] | Literal["auto"]
+"""Styles by module name, or by a shell pattern for it."""
 
 _PAIRED = [prefix for family in FAMILIES for prefix in family.paired_blocks]
 _PAIRS = {
     "Attention": (("q_proj", "k_proj", "v_proj"), "o_proj"),
     "MLP": (("gate_proj", "up_proj"), "down_proj"),
 }
+_ON_A_SHARE = ("RMSNorm", "Activation", "SiLU", "GELU", "ReLU")
 
 
 @frozen
@@ -41,11 +46,8 @@ class Split:
         unit = tensor.shape[dim] // self.size
         start = min(self.rank * self.share, self.size)
         length = min(self.share, self.size - start)
-        return (
-            tensor.detach()
-            .narrow(dim, start * unit, length * unit)
-            .clone(memory_format=torch.contiguous_format)
-        )
+        part = tensor.detach().narrow(dim, start * unit, length * unit)
+        return part.clone(memory_format=torch.contiguous_format)
 
 
 def default_layout(model: nn.Module) -> dict[str, Style]:
@@ -76,13 +78,9 @@ def _divides(block: Any, row: str, ranks: int) -> bool:
 def _is_bare(block: nn.Module) -> bool:
     """A quantiser inside would take its scale from a share of the values, not from them all."""
     return not any(
-        _has_steps(child) or not (kind_of(child) or _acts_on_a_share(child))
+        _has_steps(child) or not (kind_of(child) or type(child).__name__.endswith(_ON_A_SHARE))
         for child in block.children()
     )
-
-
-def _acts_on_a_share(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("RMSNorm", "Activation", "SiLU", "GELU", "ReLU"))
 
 
 def _has_steps(module: nn.Module) -> bool:
@@ -90,12 +88,9 @@ def _has_steps(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks or own_forward)
 
 
-def plan_splits(
-    model: nn.Module, layout: Mapping[str, Style], reasons: Reasons
-) -> dict[nn.Module, Split]:
-    """`layout` maps module names, or shell patterns for them, to styles."""
+def plan_splits(model: nn.Module, layout: Layout, reasons: Reasons) -> dict[nn.Module, Split]:
     splits = {}
-    for pattern, style in layout.items():
+    for pattern, style in (default_layout(model) if isinstance(layout, str) else layout).items():
         if style not in get_args(Style):
             raise UsageError(f"{pattern}: a layer is split by {', '.join(get_args(Style))}")
         matched = [(n, m) for n, m in model.named_modules() if fnmatchcase(n, pattern)]
@@ -107,6 +102,14 @@ def plan_splits(
             else:
                 splits[module] = Split(style, _split_size(module, style), *_world())
     return splits
+
+
+def describe_layout(model: nn.Module, splits: Mapping[nn.Module, Split]) -> dict[str, Any]:
+    """The styles are by name, with `*` for the layer numbers wherever all are split alike."""
+    styles = sorted((name, splits[m].style) for name, m in model.named_modules() if m in splits)
+    kinds = Counter(pattern for pattern, _ in {(any_layer(name), style) for name, style in styles})
+    grouped = {any_layer(n) if kinds[any_layer(n)] == 1 else n: style for n, style in styles}
+    return {"ranks": max((split.ranks for split in splits.values()), default=1), "split": grouped}
 
 
 def _split_size(module: Any, style: Style) -> int:
@@ -163,26 +166,22 @@ def sharded_forward(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    if split.style == "group" and x.shape[-2] == split.size:
-        x = x.narrow(-2, split.rank * split.share, split.share)
+    dim = -2 if split.style == "group" else -1
+    if split.style in ("group", "row") and x.shape[dim] == split.size:  # it is not split yet
+        x = x.narrow(dim, split.rank * split.share, split.share)
     if split.style in ("column", "group"):
         return layer(x, out_dtype=out_dtype, out=out)
-    total = _reduced(layer, split, x) if split.style == "row" else _gathered(layer, split, x)
+    total = layer(x, out_dtype=torch.float32)
+    if split.style == "row":
+        distributed.all_reduce(total)
+    else:
+        total = _gathered(total, split)
     if out is not None:
         return out.copy_(total)
     return total.to(out_dtype or (torch.float32 if layer.fp32_output else x.dtype))
 
 
-def _reduced(layer: Any, split: Split, x: Tensor) -> Tensor:
-    if x.shape[-1] == split.size:
-        x = x.narrow(-1, split.rank * split.share, split.share)
-    partial_sum = layer(x, out_dtype=torch.float32)
-    distributed.all_reduce(partial_sum)
-    return partial_sum
-
-
-def _gathered(layer: Any, split: Split, x: Tensor) -> Tensor:
-    own = layer(x, out_dtype=torch.float32)
+def _gathered(own: Tensor, split: Split) -> Tensor:
     padded = nn.functional.pad(own, (0, split.share - own.shape[-1])).contiguous()
     parts = [torch.empty_like(padded) for _ in range(split.ranks)]
     distributed.all_gather(parts, padded)
