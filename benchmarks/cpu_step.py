@@ -25,8 +25,7 @@ from harness.models.loading import load_base
 from harness.probe.params import Params
 from harness.project.params import read_mapping
 from harness.receipts.external_inputs import BASE, base_folder
-from harness.tasks.classify.examples import class_names, read_labelled
-from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.classify import ClassifyFormat, class_names, read_labelled
 from harness.training.chain import Chain
 from harness.training.lora import add_lora
 from harness.training.step import make_optimizer, train_step, weights_of

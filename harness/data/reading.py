@@ -10,13 +10,14 @@ from typing import Any
 
 from attrs import evolve
 
-from harness.data.examples import ExampleT
-from harness.data.records import read_records
-from harness.data.tables import TWICE, NoSuchColumn, fold
+from harness.data.examples import ExampleT, Message
+from harness.data.records import parse_json, read_records
+from harness.data.tables import TWICE, NoSuchColumn, by_name, fold
 from harness.errors import UsageError
 from harness.identity.files import unreadable
 
 Cells = Mapping[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read_file(
@@ -96,3 +97,39 @@ def text_cell(cells: Cells, name: str) -> str:
     if isinstance(value, Decimal | date):
         return str(value)
     raise ValueError(f"{name} must be text, not {value!r:.40}")
+
+
+def messages_cell(cells: Cells, name: str) -> list[Message]:
+    listed = cells.get(fold(name))
+    if not isinstance(listed, list):
+        written = filled_cell(cells, name)
+        try:
+            listed = parse_json(written)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name} is not JSON: it begins {written[:40]!r}") from error
+    if not isinstance(listed, list) or len(listed) < 2:
+        raise ValueError(f"{name} must be a list of two or more messages")
+    messages = []
+    for number, item in enumerate(listed, start=1):
+        try:
+            messages.append(_message(item))
+        except ValueError as error:
+            raise ValueError(f"message {number}: {error}") from error
+    if messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip():
+        raise ValueError("the last message is the completion: the assistant's, and not empty")
+    if not any(message["content"].strip() for message in messages[:-1]):
+        raise ValueError("the messages before the last are all empty")
+    return messages
+
+
+def _message(item: Any) -> Message:
+    fields = by_name(list(item.items())) if isinstance(item, dict) else {}
+    # Parquet gives every message every key, as null where it has none.
+    given = [key for key, value in fields.items() if value is not None]
+    if set(given) != {"role", "content"}:
+        found = ", ".join(given) or f"{item!r:.40}"
+        raise ValueError(f"it must have role and content, and nothing else (found: {found})")
+    role = fold(text_cell(fields, "role"))
+    if role not in _ROLES:
+        raise ValueError(f"the role {role!r} is none of {', '.join(_ROLES)}")
+    return {"role": role, "content": text_cell(fields, "content")}

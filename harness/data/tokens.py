@@ -1,7 +1,9 @@
-"""Tokenizers: a base's own, and for the tiny base a small one trained on the train split."""
+"""Tokenizers and their chat templates. The tiny base gets one trained on the train split."""
 
+import hashlib
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,18 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from harness.config import TINY_VOCABULARY
 from harness.errors import UsageError
 from harness.identity.base import TOKENIZER_FILES, VOCABULARIES, digest_tokenizer
-from harness.identity.files import digest_file
+from harness.identity.files import digest_file, read_limited
 
 PAD, END = "<pad>", "<end>"
 TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 _TEXTS_AT_ONCE = 4096
+_MAX_TEMPLATE_BYTES = 1 << 20
+# Some templates print today's date, and the same rows would give other tokens tomorrow.
+FIXED_DATE = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "YymdbBaAHMS")
+    + " }}{% endmacro %}"
+)
 
 
 def train_tokenizer(texts: Iterable[str]) -> Tokenizer:
@@ -94,12 +103,10 @@ def decode_exactly(tokenizer: Any, tokens: Sequence[int]) -> str:
 
 def open_ended(tokenizer: Any, texts: Sequence[str]) -> Iterator[list[int]]:
     """Texts that go on: each has the tokenizer's opening token, if any, and no closing one."""
-    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        some = list(texts[start : start + _TEXTS_AT_ONCE])
-        encoded = tokenizer(some, return_special_tokens_mask=True, verbose=False)
-        for tokens, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
-            least = int(tokens[:1] == [tokenizer.bos_token_id])  # all that an empty text has
-            yield tokens[: max((i + 1 for i, mark in enumerate(added) if not mark), default=least)]
+    encoded = tokenizer(list(texts), return_special_tokens_mask=True, verbose=False)
+    for tokens, added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
+        least = int(tokens[:1] == [tokenizer.bos_token_id])  # all that an empty text has
+        yield tokens[: max((i + 1 for i, mark in enumerate(added) if not mark), default=least)]
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> Iterator[list[int]]:
@@ -110,3 +117,31 @@ def tokenize(tokenizer: Any, texts: Sequence[str], *, special: bool) -> Iterator
             return_attention_mask=False,
             verbose=False,
         )["input_ids"]
+
+
+def template_options(template: str, thinking: bool | None) -> dict[str, Any]:
+    """For `apply_chat_template`, wherever a chat is rendered. With None, the template chooses."""
+    options = {} if thinking is None else {"enable_thinking": thinking}
+    return {"chat_template": FIXED_DATE + template, **options}
+
+
+def digest_template(template: str) -> str:
+    return hashlib.sha256(template.encode()).hexdigest()
+
+
+def read_template(file: Path) -> str:
+    try:
+        return read_limited(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise UsageError(f"the chat template {file.name} is not UTF-8") from error
+
+
+def find_template(tokenizer: Any, file: Path | None) -> str:
+    if file:
+        return read_template(file)
+    try:
+        return tokenizer.get_chat_template()
+    except ValueError as error:
+        raise UsageError(
+            "the base has no chat template: name a Jinja file in data.chat_template"
+        ) from error

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from harness.identity.note import read_note
 from harness.integrations.prompting import Prompter
 from harness.models.families import family_of
 from harness.receipts.results import LmEvalResults
+from harness.tasks.generate import wrote_note
 
 _NO_BEARING = re.compile(r"_.*|transformers_version|use_cache|output_.*|.*_token_id")
 
@@ -68,12 +69,14 @@ class AdaptedLM(HFLM):
             raise UsageError(f"the tokenizer in {vocabulary} has no eos_token, which lm-eval needs")
         template = Path(chat_template) if chat_template else None
         self._prompter = Prompter(tokenizer, note, adapter, template, thinking)
-        self._family = family_of(base)
+        family = family_of(base)
         with refusing_wide_bases():
             model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
+        # Left alone on a GPU, a hybrid would take fla's kernels, autotuned and ungated.
+        self._known_kernels = family.as_shipped if family.has_own_kernels else nullcontext
         self._source.label(model)
         resized = fit_vocabulary(model, read_adapter(adapter))
-        if self._prompter.generates:  # the base's may hold a repetition penalty, even for greedy
+        if wrote_note(note):  # the base's may hold a repetition penalty, even for greedy
             model.generation_config = GenerationConfig()
         # First, for it ties the weights again, which the guard would take for a change.
         with _no_advice_on_loading():
@@ -145,7 +148,7 @@ class AdaptedLM(HFLM):
         system = (turn["content"].strip() for turn in chat_history if turn["role"] == "system")
         if any(text not in prompt for text in system):  # lm-eval drops what the template refuses
             self._prompter.remarks.add("the chat template takes no system message: it was left out")
-        self._prompter.add_chat(prompt, opens_answer=add_generation_prompt)
+        self._prompter.chats[prompt] = add_generation_prompt
         return prompt
 
     def tok_encode(
@@ -184,7 +187,7 @@ class AdaptedLM(HFLM):
             return super().tok_decode(tokens, skip_special_tokens)
         stops = self._stop_tokens()
         written = list(takewhile(lambda token: token not in stops, tokens))
-        if not self._prompter.generates:
+        if not wrote_note(self._prompter.note):
             return super().tok_decode(written)
         return decode_exactly(self.tokenizer, written)
 
@@ -202,19 +205,13 @@ class AdaptedLM(HFLM):
         return sorted({*self._prompter.stop_tokens(), *([own] if type(own) is int else own or ())})
 
     def _model_call(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        with self._known_kernels():
+        with self._known_kernels(self.model):
             return super()._model_call(*arguments, **options)
 
     def _model_generate(self, *arguments: Any, **options: Any) -> torch.Tensor:
-        with self._known_kernels():
+        with self._known_kernels(self.model):
             stops = {"eos_token_id": self._stop_tokens()}
             return super()._model_generate(*arguments, **stops | options)
-
-    def _known_kernels(self) -> AbstractContextManager[None]:
-        """Left alone on a GPU, a hybrid would take fla's kernels, autotuned and ungated."""
-        return (
-            self._family.as_shipped(self.model) if self._family.has_own_kernels else nullcontext()
-        )
 
 
 @contextmanager

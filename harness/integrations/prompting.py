@@ -6,16 +6,17 @@ from typing import Any
 
 from attrs import define, field
 
-from harness.data.tokens import TEMPLATE_FILE, open_ended
-from harness.errors import HarnessError, UsageError
-from harness.evaluation.loading import require_same_format
-from harness.identity.note import Note
-from harness.tasks.generate.format import (
-    GenerateFormat,
+from harness.data.tokens import (
+    TEMPLATE_FILE,
     digest_template,
+    open_ended,
     read_template,
     template_options,
 )
+from harness.errors import HarnessError, UsageError
+from harness.evaluation.loading import require_same_format
+from harness.identity.note import Note
+from harness.tasks.generate import GenerateFormat, wrote_note
 
 _GIVE_IT = (
     "Give its file with --chat-template, or chat_template= in Python. It is the file that "
@@ -32,22 +33,18 @@ class Prompter:
     thinking: bool | None = None
     """The user's word, which comes before the note's."""
     remarks: set[str] = field(factory=set)
+    chats: dict[str, bool] = field(factory=dict)
+    """The prompts that the template made, and whether each leaves the whole answer to come."""
     _chat: GenerateFormat | None = None
     _chat_stops: set[int] = field(factory=set)
-    _chats: dict[str, bool] = field(factory=dict)
-    """The prompts that the template made, and whether each leaves the whole answer to come."""
-    _checked: set[str | None] = field(factory=set)
+    _plain: GenerateFormat | None = None
+    """The format of training, if that had no template."""
 
     def __attrs_post_init__(self) -> None:
-        if self.generates and not self._trained_template:
-            self._own_format(None)
+        if wrote_note(self.note) and not self._trained_template:
+            self._plain = self._own_format(None)
         if self.note.labels:
             self.remarks.add("the adapter was trained to classify, and these tasks use no head")
-
-    @property
-    def generates(self) -> bool:
-        """Whether harness trained it to, so that its note says how."""
-        return self.note.format.get("task") == "generate"
 
     @property
     def _trained_template(self) -> str | None:
@@ -61,12 +58,9 @@ class Prompter:
             self._chat = self._chat or GenerateFormat(self.tokenizer, 0, template)
             with contextlib.suppress(UsageError):  # a template that cannot render an answer
                 self._chat_stops = self._chat.stop_tokens()
-        if self.generates and not self._trained_template:
+        if self._plain:
             self.remarks.add("the adapter was trained on plain text, and was prompted in a chat")
         return template_options(template, self._thinks(template))
-
-    def add_chat(self, prompt: str, *, opens_answer: bool) -> None:
-        self._chats[prompt] = opens_answer
 
     def tokens(self, prompt: str) -> list[int]:
         if form := self._format_of(prompt):
@@ -91,19 +85,19 @@ class Prompter:
 
     def answer(self, prompt: str, written: str) -> str:
         """Without what the template puts around an answer, and the outer white space."""
-        if not (self._trained_template and self._chats.get(prompt)):
+        if not (self._trained_template and self.chats.get(prompt)):
             return written
         return written.strip().removeprefix(self._lead_in(prompt).strip()).lstrip()
 
     def stop_tokens(self) -> set[int]:
         stops = {self.tokenizer.eos_token_id, *self._chat_stops}
-        if self.generates:  # the note's sample has it, even where the template is not at hand
+        if wrote_note(self.note):  # its sample has one, even where the template is not at hand
             sample = str(self.note.format.get("loss_mask", {}).get("trained", ""))
             stops.update(self.tokenizer.encode(sample, add_special_tokens=False)[-1:])
         return stops
 
     def describe(self) -> dict[str, Any]:
-        template = self._chat.chat_template if self._chat and self._chats else None
+        template = self._chat.chat_template if self._chat and self.chats else None
         return {
             "chat_template": template and digest_template(template),
             "thinking": self._thinks(template) if template else None,
@@ -112,27 +106,24 @@ class Prompter:
 
     def _format_of(self, prompt: str) -> GenerateFormat | None:
         """The format of training, if this prompt is of the kind that it trained on."""
-        if not self.generates:
+        if not wrote_note(self.note):
             return None
-        if prompt in self._chats:
+        if prompt in self.chats:
             return self._chat
         if self._trained_template:
             self.remarks.add(
                 "the adapter was trained in a chat, and was prompted without its template: "
                 "--apply-chat-template prompts it as it was trained"
             )
-            return None
-        return self._own_format(None)
+        return self._plain
 
     def _own_format(self, template: str | None) -> GenerateFormat:
         form = GenerateFormat(self.tokenizer, self.note.format.get("max_tokens", 0), template)
-        if template not in self._checked:
-            require_same_format(self.note.format, form)
-            self._checked.add(template)
+        require_same_format(self.note.format, form)
         return form
 
     def _lead_in(self, prompt: str) -> str:
-        if self._chat is None or not (self._trained_template and self._chats.get(prompt)):
+        if self._chat is None or not (self._trained_template and self.chats.get(prompt)):
             return ""
         return "" if self._thinks(str(self._chat.chat_template)) else self._chat.lead_in()
 

@@ -27,7 +27,7 @@ from harness.project.dvc_yaml import Declaration, Project, is_outside
 from harness.receipts.results import Maker
 from harness.receipts.store import find_maker
 from harness.recording.stage import Run, record
-from harness.tasks.classify.examples import read_labelled
+from harness.tasks.classify import read_labelled
 
 
 @frozen

@@ -18,10 +18,8 @@ from harness.identity.base import identify_base
 from harness.identity.note import read_note
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
 from harness.models.shapes import Shapes
-from harness.tasks.classify.examples import LabelledText
-from harness.tasks.classify.format import ClassifyFormat
-from harness.tasks.generate.examples import Exchange
-from harness.tasks.generate.format import GenerateFormat
+from harness.tasks.classify import ClassifyFormat, LabelledText
+from harness.tasks.generate import Exchange, GenerateFormat
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.bench import evaluate, predictions, results
 from tests.models.checkpoints import edit_config, write_checkpoint, write_proxy

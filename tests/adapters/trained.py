@@ -8,7 +8,7 @@ from harness.identity.base import identify_base
 from harness.models.families import family_of
 from harness.models.loading import load_base
 from harness.tasks import TASKS
-from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.classify import ClassifyFormat
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter

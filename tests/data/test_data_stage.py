@@ -12,8 +12,8 @@ from harness.data.examples import digest_rows, read_examples
 from harness.errors import UsageError
 from harness.pipeline.data import main
 from harness.tasks import TASKS
-from harness.tasks.classify.examples import LabelledText
-from harness.tasks.generate.examples import Exchange
+from harness.tasks.classify import LabelledText
+from harness.tasks.generate import Exchange
 
 PIPELINE = """
 stages:

@@ -13,8 +13,8 @@ from harness.config import Data
 from harness.data.examples import digest_rows, read_examples, write_examples
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
-from harness.tasks.classify.examples import LabelledText, find_alike, read_labelled
-from harness.tasks.generate.examples import Exchange, read_exchanges
+from harness.tasks.classify import LabelledText, find_alike, read_labelled
+from harness.tasks.generate import Exchange, Generate
 
 CLEAN = 'text,label\n"café, noir",007\n"two\nlines",NA\nplain,\n'
 ROWS = [
@@ -236,7 +236,7 @@ def test_messages_are_the_same_in_every_format(tmp_path):
     with_nulls = [message | {"name": None} for message in CHAT]
     parquet.write_table(pyarrow.table({"chat": [with_nulls]}), tmp_path / "a.parquet")
     for name in ("a.jsonl", "a.csv", "a.parquet"):
-        assert read_exchanges(tmp_path / name, CHAT_DATA) == [Exchange("1", ASKED, " 007")]
+        assert Generate().read(tmp_path / name, CHAT_DATA) == [Exchange("1", ASKED, " 007")]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_messages_are_the_same_in_every_format(tmp_path):
 def test_a_chat_that_cannot_be_learnt_whole_is_an_error(tmp_path, chat, words):
     (tmp_path / "a.jsonl").write_text("\n" + json.dumps({"chat": chat}))
     with pytest.raises(UsageError, match=f"line 2: .*{words}"):
-        read_exchanges(tmp_path / "a.jsonl", CHAT_DATA)
+        Generate().read(tmp_path / "a.jsonl", CHAT_DATA)
 
 
 HEADS = st.sampled_from(["a.b", "a b", "Z", "\uffee", "\U0001f600"])

@@ -16,8 +16,7 @@ from harness.identity.note import Note
 from harness.models.families.decoder import Decoder
 from harness.models.heads import NextToken
 from harness.models.loading import load_base
-from harness.tasks.generate.examples import Exchange
-from harness.tasks.generate.format import GenerateFormat
+from harness.tasks.generate import Exchange, GenerateFormat
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, save_adapter

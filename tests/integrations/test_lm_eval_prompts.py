@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 from tokenizers import processors
 
-from harness.data.tokens import load_tokenizer
+from harness.data.tokens import digest_template, load_tokenizer
 from harness.errors import HarnessError, UsageError
-from harness.tasks.generate.examples import Exchange
-from harness.tasks.generate.format import GenerateFormat, digest_template
+from harness.tasks.generate import Exchange, GenerateFormat
 from tests.adapters.trained import ANSWERS, DATED, THINKS, THOUGHTS, train
 from tests.evaluation.hub_cache import COMMIT, put_on_hub
 from tests.integrations.test_lm_eval import COMMAND, project, pytestmark  # noqa: F401

@@ -22,8 +22,7 @@ from harness.models.families import family_of
 from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.models.shapes import read_shapes
-from harness.tasks.classify.examples import LabelledText
-from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.classify import ClassifyFormat, LabelledText
 from harness.training.lora import add_lora, save_adapter, trainable
 from tests.adapters.zoo import distance
 from tests.evaluation.bench import torch_settings_kept

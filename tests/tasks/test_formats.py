@@ -6,10 +6,8 @@ from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.loading import require_same_format
 from harness.identity.note import Note
 from harness.tasks import TASKS
-from harness.tasks.classify.examples import LabelledText
-from harness.tasks.classify.format import ClassifyFormat
-from harness.tasks.generate.examples import Exchange
-from harness.tasks.generate.format import GenerateFormat
+from harness.tasks.classify import ClassifyFormat, LabelledText
+from harness.tasks.generate import Exchange, GenerateFormat
 from tests.evaluation.bench import word_tokenizer
 from tests.models.checkpoints import TEMPLATE, byte_tokenizer
 

@@ -6,9 +6,7 @@ from harness.data.rows import MISSING
 from harness.data.tokens import END, load_tokenizer, train_tokenizer
 from harness.errors import UsageError
 from harness.identity.note import Note
-from harness.tasks.classify.examples import LabelledText
-from harness.tasks.classify.format import ClassifyFormat
-from harness.tasks.classify.unicode import unicode_splits
+from harness.tasks.classify import ClassifyFormat, LabelledText, unicode_splits
 
 
 @pytest.fixture(scope="module")

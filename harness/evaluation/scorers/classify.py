@@ -25,8 +25,7 @@ from harness.identity.weights import digest_tensors
 from harness.kernels.binding import is_routed
 from harness.models.architecture import longest_row
 from harness.models.heads import Heads, ModelWithHead, last_places
-from harness.tasks.classify.examples import LabelledText, class_names, majority_labels
-from harness.tasks.classify.format import ClassifyFormat
+from harness.tasks.classify import ClassifyFormat, LabelledText, class_names, majority_labels
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]
 _GPU_WIDTHS = 16

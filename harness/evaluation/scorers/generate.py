@@ -17,7 +17,7 @@ from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
 from harness.identity.weights import digest_tensors
 from harness.models.architecture import longest_row
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
-from harness.tasks.generate.format import GenerateFormat
+from harness.tasks.generate import GenerateFormat
 
 CUT = "…"
 """Ends a text that goes on."""

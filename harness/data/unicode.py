@@ -5,29 +5,22 @@ The standard library keeps that version frozen, so every Python gives the same r
 
 import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from unicodedata import ucd_3_2_0 as ucd
-
-from harness.tasks.classify.examples import LabelledText
 
 # These names are made from the code point, and would be nine rows in ten.
 _GENERATED_NAMES = ("CJK ", "HANGUL SYLLABLE")
 _HELD_OUT_ONE_IN = 10
 
 
-def unicode_splits(heads: Sequence[str]) -> dict[str, list[LabelledText]]:
-    splits: dict[str, list[LabelledText]] = {"train": [], "test": []}
-    for character in map(chr, range(sys.maxunicode + 1)):
-        name = ucd.name(character, "")
+def unicode_rows() -> Iterator[tuple[str, str, str, dict[str, str | None]]]:
+    """Each character's split, code point, name and properties."""
+    for point in range(sys.maxunicode + 1):
+        name = ucd.name(chr(point), "")
         if name and not name.startswith(_GENERATED_NAMES):
-            properties = _properties(character)
-            labels = {head: properties[head] for head in heads}
-            splits[_split(name)].append(LabelledText(f"U+{ord(character):04X}", name, labels))
-    return splits
-
-
-def _split(name: str) -> str:
-    return "test" if hashlib.sha256(name.encode()).digest()[0] % _HELD_OUT_ONE_IN == 0 else "train"
+            is_held_out = hashlib.sha256(name.encode()).digest()[0] % _HELD_OUT_ONE_IN == 0
+            split = "test" if is_held_out else "train"
+            yield split, f"U+{point:04X}", name, _properties(chr(point))
 
 
 def _properties(character: str) -> dict[str, str | None]:

@@ -1,35 +1,38 @@
-"""A prompt and its completion become tokens, and the loss covers the completion's."""
+"""Generate a completion or a chat's last answer, through the base's own output layer."""
 
-import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
-from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from attrs import frozen
+from attrs import field, frozen
 from jinja2 import TemplateError
 
+from harness.config import Data
+from harness.data.examples import Example, Message
+from harness.data.overlap import prefix_digests
+from harness.data.reading import Cells, filled_cell, messages_cell, read_file
 from harness.data.rows import Encoded, Row
-from harness.data.tokens import decode_exactly, tokenize
+from harness.data.splits import Splits
+from harness.data.tokens import (
+    FIXED_DATE,
+    decode_exactly,
+    digest_template,
+    find_template,
+    template_options,
+    tokenize,
+)
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.files import read_limited
 from harness.identity.note import Note
-from harness.tasks.generate.examples import Exchange
-from harness.tasks.interface import ReadmeParts
+from harness.tasks.interface import ReadmeParts, Task
+
+if TYPE_CHECKING:
+    from harness.models.heads import Head
 
 _END_OF_THOUGHT = "</think>"
-_MAX_TEMPLATE_BYTES = 1 << 20
-_SAMPLE = Exchange("sample", "PROMPT", "COMPLETION")
-# Some templates print today's date, and the same rows would give other tokens tomorrow.
-FIXED_DATE = (
-    "{% macro strftime_now(form) %}{{ form"
-    + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "YymdbBaAHMS")
-    + " }}{% endmacro %}"
-)
-
+_MOST_TRIALS = 100
 _CHATS = "It answers a chat, in the template that is saved here with its tokenizer."
 _COMPLETES = "It completes plain text. It was trained with no chat template, so apply none."
 _SOME_THINK = " Some of its answers in training began with a thought: see `enable_thinking` below."
@@ -50,6 +53,34 @@ _GENERATE = """
 written = model.generate(prompt, eos_token_id={stops}, **greedy)[0, prompt.shape[1] :]
 answer = tokenizer.decode(written, skip_special_tokens=True).strip()
 """
+
+
+def _as_prompt(prompt: str | Sequence[Message]) -> str | tuple[Message, ...]:
+    return prompt if isinstance(prompt, str) else tuple(prompt)
+
+
+@frozen
+class Exchange(Example):
+    prompt: str | tuple[Message, ...] = field(converter=_as_prompt)
+    """Text, or the messages before the assistant's last one."""
+    completion: str
+
+    @property
+    def question(self) -> str | tuple[Message, ...]:
+        return self.prompt
+
+    @property
+    def messages(self) -> list[Message]:
+        """As a chat, whose last message is the completion."""
+        prompt = self.prompt
+        before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*before, {"role": "assistant", "content": self.completion}]
+
+    def texts(self) -> Iterator[str]:
+        return (message["content"] for message in self.messages)
+
+
+_SAMPLE = Exchange("sample", "PROMPT", "COMPLETION")
 
 
 @frozen
@@ -137,19 +168,17 @@ class GenerateFormat:
                 yield prompt, *tokenize(self.tokenizer, [completion], special=False)
 
     def _render(self, exchange: Exchange) -> tuple[str, str]:
-        prompt = exchange.prompt
         if self.chat_template is None:
-            if not isinstance(prompt, str):
+            if not isinstance(exchange.prompt, str):
                 raise UsageError(f"row {exchange.id} has messages, and the format has no template")
-            return prompt, exchange.completion
-        before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
-        after = [*before, {"role": "assistant", "content": exchange.completion}]
+            return exchange.prompt, exchange.completion
+        chat = exchange.messages
         _, thinks, answer = exchange.completion.rpartition(_END_OF_THOUGHT)
         # With thinking left on, an empty thought would be part of every completion.
         options = template_options(self.chat_template, bool(thinks))
         render = partial(self.tokenizer.apply_chat_template, tokenize=False, **options)
         try:
-            asked, whole = render(before, add_generation_prompt=True), render(after)
+            asked, whole = render(chat[:-1], add_generation_prompt=True), render(chat)
         except (TemplateError, TypeError) as error:
             raise UsageError(f"the chat template refuses row {exchange.id}: {error}") from error
         if not whole.startswith(asked) or answer.strip() not in whole.removeprefix(asked):
@@ -183,29 +212,57 @@ class GenerateFormat:
         return [*tokens, self.tokenizer.eos_token_id]
 
 
-def template_options(template: str, thinking: bool | None) -> dict[str, Any]:
-    """For `apply_chat_template`, wherever a chat is rendered. With None, the template chooses."""
-    options = {} if thinking is None else {"enable_thinking": thinking}
-    return {"chat_template": FIXED_DATE + template, **options}
+class Generate(Task):
+    example_type = Exchange
+    uses_output_layer = True
+
+    def read(self, path: Path, data: Data) -> list[Exchange]:
+        def pair(name: str, cells: Cells) -> Exchange:
+            return Exchange(
+                name, filled_cell(cells, data.prompt), filled_cell(cells, data.completion)
+            )
+
+        def chat(name: str, cells: Cells) -> Exchange:
+            *before, last = messages_cell(cells, column)
+            return Exchange(name, before, last["content"])
+
+        if column := data.messages or "":
+            return read_file(path, (column,), chat, data.encoding, "data.messages")
+        named_by = "data.prompt and data.completion, or data.messages"
+        return read_file(path, (data.prompt, data.completion), pair, data.encoding, named_by)
+
+    def make_format(self, data: Data, tokenizer: Any, template_file: Path | None) -> GenerateFormat:
+        template = find_template(tokenizer, template_file) if data.is_chat else None
+        return GenerateFormat(tokenizer, data.max_tokens, template)
+
+    def make_head(self, model: Any, note: Note) -> "Head":
+        from harness.models.heads import NextToken
+
+        return NextToken.on(model)
+
+    def describe_splits(self, splits: Splits, data: Data) -> dict[str, Any]:
+        return {"untrained_turns": _count_untrained_turns(splits)} if data.messages else {}
+
+    def trial_examples(self, path: Path, data: Data) -> list[Exchange]:
+        """One for each order of roles, as that is what templates refuse."""
+        first: dict[tuple[str, ...], Exchange] = {}
+        for chat in self.read(path, data) if data.messages else ():
+            first.setdefault(tuple(message["role"] for message in chat.messages), chat)
+        return list(first.values())[:_MOST_TRIALS]
 
 
-def digest_template(template: str) -> str:
-    return hashlib.sha256(template.encode()).hexdigest()
+def _count_untrained_turns(splits: Splits) -> dict[str, int]:
+    """The assistant's messages inside prompts, unless another row ends in that very message."""
+    chats = {name: rows for name, rows in splits.items() if rows}
+    used = {prefix_digests(row.messages, str)[-1] for rows in chats.values() for row in rows}
+
+    def count(row: Exchange) -> int:
+        turns = zip(row.messages, prefix_digests(row.messages, str)[1:], strict=True)
+        return sum(turn["role"] == "assistant" and digest not in used for turn, digest in turns)
+
+    return {name: sum(map(count, rows)) for name, rows in chats.items()}
 
 
-def read_template(file: Path) -> str:
-    try:
-        return read_limited(file, _MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeError as error:
-        raise UsageError(f"the chat template {file.name} is not UTF-8") from error
-
-
-def find_template(tokenizer: Any, file: Path | None) -> str:
-    if file:
-        return read_template(file)
-    try:
-        return tokenizer.get_chat_template()
-    except ValueError as error:
-        raise UsageError(
-            "the base has no chat template: name a Jinja file in data.chat_template"
-        ) from error
+def wrote_note(note: Note) -> bool:
+    """Whether the adapter was trained in this kind of format, so that its note says how."""
+    return note.format.get("task") == "generate"
