@@ -92,8 +92,8 @@ def make_plan(
     for name in selection.targets:
         if delta := _take_delta(name, modules[name], settings, ledger):
             plan.deltas[modules[name]] = delta
-    for name, attributes in selection.whole.items():
-        _take_whole(name, modules[name], attributes, selection, ledger, plan)
+    for name in selection.whole:
+        _take_whole(name, modules[name], selection, ledger, plan)
     strangers = [key for key in list(ledger.left) if not _explain(key, modules, ledger, plan)]
     if strangers:
         nearest, cause = likely_cause(strangers[0], modules)
@@ -126,16 +126,11 @@ def _take_delta(name: str, module: nn.Module, settings: Settings, ledger: Ledger
 
 
 def _take_whole(
-    name: str,
-    module: nn.Module,
-    attributes: list[str],
-    selection: Selection,
-    ledger: Ledger,
-    plan: Plan,
+    name: str, module: nn.Module, selection: Selection, ledger: Ledger, plan: Plan
 ) -> None:
     if kind_of(module) not in (None, "embedding") and not computes_plain_product(module):
         ledger.reasons.add("trained layers compute something other than a plain product", name)
-    for attribute in attributes:
+    for attribute in selection.whole[name]:
         own, keys = getattr(module, attribute), selection.spellings(name, attribute)
         counter = None if own.is_floating_point() else ledger.left.get(keys[0])
         if counter is not None and (counter.dtype, counter.shape) == (own.dtype, own.shape):

@@ -82,11 +82,14 @@ def select(
         )
     if settings.ensure_weight_tying:
         saved, targets = (_with_tied_head(model, modules, names) for names in (saved, targets))
-    whole = {
-        name: trained
-        for name, module in modules.items()
-        if (trained := _trained(name, module, settings, targets, saved, keys))
-    }
+    whole = {}
+    for name, module in modules.items():
+        if any(is_under(name, root) for root in saved):
+            trained = list(own_tensors(module))
+        else:
+            trained = _trained_biases(name, module, settings.bias, name in targets, keys)
+        if trained:
+            whole[name] = trained
     _require_distinct(modules, {*targets, *whole}, reasons)
     return Selection(targets, saved, whole, embedding_layers(model))
 
@@ -148,22 +151,15 @@ def _idle_entries(
             yield f"layers_to_transform: {layer}"
 
 
-def _trained(
-    name: str,
-    module: nn.Module,
-    settings: Settings,
-    targets: list[str],
-    saved: list[str],
-    keys: Collection[str],
+def _trained_biases(
+    name: str, module: nn.Module, bias: str, is_target: bool, keys: Collection[str]
 ) -> list[str]:
-    own = list(own_tensors(module))
-    if any(is_under(name, root) for root in saved):
-        return own
-    if settings.bias == "all":
+    own = own_tensors(module)
+    if bias == "all":
         # An older PEFT took the likes of Qwen3.5's `dt_bias` too.
         stored = [key for key in own if f"{PEFT_PREFIX}{name}.{key}" in keys or key == "bias"]
         return [key for key in stored if key.endswith("bias") and key in module._parameters]
-    return ["bias"] if settings.bias == "lora_only" and name in targets and "bias" in own else []
+    return ["bias"] if bias == "lora_only" and is_target and "bias" in own else []
 
 
 def _require_distinct(modules: Mapping[str, nn.Module], chosen: set[str], reasons: Reasons) -> None:
