@@ -29,7 +29,15 @@ _LABELS_NAMED = 10
 _SUMMARY = """\
 It classifies a text with the linear heads in `heads.safetensors`. **PEFT does not load that file.**
 `AutoModelForSequenceClassification` would put a random head in their place, and predict noise."""
-_IMPORTS = "import json\nfrom pathlib import Path\n\nimport safetensors.torch\n"
+_IMPORTS = """\
+import json
+from pathlib import Path
+
+import peft
+import safetensors.torch
+import torch
+import transformers
+"""
 _LINES = """\
 note = json.loads(Path(ADAPTER, "harness.json").read_bytes())
 heads = safetensors.torch.load_file(Path(ADAPTER, "heads.safetensors"))

@@ -143,7 +143,7 @@ class GenerateFormat:
             dated = _WITH_FIXED_DATE * ("strftime_now" in self.chat_template)
             prompt = _CHAT_PROMPT.format(thinking=note.thinking == "on", date=dated)
         lines = _GENERATE.format(prompt=prompt, stops=sorted(self.stop_tokens()))
-        return ReadmeParts(summary, "", lines)
+        return ReadmeParts(summary, "import peft\nimport torch\nimport transformers\n", lines)
 
     def stop_tokens(self) -> set[int]:
         """The one that ends every completion in training, and the tokenizer's own."""
@@ -218,9 +218,8 @@ class Generate(Task):
 
     def read(self, path: Path, data: Data) -> list[Exchange]:
         def pair(name: str, cells: Cells) -> Exchange:
-            return Exchange(
-                name, filled_cell(cells, data.prompt), filled_cell(cells, data.completion)
-            )
+            prompt = filled_cell(cells, data.prompt)
+            return Exchange(name, prompt, filled_cell(cells, data.completion))
 
         def chat(name: str, cells: Cells) -> Exchange:
             *before, last = messages_cell(cells, column)

@@ -20,6 +20,7 @@ class ReadmeParts(NamedTuple):
 
     summary: str
     imports: str
+    """With peft, torch and transformers, which load the model."""
     lines: str
     """They run the loaded `model` and `tokenizer` on `TEXT`, and set `answer`."""
 

@@ -24,10 +24,7 @@ PEFT may find none of them.
 {lines}```
 """
 _LOAD = """\
-{imports}import peft
-import torch
-import transformers
-
+{imports}
 tokenizer = transformers.AutoTokenizer.from_pretrained(ADAPTER)
 model = transformers.{auto_class}.from_pretrained(BASE, dtype=torch.bfloat16{revision})
 peft.PeftModel.from_pretrained({adapted}, ADAPTER)  # it adapts the model in place

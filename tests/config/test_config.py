@@ -33,6 +33,13 @@ ROOT = Path(__file__).parents[2]
         ({"model": {"base": "a/b", "revision": 1234}}, "model.revision: expected text or null"),
         ({"train": {"ranks": 4}}, "train.ranks: a step has only 2 micro-batches"),
         ({"evaluate": {"delta": "fused"}}, "evaluate.delta: this setting needs"),
+        (
+            {
+                "data": {"task": "generate", "train": "a.csv", "test": 0.1},
+                "evaluate": {"graphs": True},
+            },
+            "evaluate.graphs: it is for data.task: classify",
+        ),
         ({"kernels": {"backends": []}}, "kernels.backends: must be one or more"),
         ({"kernels": {"backends": ["fla"]}}, "kernels.use: 'torch' is not gated"),
         ({"kernels": {"use": "fla"}}, "kernels.use: on a CPU, fla is only interpreted"),
