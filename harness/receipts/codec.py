@@ -2,37 +2,69 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, TypeVar, get_args, get_origin
+
+import cattrs
 
 from harness.errors import HarnessError, UsageError
 from harness.identity.canonical import digest_parsed, jsonable
 from harness.identity.files import read_limited, require_size, write_atomically
 from harness.identity.strict_json import load_object
-from harness.receipts.receipt import (
-    PREDICATE_TYPE,
-    RESULTS_SUBJECT,
-    STATEMENT_TYPE,
-    Digests,
-    Inputs,
-    Receipt,
-)
+from harness.receipts.receipt import PREDICATE_TYPE, RESULTS_SUBJECT, STATEMENT_TYPE, Receipt
 
+T = TypeVar("T")
 MAX_RECEIPT_BYTES = 16 << 20
 
-_STATEMENT = {"_type": str, "predicateType": str, "subject": list, "predicate": dict}
-_PREDICATE = {"stage": str, "verdict": str, "inputs": dict, "results": dict, "input_id": str}
-_OPTIONAL = {"dvc": dict, "omitted": dict}
-_OMITTED = {"code": list, "files": list, "metrics": list}
-_INPUTS = {"command": list} | dict.fromkeys(
-    ("sources", "params", "config", "artifacts", "runtime", "upstream", "declaration"), dict
-)
-_SUBJECT = {"name": str, "digest": dict, "annotations": dict}
-_DECLARATION = dict.fromkeys(("by", "cmd", "imports", "wdir", "stdout"), str) | dict.fromkeys(
-    ("deps", "outs", "ignored", "ignored_metrics", "metrics"), list
-)
-_STAGE_NAME = re.compile(r"[^/\\\0]{1,200}")
+
+class _Declaration(TypedDict, total=False):
+    by: str
+    cmd: str
+    imports: str
+    wdir: str
+    stdout: str
+    deps: list[str]
+    outs: list[str]
+    ignored: list[str]
+    ignored_metrics: list[str]
+    metrics: list[str]
+
+
+class _Inputs(TypedDict):
+    command: list[str]
+    sources: dict[str, Any]
+    params: dict[str, Any]
+    config: dict[str, Any]
+    artifacts: dict[str, Any]
+    runtime: dict[str, Any]
+    upstream: dict[str, Any]
+    declaration: NotRequired[_Declaration]
+
+
+class _Predicate(TypedDict):
+    stage: str
+    verdict: str
+    inputs: _Inputs
+    results: dict[str, Any]
+    input_id: str
+    id: str
+    dvc: NotRequired[dict[str, Any]]
+    omitted: NotRequired[dict[str, Any]]
+
+
+class _Subject(TypedDict):
+    name: str
+    digest: dict[str, Any]
+    annotations: NotRequired[dict[str, Any]]
+
+
+class _Statement(TypedDict):
+    """The shape that is required before the id is checked, so that an edit within it is told."""
+
+    _type: str
+    predicateType: str
+    subject: list[_Subject]
+    predicate: _Predicate
 
 
 class ReceiptAltered(HarnessError):
@@ -41,10 +73,6 @@ class ReceiptAltered(HarnessError):
     def __init__(self, origin: str, recorded: str, computed: str) -> None:
         super().__init__(f"{origin} was changed after it was written: its id no longer matches")
         self.recorded, self.computed = recorded, computed
-
-
-class _Malformed(ValueError):
-    pass
 
 
 def encode(receipt: Receipt) -> bytes:
@@ -64,17 +92,16 @@ def read_receipt(path: Path) -> Receipt:
 
 def decode(content: bytes, origin: str) -> Receipt:
     require_size(origin, len(content), MAX_RECEIPT_BYTES)
-    statement = load_object(content, origin)
-    _require_version(statement, origin)
+    stored = load_object(content, origin)
+    _require_version(stored, origin)
     try:
-        _require_fields(statement, _STATEMENT, "the statement")
-        recorded = statement["predicate"].pop("id", None)
-        _require(isinstance(recorded, str), "it has no id")
+        statement = _structure(stored, _Statement)
         _require_safe_names(statement)
-        if (computed := digest_parsed(statement)) != recorded:
+        recorded = stored["predicate"].pop("id")
+        if (computed := digest_parsed(stored)) != recorded:
             raise ReceiptAltered(origin, recorded, computed)
-        receipt = _structure(statement)
-    except (_Malformed, UsageError) as error:
+        receipt = _to_receipt(statement)
+    except UsageError as error:
         raise UsageError(f"{origin} is not a valid receipt: {error}") from error
     predicate = statement["predicate"]
     if (input_id := digest_parsed(predicate["inputs"])) != predicate["input_id"]:
@@ -84,7 +111,7 @@ def decode(content: bytes, origin: str) -> Receipt:
 
 
 def is_stage_name(name: str) -> bool:
-    return bool(_STAGE_NAME.fullmatch(name))
+    return bool(re.fullmatch(r"[^/\\\0]{1,200}", name))
 
 
 def _require_version(statement: dict[str, Any], origin: str) -> None:
@@ -97,77 +124,81 @@ def _require_version(statement: dict[str, Any], origin: str) -> None:
         raise UsageError(f"{origin} is not a receipt: its {key} is {found!r:.80}, not {known}")
 
 
-def _require_safe_names(statement: dict[str, Any]) -> None:
+def _require_safe_names(statement: _Statement) -> None:
     """Whatever the id says, no name may lead a reader out of the project."""
     predicate = statement["predicate"]
-    _require_fields(predicate, _PREDICATE | _OPTIONAL, "predicate", optional=_OPTIONAL)
     inputs = predicate["inputs"]
-    _require_fields(inputs, _INPUTS, "inputs", optional=("declaration",))
-    declaration = inputs.get("declaration", {})
-    _require_fields(declaration, _DECLARATION, "declaration", optional=_DECLARATION)
-    for subject in statement["subject"]:
-        _require_fields(subject, _SUBJECT, "a subject", optional=("annotations",))
+    declared = inputs.get("declaration", {})
     paths = [subject["name"] for subject in statement["subject"]]
-    paths += [*inputs["sources"], *inputs["artifacts"]]
-    paths += [*declaration.get("deps", ()), *declaration.get("outs", ())]
-    paths += [*predicate.get("dvc", ()), *declaration.get("metrics", ())]
-    paths += [declaration[key] for key in ("wdir", "stdout") if key in declaration]
-    patterns = [*declaration.get("ignored", ()), *declaration.get("ignored_metrics", ())]
-    _require_text([*paths, *patterns, *inputs["command"]], "a name")
+    paths += [*inputs["sources"], *inputs["artifacts"], *predicate.get("dvc", ())]
+    paths += [*declared.get("deps", ()), *declared.get("outs", ()), *declared.get("metrics", ())]
+    paths += [declared.get("wdir", "."), declared.get("stdout", ".")]
     for path in paths:
-        if not path or path[0] == "/" or "\0" in path or (".." in path and "/../" in f"/{path}/"):
-            raise _Malformed(f"the path {path!r} leaves the project")
+        if not path or path[0] == "/" or "\0" in path or "/../" in f"/{path}/":
+            raise UsageError(f"the path {path!r} leaves the project")
     for stage in (predicate["stage"], *inputs["upstream"]):
         _require(is_stage_name(stage), f"{stage!r} is no stage name: it leaves receipts/")
 
 
-def _structure(statement: dict[str, Any]) -> Receipt:
-    predicate = statement["predicate"]
-    inputs = Inputs(**predicate["inputs"])
+def _to_receipt(statement: _Statement) -> Receipt:
+    predicate, outputs = statement["predicate"], {}
     _require(predicate["verdict"] in ("pass", "fail"), "its verdict is neither pass nor fail")
-    _require_text([*inputs.sources.values(), *inputs.upstream.values()], "a digest")
-    for name, digests in inputs.artifacts.items():
+    for name, digests in predicate["inputs"]["artifacts"].items():
         known = isinstance(digests, dict) and (
             digests.get("outside") is True or isinstance(digests.get("sha256"), str)
         )
         _require(known, f"the input {name!r} has no sha256")
-    outputs = {subject["name"]: _digests(subject) for subject in statement["subject"]}
+    for subject in statement["subject"]:
+        name, digest = subject["name"], subject["digest"]
+        _require(name not in outputs, f"the subject {name!r} occurs twice")
+        _require([*digest] == ["sha256"], f"the digest of {name!r} is not a sha256 alone")
+        outputs[name] = subject.get("annotations", {}) | digest
     _require(bool(outputs), "it has no subject")
-    _require(len(outputs) == len(statement["subject"]), "a subject occurs twice")
-    outputs.pop(RESULTS_SUBJECT, None)
-    dvc, omitted = (predicate.get(key, {}) for key in _OPTIONAL)
-    _require_fields(omitted, _OMITTED, "omitted", optional=_OMITTED)
-    _require_text(
-        [*dvc.values(), *(name for names in omitted.values() for name in names)], "a name"
-    )
-    stage, verdict, results = (predicate[key] for key in ("stage", "verdict", "results"))
-    return Receipt(stage, verdict, inputs, outputs, results, dvc, omitted)
-
-
-def _digests(subject: dict[str, Any]) -> Digests:
-    _require_fields(subject["digest"], {"sha256": str}, "a subject's digest")
-    digests = subject.get("annotations", {}) | subject["digest"]
-    _require_text(digests.values(), "an annotation")
-    return digests
-
-
-def _require_fields(
-    value: Any, fields: dict[str, Any], what: str, optional: Collection[str] = ()
-) -> None:
-    _require(isinstance(value, dict), f"{what} is not an object")
-    for name, item in value.items():
-        if name not in fields:
-            raise _Malformed(f"{what} has the unknown field {name!r}; a later harness may read it")
-        if type(item) is not fields[name]:
-            raise _Malformed(f"{name} in {what} has the wrong type")
-    if len(value) < len(fields) and (missing := fields.keys() - value.keys() - {*optional}):
-        raise _Malformed(f"{what} lacks {', '.join(sorted(missing))}")
-
-
-def _require_text(values: Iterable[Any], what: str) -> None:
-    _require(set(map(type, values)) <= {str}, f"{what} is not text")
+    if unknown := predicate.get("omitted", {}).keys() - {"code", "files", "metrics"}:
+        raise UsageError(f"omitted {_unknown(unknown)}")
+    fields = {key: value for key, value in predicate.items() if key not in ("id", "input_id")}
+    receipt = _structure(fields | {"outputs": outputs}, Receipt)
+    receipt.outputs.pop(RESULTS_SUBJECT, None)
+    return receipt
 
 
 def _require(holds: bool, problem: str) -> None:
     if not holds:
-        raise _Malformed(problem)
+        raise UsageError(problem)
+
+
+def _structure(value: Any, kind: type[T]) -> T:
+    try:
+        return _STRICT.structure(value, kind)
+    except cattrs.BaseValidationError as error:
+        found = (text.rpartition(" @ ") for text in cattrs.transform_error(error, "", _describe))
+        problems = (f"{path.lstrip('.') or 'it'} {problem}" for problem, _, path in found)
+        raise UsageError("; ".join(problems)) from None
+
+
+def _describe(error: BaseException, _: Any) -> str:
+    if isinstance(error, cattrs.ForbiddenExtraKeysError):
+        return _unknown(error.extra_fields)
+    return "is missing" if isinstance(error, KeyError) else f"has the wrong type: {error}"
+
+
+def _unknown(names: set[str]) -> str:
+    return f"has the unknown field {min(names)!r}; a later harness may read it"
+
+
+def _structure_exactly(value: Any, kind: Any) -> Any:
+    """cattrs's own hooks would coerce, and would collect an error for each of a million items."""
+    if type(value) is kind:
+        return value
+    if type(value) is not (expected := get_origin(kind) or kind):
+        raise TypeError(f"expected {expected.__name__}, found {value!r:.80}")
+    if (item := get_args(kind)[-1]) is Any:
+        return value
+    if expected is list:
+        return [_STRICT.structure(one, item) for one in value]
+    return {key: _STRICT.structure(one, item) for key, one in value.items()}
+
+
+_STRICT = cattrs.Converter(forbid_extra_keys=True)
+_STRICT.register_structure_hook(str, _structure_exactly)
+_STRICT.register_structure_hook_func(lambda t: get_origin(t) in (list, dict), _structure_exactly)
