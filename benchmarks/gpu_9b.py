@@ -34,7 +34,7 @@ from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import tiny_config
 from harness.models.heads import NextToken
 from harness.models.loading import Base
-from harness.recording.startup import spare_the_collector
+from harness.recording.process import spare_the_collector
 from harness.training.budget import GIB, describe_choice, fit_budget
 from harness.training.chain import Chain
 from harness.training.config import Train

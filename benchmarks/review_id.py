@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.review_timing import HARNESS, measure, spread
-from harness.identity.weights import usable_cores
+from harness.identity.files import usable_cores
 
 TENSORS, TENSOR_BYTES, SHARDS = 128, 32 << 20, 4
 TOTAL = TENSORS * TENSOR_BYTES

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.recording.logs import log_to_stderr
+from harness.recording.process import log_to_stderr
 from tests.toy.project import Scratch, build_toy, isolate, prefer_an_empty_python
 
 

@@ -12,7 +12,7 @@ import typer
 
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
-from harness.recording.logs import log_to_stderr
+from harness.recording.process import log_to_stderr
 
 _COMMANDS = {
     "init": "init.init",

@@ -14,8 +14,8 @@ from harness.identity.adapter import (
 from harness.identity.base import TOKENIZER_FILES, digest_tokenizer
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
-from harness.identity.files import digest_file, list_files
-from harness.identity.weights import digest_weights, safetensors_in, usable_cores, weight_files
+from harness.identity.files import digest_file, list_files, on_all_cores
+from harness.identity.weights import digest_weights, safetensors_in, weight_files
 
 Digests = dict[str, str]
 """`sha256`, with `weights` for safetensors; for an adapter, `adapter`, `note` and `tokenizer`."""
@@ -54,16 +54,14 @@ def identify_cached(path: Path) -> Digests:
     if has_weights(path) and (folder := adapter_folder(path)):
         beside = (folder / name for name in (ADAPTER_CONFIG, ADAPTER_NOTE, *TOKENIZER_FILES))
         files += [*filter(Path.is_file, beside), *weight_files(folder)]
-    return remembered(f"digests {path.absolute()}", map(str, files), lambda: identify(path))
+    return remembered(f"digests {path.absolute()}", files, lambda: identify(path))
 
 
 def digest_bytes(path: Path) -> str:
     if not path.is_dir():
         return digest_file(path)
-    files = list_files(path)
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        names = (file.relative_to(path).as_posix() for file in files)
-        return digest_value(dict(zip(names, pool.map(digest_file, files), strict=True)))
+    files = {file.relative_to(path).as_posix(): file for file in list_files(path)}
+    return digest_value(on_all_cores(digest_file, files))
 
 
 def has_weights(path: Path) -> bool:

@@ -74,7 +74,7 @@ def identify_small_files(folder: Path) -> dict[str, str]:
 
 
 def identify_base_cached(folder: Path) -> dict[str, str]:
-    files = map(str, base_files(folder))
+    files = base_files(folder)
     return remembered(f"base {folder.absolute()}", files, lambda: identify_base(folder))
 
 
@@ -146,9 +146,8 @@ def _shards(index: Path) -> list[str]:
     shards = read_object(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise UsageError(f"{index} has no weight_map")
-    return sorted(
-        {_inside(name, index, (".safetensors",)) for name in {*map(str, shards.values())}}
-    )
+    names = set(map(str, shards.values()))
+    return sorted({_inside(name, index, (".safetensors",)) for name in names})
 
 
 def _inside(name: object, named_by: Path, endings: tuple[str, ...]) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,9 +23,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HARNESS_CACHE") or platformdirs.user_cache_dir("harness"))
 
 
-def remembered(name: str, files: Iterable[str], compute: Callable[[], T]) -> T:
+def remembered(name: str, files: Sequence[str | Path], compute: Callable[[], T]) -> T:
     """The JSON value that `compute` last gave for `name`, unless one of the files changed."""
-    files = list(files)
     started = time.time_ns()
     stamp, last_change = stamp_files(files)
     entry = cache_folder() / hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -41,10 +40,10 @@ def remembered(name: str, files: Iterable[str], compute: Callable[[], T]) -> T:
     return value
 
 
-def stamp_files(files: Iterable[str]) -> tuple[str, int]:
+def stamp_files(files: Iterable[str | Path]) -> tuple[str, int]:
     """A digest that any write to the files changes, and the time of the last such write."""
     stamp, last_change = hashlib.sha256(), 0
-    for name in files:
+    for name in map(str, files):
         try:
             stat = os.stat(name)  # noqa: PTH116 - strings keep a walk of torch fast
         except OSError as error:

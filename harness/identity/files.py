@@ -2,13 +2,16 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
+from typing import Any, TypeVar
 
 from harness.errors import UsageError
 
+T = TypeVar("T")
 MAX_DOCUMENT_BYTES = 16 << 20
 _LITTER = frozenset({"__pycache__", ".DS_Store"})
 
@@ -84,3 +87,14 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def on_all_cores(work: Callable[[Any], T], items: Mapping[str, Any]) -> dict[str, T]:
+    """In threads, for hashing releases the GIL. An error cancels what has not begun."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return dict(zip(items, pool.map(work, items.values()), strict=True))
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -1,14 +1,13 @@
 """Installed packages by version and content: people patch fla in place."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
-from harness.identity.files import digest_file, walk_files
+from harness.identity.files import digest_file, on_all_cores, walk_files
 
 MODEL_PACKAGES = ("numpy", "peft", "safetensors", "tokenizers", "torch", "transformers")
 KERNEL_PACKAGES = ("causal_conv1d", "fla", "flash_attn", "flash_qla", "tilelang", "triton")
@@ -52,8 +51,6 @@ def digest_package(locations: Sequence[str]) -> str:
             files[Path(location).name] = location
 
     def read_all() -> str:
-        with ThreadPoolExecutor() as pool:
-            digests = pool.map(digest_file, map(Path, files.values()))
-            return digest_value(dict(zip(files, digests, strict=True)))
+        return digest_value(on_all_cores(lambda file: digest_file(Path(file)), files))
 
     return remembered(f"package {list(locations)}", sorted(files.values()), read_all)

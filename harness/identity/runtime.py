@@ -9,15 +9,13 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from harness.config import Runtime
 from harness.errors import UsageError
 from harness.identity.packages import describe_packages
 
-if TYPE_CHECKING:
-    from harness.config import Runtime
-
-SECRET_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|(token|(api|access|private)key)($|[^a-z])"
     r"|(^|[^a-z])(auth|authorization|key|pat|pass|pwd|cookie|sig|signature)($|[^a-z])",
     re.IGNORECASE,
@@ -31,7 +29,7 @@ _NUMERIC_VARIABLES = re.compile(
 _NUMERIC_INSTRUCTIONS = re.compile(r"avx.*|amx.*|fma|f16c|sse4.*|asimd.*|sve.*|bf16|i8mm")
 
 
-def measure_runtime(settings: "Runtime | None", packages: Iterable[str]) -> dict[str, Any]:
+def measure_runtime(settings: Runtime | None, packages: Iterable[str]) -> dict[str, Any]:
     """Without `settings`, the device is the one that torch has started in this process."""
     torch = sys.modules.get("torch")
     runtime: dict[str, Any] = {
@@ -62,7 +60,7 @@ def numeric_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if _NUMERIC_VARIABLES.fullmatch(name) and not SECRET_NAME.search(name) and "/" not in value
+        if _NUMERIC_VARIABLES.fullmatch(name) and not _SECRET_NAME.search(name) and "/" not in value
     }
 
 

@@ -1,6 +1,7 @@
 """JSON from a file that nobody vouches for."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,8 @@ def load_object(content: bytes, origin: object, *, list_key: str | None = None) 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"duplicate key {key!r}")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"duplicate key {key!r}")
     return mapping
 
 

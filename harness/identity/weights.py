@@ -1,9 +1,7 @@
 """The weights digest: the same for any sharding, header order or metadata, and from memory."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -11,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.files import open_regular, require_size
+from harness.identity.files import on_all_cores, open_regular, require_size
 from harness.identity.strict_json import load_object
 
 MAX_HEADER_BYTES = 32 << 20
@@ -71,9 +69,7 @@ def digest_tensors(tensors: Mapping[str, Any]) -> str:
 
 
 def describe_tensors(tensors: Mapping[str, Any]) -> dict[str, TensorEntry]:
-    """On all cores."""
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        return dict(zip(tensors, pool.map(describe_tensor, tensors.values()), strict=True))
+    return on_all_cores(describe_tensor, tensors)
 
 
 def describe_tensor(tensor: Any) -> TensorEntry:
@@ -109,17 +105,9 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def stored_tensors(files: Iterable[Path]) -> dict[str, TensorEntry]:
-    """Tensors are hashed on all cores, a block at a time."""
-    tensors = locate_tensors(files)
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        # The largest go first, so that no core is left alone with one at the end.
-        order = sorted(tensors, key=lambda name: -tensors[name].size)
-        described = pool.map(_describe_stored, [tensors[name] for name in order])
-        entries = dict(zip(order, described, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return {name: entries[name] for name in tensors}
+    # The largest go first, so that no core is left alone with one at the end.
+    tensors = sorted(locate_tensors(files).items(), key=lambda item: -item[1].size)
+    return on_all_cores(_describe_stored, dict(tensors))
 
 
 def locate_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
@@ -131,11 +119,6 @@ def locate_tensors(files: Iterable[Path]) -> dict[str, StoredTensor]:
             raise UsageError(f"the tensor {repeated[0]} is in both {other} and {path.name}")
         tensors |= entries
     return tensors
-
-
-def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -24,7 +24,7 @@ from harness.integrations.lm_eval_model import AdaptedLM
 from harness.models.determinism import set_determinism
 from harness.project.dvc_yaml import Declaration, Project, is_outside
 from harness.receipts.store import find_maker
-from harness.recording.finish import report_metrics
+from harness.recording.run import report_metrics
 from harness.recording.stage import Run, record
 
 _PACKAGES = (*MODEL_PACKAGES, *KERNEL_PACKAGES, "lm_eval", "datasets")

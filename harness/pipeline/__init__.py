@@ -1,8 +1,7 @@
 """The bundled stages. A project's scripts call each module's `main`, and nothing else here."""
 
 from harness.errors import require_train_extra
-from harness.recording.stage import exiting_on_error
-from harness.recording.startup import spare_the_collector
+from harness.recording.process import exiting_on_error, spare_the_collector
 
 spare_the_collector()
 

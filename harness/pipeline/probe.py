@@ -12,11 +12,12 @@ from harness.identity.base import VOCABULARIES
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
 from harness.probe.bundled import require_supported
-from harness.probe.fingerprints import read_params, write_fingerprints
+from harness.probe.fingerprints import write_fingerprints
+from harness.probe.params import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts.external_inputs import BASE, base_folder
 from harness.recording.checkpoint_dir import settle_finished
-from harness.recording.stage import exiting_on_error
+from harness.recording.process import exiting_on_error
 
 
 def main() -> None:

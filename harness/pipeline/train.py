@@ -28,7 +28,8 @@ from harness.pipeline.resuming import Resumable
 from harness.project.dvc_yaml import Project
 from harness.receipts.results import TrainingResults
 from harness.recording.checkpoint_dir import receipt_md5, settle_finished
-from harness.recording.stage import Run, exiting_on_error, stage
+from harness.recording.process import exiting_on_error
+from harness.recording.stage import Run, stage
 from harness.tasks import TASKS
 from harness.training.budget import describe_choice, fit_budget
 from harness.training.chain import write_steps

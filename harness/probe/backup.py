@@ -1,4 +1,4 @@
-"""A finished training, set aside before DVC deletes it, so that `harness keep` can put it back."""
+"""A finished training, backed up before DVC deletes it, so that `harness keep` can put it back."""
 
 import shutil
 from pathlib import Path
@@ -11,10 +11,10 @@ from harness.receipts.receipt import Receipt
 from harness.receipts.store import current_paths, read_if_intact
 from harness.recording.locking import is_running
 
-_ASIDE = ".harness/aside"
+_BACKUPS = ".harness/aside"
 
 
-def set_aside(project: Project, receipt: Receipt) -> None:
+def back_up(project: Project, receipt: Receipt) -> None:
     """Its outputs, and the current receipts. Its own comes last, and marks the copy as whole."""
     discard(project, receipt.stage)
     project.scratch()
@@ -29,12 +29,12 @@ def discard(project: Project, stage: str) -> None:
     shutil.rmtree(_folder(project, stage), ignore_errors=True)
 
 
-def run_aside(project: Project, stage: str) -> Receipt | None:
+def backed_up_run(project: Project, stage: str) -> Receipt | None:
     return read_if_intact(_folder(project, stage) / receipt_name(stage))
 
 
-def receipts_aside(project: Project) -> list[Path]:
-    return sorted((project.root / _ASIDE).glob(f"*/{RECEIPTS}/*.json"))
+def backed_up_receipts(project: Project) -> list[Path]:
+    return sorted((project.root / _BACKUPS).glob(f"*/{RECEIPTS}/*.json"))
 
 
 def was_displaced(project: Project, run: Receipt) -> bool:
@@ -49,8 +49,8 @@ def was_displaced(project: Project, run: Receipt) -> bool:
 
 def put_back(project: Project) -> list[Receipt]:
     """Only over a rerun that has no receipt, so nothing finished is ever replaced."""
-    stages = sorted(folder.name for folder in (project.root / _ASIDE).glob("*"))
-    runs = [run for stage in stages if (run := run_aside(project, stage))]
+    stages = sorted(folder.name for folder in (project.root / _BACKUPS).glob("*"))
+    runs = [run for stage in stages if (run := backed_up_run(project, stage))]
     displaced = [run for run in runs if was_displaced(project, run)]
     for run in displaced:
         _put_back(project, run)
@@ -76,4 +76,4 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _folder(project: Project, stage: str) -> Path:
-    return project.root / _ASIDE / stage
+    return project.root / _BACKUPS / stage

@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from harness.config.structuring import structure
 from harness.errors import UsageError
 from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
 from harness.identity.runtime import measure_runtime
-from harness.probe.params import Params
+from harness.probe.params import read_params
 from harness.probe.rerun_warning import warn_of_retraining
 from harness.project.dvc_yaml import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
 from harness.project.lockfile import LOCK_FILE
-from harness.project.params import PARAMS_FILE, read_mapping
 from harness.project.paths import origin_of
-from harness.receipts import external_inputs
+from harness.receipts.external_inputs import (
+    base_folder,
+    chat_template_file,
+    data_files,
+    identify_external,
+    plan_file,
+)
 from harness.recording.imports import belongs_to
 from harness.recording.upstream import require_frozen_to_hold
 
@@ -32,19 +34,13 @@ def write_fingerprints(project: Project) -> dict[str, Any]:
     params = read_params(project)
     fingerprints: dict[str, Any] = {}
     for name, inputs in (
-        (
-            "data",
-            external_inputs.data_files(params.data)
-            | external_inputs.chat_template_file(params.data),
-        ),
-        ("base", external_inputs.base_folder(params.model)),
-        ("plan", external_inputs.plan_file(params.kernels)),
+        ("data", data_files(params.data) | chat_template_file(params.data)),
+        ("base", base_folder(params.model)),
+        ("plan", plan_file(params.kernels)),
     ):
         for role, path in inputs.items():
             require_safe_from_dvc(project, role, path)
-        fingerprints[name] = {
-            role: external_inputs.identify_external(role, inputs[role]) for role in inputs
-        }
+        fingerprints[name] = {role: identify_external(role, path) for role, path in inputs.items()}
     own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
     fingerprints["runtime"] = measure_runtime(params.runtime, (*MODEL_PACKAGES, *own))
     # Apart, so that a new fla does not rebuild the data and the model.
@@ -99,11 +95,3 @@ def _left_behind(project: Project) -> Iterator[str]:
             f"git does not track {lacking[0]}, so this experiment cannot reuse what has passed: "
             f"run `git add dvc.lock {RECEIPTS}` before queueing"
         )
-
-
-def read_params(project: Project) -> Params:
-    """The typed sections, leaving out those that only a stage of the user's own reads."""
-    declared = {key.split(".")[0] for stage in project.stages.values() for key in stage.params}
-    theirs = declared - attrs.fields_dict(Params).keys()
-    values = read_mapping(project.root / PARAMS_FILE)
-    return structure({key: value for key, value in values.items() if key not in theirs}, Params)

@@ -1,11 +1,13 @@
 """All of params.yaml, which only the probe reads."""
 
-from attrs import field, frozen
+from attrs import field, fields_dict, frozen
 
 from harness.config import Data, Kernels, Model, Runtime
-from harness.config.structuring import Invalid
+from harness.config.structuring import Invalid, structure
 from harness.evaluation.config import Evaluate
 from harness.gates.config import Gate
+from harness.project.dvc_yaml import Project
+from harness.project.params import PARAMS_FILE, read_mapping
 from harness.training.config import Train
 
 
@@ -26,3 +28,11 @@ class Params:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
         self.evaluate.require_possible(self.runtime, self.data)
+
+
+def read_params(project: Project) -> Params:
+    """The typed sections, leaving out those that only a stage of the user's own reads."""
+    declared = {key.split(".")[0] for stage in project.stages.values() for key in stage.params}
+    theirs = declared - fields_dict(Params).keys()
+    values = read_mapping(project.root / PARAMS_FILE)
+    return structure({key: value for key, value in values.items() if key not in theirs}, Params)

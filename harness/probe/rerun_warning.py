@@ -26,7 +26,7 @@ def warn_of_retraining(project: Project, runtime: Mapping[str, Any]) -> Iterator
         return
     for declared in project.stages.values():
         receipt = read_if_intact(project.receipt_path(declared.name))
-        earlier = backup.run_aside(project, declared.name)
+        earlier = backup.backed_up_run(project, declared.name)
         if earlier and backup.was_displaced(project, earlier):
             yield (
                 f"{declared.name} began again and did not finish. To go back to its last adapter, "
@@ -40,7 +40,7 @@ def warn_of_retraining(project: Project, runtime: Mapping[str, Any]) -> Iterator
             continue
         if changes := _runtime_alone(project, declared, receipt, runtime, begun=bool(earlier)):
             if not earlier:
-                backup.set_aside(project, receipt)
+                backup.back_up(project, receipt)
             yield _warning(declared, changes)
 
 
@@ -79,16 +79,16 @@ def _will_be_mended(finding: Finding, *, begun: bool) -> bool:
 
 
 def _runtime_changes(receipt: Receipt, runtime: Mapping[str, Any]) -> list[Finding]:
-    recorded, here = (
+    recorded, current = (
         {key: value for key, value in flatten(side).items() if value != {}}
         for side in (receipt.inputs.runtime, runtime)
     )
-    changes = list(differences("runtime", receipt.stage, recorded, here))
+    changes = list(differences("runtime", receipt.stage, recorded, current))
     versions = {c.name.removesuffix("version") for c in changes if c.name.endswith(".version")}
     seen = [
         change
         for change in changes
-        if change.name in here
+        if change.name in current
         and (change.name in recorded or change.name.startswith("environment."))
         and change.name.removesuffix("sha256") not in versions
     ]
@@ -116,10 +116,9 @@ def _warning(declared: Declaration, changes: list[Finding]) -> str:
 def _gets_another_base(receipt: Receipt, runtime: Mapping[str, Any]) -> bool:
     """The tiny model has other shapes on another device, and no adapter fits both."""
     inputs = receipt.inputs
-    tiny = BASE not in inputs.artifacts and any(
-        is_within(n, [TINY_MODEL]) for n in inputs.artifacts
-    )
-    return tiny and inputs.runtime.get("device") != runtime["device"]
+    tiny = any(is_within(name, [TINY_MODEL]) for name in inputs.artifacts)
+    moved = inputs.runtime.get("device") != runtime["device"]
+    return tiny and moved and BASE not in inputs.artifacts
 
 
 def _describe(change: Finding) -> str:

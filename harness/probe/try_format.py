@@ -9,10 +9,10 @@ from typing import Any
 
 from harness.config import Data, Model
 from harness.data.tokens import load_tokenizer, train_tokenizer
-from harness.probe.fingerprints import read_params
+from harness.probe.params import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts import external_inputs
-from harness.recording.stage import exiting_on_error
+from harness.recording.process import exiting_on_error
 from harness.tasks import TASKS
 
 

@@ -46,12 +46,9 @@ def is_receipt(name: str) -> bool:
     return posixpath.dirname(name) == RECEIPTS and name.endswith(".json")
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     """A pattern names a path, or a folder above it, from any depth; `*` also crosses `/`."""
-    return any(
-        fnmatchcase(f"/{name}/", f"*/{pattern.removeprefix('./').strip('/')}/*")
-        for pattern in patterns
-    )
+    return fnmatchcase(f"/{name}/", f"*/{pattern.removeprefix('./').strip('/')}/*")
 
 
 @frozen
@@ -126,7 +123,7 @@ class Declaration:
         out = max((out for out in self.outs if is_within(name, [out])), key=len, default=name)
         above, within = posixpath.dirname(out), name.removeprefix(out)
         return any(
-            matches(within if above and matches(above, [pattern]) else name, [pattern])
+            _matches(within if above and _matches(above, pattern) else name, pattern)
             for pattern in self.ignored
         )
 
@@ -154,13 +151,12 @@ class Project:
     root: Path
 
     @classmethod
-    def find(cls, start: Path | None = None) -> "Project":
+    def find(cls) -> "Project":
         """From the working directory: DVC_ROOT names the live tree during `dvc exp run --temp`."""
-        start = (start or Path.cwd()).resolve()
+        start = Path.cwd().resolve()
         for folder in (start, *start.parents):
-            if (folder / PIPELINE_FILE).is_file() or any((folder / RECEIPTS).glob("*.json")):
-                return cls(folder)
-            if (folder / ".git").exists():
+            has_receipts = any((folder / RECEIPTS).glob("*.json"))
+            if has_receipts or (folder / PIPELINE_FILE).is_file() or (folder / ".git").exists():
                 return cls(folder)
         return cls(start)
 

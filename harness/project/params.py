@@ -1,5 +1,6 @@
 """Params as DVC reads them: YAML 1.2, selected by the keys that a stage declares."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -16,15 +17,12 @@ PARAMS_FILE = "params.yaml"
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML, JSON or TOML file that holds keys."""
-    return parse_mapping(read_limited(path), path.name)
-
-
-def parse_mapping(content: bytes, name: str) -> dict[str, Any]:
-    return copy.deepcopy(_parse(content, name))
+    return copy.deepcopy(parse_mapping(read_limited(path), path.name))
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(content: bytes, name: str) -> dict[str, Any]:
+def parse_mapping(content: bytes, name: str) -> dict[str, Any]:
+    """Callers share the result, so none may change it."""
     # Imported here because most audits read no params.
     import tomllib
 
@@ -67,10 +65,8 @@ def select_params(root: Path, names: Iterable[str]) -> dict[str, Any]:
         file = file or PARAMS_FILE
         if file not in files:
             files[file] = read_mapping(root / file) if (root / file).exists() else {}
-        try:
+        with contextlib.suppress(LookupError):
             selected[name] = _look_up(files[file], key)
-        except LookupError:
-            continue
     return selected
 
 

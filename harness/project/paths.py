@@ -25,11 +25,11 @@ def locate(name: str, start: Path = Path()) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path raises on an unknown user
     if path.is_absolute() or (origin := origin_of(start)) is None:
         return start / path
-    here, there = start / path, origin / path
-    if is_outside(posixpath.normpath(name)) or not here.exists():
-        return there
-    partly_tracked = here.is_dir() and there.is_dir() and _entries(here) < _entries(there)
-    return there if partly_tracked else here
+    copied, live = start / path, origin / path
+    if is_outside(posixpath.normpath(name)) or not copied.exists():
+        return live
+    partly_tracked = copied.is_dir() and live.is_dir() and _entries(copied) < _entries(live)
+    return live if partly_tracked else copied
 
 
 def origin_of(folder: Path) -> Path | None:

@@ -15,6 +15,7 @@ from harness.receipts.receipt import PREDICATE_TYPE, RESULTS_SUBJECT, STATEMENT_
 
 T = TypeVar("T")
 MAX_RECEIPT_BYTES = 16 << 20
+_CONTAINERS: tuple[Any, ...] = (list, dict)
 
 
 class _Declaration(TypedDict, total=False):
@@ -76,7 +77,9 @@ class ReceiptAltered(HarnessError):
 
 
 def encode(receipt: Receipt) -> bytes:
-    text = json.dumps(jsonable(receipt.statement()), indent=2, sort_keys=True, ensure_ascii=False)
+    statement = receipt.statement()
+    statement["predicate"]["id"] = receipt.id
+    text = json.dumps(jsonable(statement), indent=2, sort_keys=True, ensure_ascii=False)
     return f"{text}\n".encode()
 
 
@@ -201,4 +204,4 @@ def _structure_exactly(value: Any, kind: Any) -> Any:
 
 _STRICT = cattrs.Converter(forbid_extra_keys=True)
 _STRICT.register_structure_hook(str, _structure_exactly)
-_STRICT.register_structure_hook_func(lambda t: get_origin(t) in (list, dict), _structure_exactly)
+_STRICT.register_structure_hook_func(lambda t: get_origin(t) in _CONTAINERS, _structure_exactly)

@@ -10,12 +10,10 @@ from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
 from harness.identity.base import (
     SMALL_PARTS,
-    base_files,
     identify_base_cached,
     identify_small_files,
 )
 from harness.identity.canonical import digest_value
-from harness.identity.files import list_files
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.hub import cached_snapshot, fetch_snapshot, has_weights_and_config, is_listed
 from harness.project.params import flatten, select_params
@@ -65,10 +63,6 @@ def identify_external(role: str, path: Path) -> dict[str, str]:
     if not path.exists():
         raise UsageError(f"{role}: {path} does not exist")
     return identify_base_cached(path) if role == BASE else identify_cached(path)
-
-
-def external_files(role: str, path: Path) -> list[Path]:
-    return base_files(path) if role == BASE else list_files(path)
 
 
 def _paths(values: dict[str, object]) -> PathsByRole:

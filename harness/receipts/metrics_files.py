@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+from attrs import define, field
 
 from harness.errors import UsageError
 from harness.identity.canonical import digest_value, jsonable
@@ -15,7 +15,7 @@ from harness.identity.strict_json import load_object
 from harness.project.dvc_yaml import Project
 from harness.project.params import read_mapping
 
-SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 
 _LONGEST_LIST = 100
 _TIMESTAMP = re.compile(r"\d{4}-?\d\d-?\d\d([T_ -]?[\d:.-]*\d)?|\d{10,}(\.\d+)?")
@@ -30,15 +30,13 @@ _LM_EVAL_TIMING = ("date", "start_time", "end_time", "total_evaluation_time_seco
 _LM_EVAL_SETTINGS = ("config", "configs", "versions", "n-shot", "higher_is_better")
 
 
-@frozen
-class Reported:
-    figures: dict[str, Any]
-    """By dotted key. With several files, each key starts with its file's name."""
-    left_out: list[str]
+def read_figures(
+    project: Project, names: Sequence[str], ignored: Sequence[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
+    """By dotted key, which starts with its file's name if there are several; and the keys left out.
 
-
-def read_figures(project: Project, names: Sequence[str], ignored: Sequence[str] = ()) -> Reported:
-    """`ignored` are keys, or patterns for them, that the user leaves out."""
+    `ignored` are keys, or patterns for them, that the user leaves out.
+    """
     figures: dict[str, Any] = {}
     left_out: list[str] = []
     prefixes = [f"{without_timestamp(name)}:" if len(names) > 1 else "" for name in sorted(names)]
@@ -52,19 +50,11 @@ def read_figures(project: Project, names: Sequence[str], ignored: Sequence[str] 
             raise UsageError(f"the metrics file {name} holds no number")
         figures |= found
         left_out += reading.left_out
-    return Reported(figures, left_out)
-
-
-def has_figures(project: Project, name: str) -> bool:
-    """DVC takes any file for metrics, and one that we cannot read is an output like another."""
-    try:
-        return bool(read_figures(project, [name]).figures)
-    except UsageError:
-        return False
+    return figures, left_out
 
 
 def require_readable(name: str) -> None:
-    if not name.endswith(SUFFIXES):
+    if not name.endswith(_SUFFIXES):
         raise UsageError(f"the metrics file {name} is not JSON, YAML or TOML: name it as an output")
 
 
@@ -72,37 +62,34 @@ def without_timestamp(name: str) -> str:
     return _TIMESTAMP.sub("*", name)
 
 
+@define
 class Figures:
     """Numbers, booleans, and text that reads as a number, in sections and lists."""
 
-    def __init__(self, prefix: str = "", ignored: Sequence[str] = ()) -> None:
-        self._prefix, self._ignored = prefix, ignored
-        self._left_out: dict[str, None] = {}
-
-    @property
-    def left_out(self) -> list[str]:
-        """A list's items go by `*`, so that a thousand steps are named once."""
-        return list(self._left_out)
+    prefix: str = ""
+    ignored: Sequence[str] = ()
+    left_out: dict[str, None] = field(factory=dict)
+    """An ordered set. A list's items go by `*`, so that a thousand steps are named once."""
 
     def of_file(self, values: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(scores := values.get("results"), dict):
             return self.of(values)
         # lm-evaluation-harness's layout: its scores go by their own keys.
         skipped = [*_LM_EVAL_TIMING, *(_LM_EVAL_SETTINGS if "n-shot" in values else ())]
-        self._left_out |= dict.fromkeys(self._prefix + key for key in skipped if key in values)
+        self.left_out |= dict.fromkeys(self.prefix + key for key in skipped if key in values)
         return self.of(scores, {k: v for k, v in values.items() if k not in ("results", *skipped)})
 
     def of(self, *sections: dict[str, Any]) -> dict[str, Any]:
         figures: dict[str, Any] = {}
         for key, value in (item for one in sections for item in self._walk(one, "", "")):
-            while self._prefix + key in figures:  # as `{"a.b": 1, "a": {"b": 2}}` gives
+            while self.prefix + key in figures:  # as `{"a.b": 1, "a": {"b": 2}}` gives
                 key += "'"
-            figures[self._prefix + key] = value
+            figures[self.prefix + key] = value
         return figures
 
     def _walk(self, value: Any, key: str, general: str) -> Iterator[tuple[str, Any]]:
-        if key and self._is_ignored(general):
-            self._left_out[self._prefix + general] = None
+        if key and any(fnmatchcase(general, pattern) for pattern in self.ignored):
+            self.left_out[self.prefix + general] = None
         elif isinstance(value, dict):
             for name, item in value.items():
                 yield from self._walk(item, _join(key, name), _join(general, name))
@@ -118,10 +105,7 @@ class Figures:
         elif _is_figure(value) and not _TIMING_KEY.search(key):
             yield key, jsonable(value)
         elif value is not None:
-            self._left_out[self._prefix + general] = None
-
-    def _is_ignored(self, key: str) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in self._ignored)
+            self.left_out[self.prefix + general] = None
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Receipt:
 
     @functools.cached_property
     def id(self) -> str:
-        return digest_value(self._statement_without_id())
+        return digest_value(self.statement())
 
     @functools.cached_property
     def gating(self) -> GateResults:
@@ -91,11 +91,7 @@ class Receipt:
         return {k: v for k, v in self.inputs.sources.items() if not is_within(k, self.dvc)}
 
     def statement(self) -> dict[str, Any]:
-        statement = self._statement_without_id()
-        statement["predicate"]["id"] = self.id
-        return statement
-
-    def _statement_without_id(self) -> dict[str, Any]:
+        """Without the id, which is its digest."""
         subjects = self.outputs or {RESULTS_SUBJECT: {"sha256": digest_value(self.results)}}
         optional = {"dvc": self.dvc, "omitted": self.omitted}
         return {

@@ -24,8 +24,8 @@ _LOCK = "lock"
 
 
 def checkpoint_root(project: Project) -> Path:
-    named = os.environ.get(FOLDER_VARIABLE)
-    return Path(named).expanduser() if named else project.scratch() / "checkpoints"
+    chosen = os.environ.get(FOLDER_VARIABLE)
+    return Path(chosen).expanduser() if chosen else project.scratch() / "checkpoints"
 
 
 def hold(folder: Path) -> BinaryIO:

@@ -5,41 +5,27 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
 from harness.errors import HarnessError
 from harness.identity.files import digest_file
-from harness.project.dvc_yaml import Declaration, Project, is_within
+from harness.project.dvc_yaml import Project, is_within
 from harness.receipts.command import OUTSIDE
-from harness.receipts.receipt import Inputs
 from harness.recording.child_site import sitecustomize
 from harness.recording.imports import belongs_to, is_installed, require_fresh_bytecode
+from harness.recording.notices import say_deps_to_add
+from harness.recording.run import Run
 
 _CHILD_SITE = str(Path(sitecustomize.__file__).parent)
 
 # A forked worker does not start Python again.
 os.register_at_fork(after_in_child=sitecustomize.start)
-
-
-@frozen
-class Imported:
-    """What the child's Pythons ran, beyond what was declared."""
-
-    sources: dict[str, str] = field(factory=dict)
-    untracked: dict[str, str] = field(factory=dict)
-    """Code that git ignores. It counts as an artifact, for no commit can hold it."""
-    unrecorded: set[str] = field(factory=set)
-
-    def added_to(self, inputs: Inputs) -> Inputs:
-        untracked = {name: {"sha256": sha256} for name, sha256 in self.untracked.items()}
-        return evolve(
-            inputs, sources=inputs.sources | self.sources, artifacts=inputs.artifacts | untracked
-        )
 
 
 @frozen
@@ -82,34 +68,7 @@ class ImportLog:
         kept = (re.sub(r"^PYTHONPATH=(?=.)", lambda _: ours, setting) for setting in settings)
         return [words[0], *kept, *words[1 + len(settings) :]]
 
-    def read(self, declared: Declaration, inputs: Inputs) -> Imported:
-        project, found, ran = self.project, Imported(), {}
-        known, packages = {*inputs.sources, *inputs.artifacts}, inputs.runtime["packages"]
-        for path, changed_ns in self._entries():
-            name = project.relative(path)
-            if is_within(name, declared.outside_deps.values()):
-                continue
-            if belongs_to(project, path):
-                if name in known:
-                    require_fresh_bytecode(project, name)
-                elif not is_within(name, declared.outs):
-                    ran[name] = changed_ns
-            elif changed_ns < self.started_ns and not _is_digested(project, path, packages):
-                found.unrecorded.add(OUTSIDE + path.name)
-        ignored = _ignored_by_git(project, list(ran))
-        for name, changed_ns in sorted(ran.items()):
-            path, is_new = project.root / name, changed_ns >= self.started_ns
-            as_it_ran = path.is_file() and path.stat().st_ctime_ns == changed_ns
-            if not (as_it_ran or is_new):
-                raise HarnessError(f"{name} changed while it ran, so it has no receipt; run again")
-            if not as_it_ran or (is_new and name in ignored):  # the command generated it
-                found.unrecorded.add(name)
-            else:
-                require_fresh_bytecode(project, name)
-                (found.untracked if name in ignored else found.sources)[name] = digest_file(path)
-        return found
-
-    def _entries(self) -> Iterator[tuple[Path, int]]:
+    def entries(self) -> Iterator[tuple[Path, int]]:
         """The oldest version of a file comes last."""
         entries = {e for log in self.folder.iterdir() for e in log.read_bytes().split(b"\0")[:-1]}
         for entry in sorted(entries, reverse=True):
@@ -125,9 +84,51 @@ def logging_imports(project: Project) -> Iterator[ImportLog]:
         yield ImportLog(project, Path(folder), Path(folder).stat().st_ctime_ns)
 
 
-def _is_digested(project: Project, path: Path, packages: Collection[str]) -> bool:
-    """A package of the runtime is on record wherever it lies, as when it is installed editable."""
-    return is_installed(project, path) or any(name in packages for name in path.parts[:-1])
+def record_child_imports(run: Run[Any], log: ImportLog) -> None:
+    """Add to the run's inputs what its children's Pythons ran, beyond what was declared."""
+    project, declared = run._project, run._declared
+    sources, artifacts = dict(run.inputs.sources), dict(run.inputs.artifacts)
+    ran, unrecorded = _undeclared_code(run, log)
+    ignored = _ignored_by_git(project, list(ran))
+    for name, changed_ns in sorted(ran.items()):
+        path, is_new = project.root / name, changed_ns >= log.started_ns
+        as_it_ran = path.is_file() and path.stat().st_ctime_ns == changed_ns
+        if not (as_it_ran or is_new):
+            raise HarnessError(f"{name} changed while it ran, so it has no receipt; run again")
+        if not as_it_ran or (is_new and name in ignored):  # the command generated it
+            unrecorded.add(name)
+            continue
+        require_fresh_bytecode(project, name)
+        if name in ignored:  # it counts as an artifact, for no commit can hold it
+            artifacts[name] = {"sha256": digest_file(path)}
+        else:
+            sources[name] = digest_file(path)
+    run.inputs = evolve(run.inputs, sources=sources, artifacts=artifacts)
+    if unrecorded:
+        run.omitted["code"] = sorted(unrecorded)
+    if declared.address:
+        say_deps_to_add(project.stages[declared.name], {*sources, *ran.keys() - unrecorded})
+
+
+def _undeclared_code(run: Run[Any], log: ImportLog) -> tuple[dict[str, int], set[str]]:
+    """That of the project, with the ctime that it had as it ran; and that from elsewhere."""
+    project, declared, inputs = run._project, run._declared, run.inputs
+    ran, elsewhere = {}, set()
+    for path, changed_ns in log.entries():
+        name = project.relative(path)
+        if is_within(name, declared.outside_deps.values()):
+            continue
+        if belongs_to(project, path):
+            if name in inputs.sources or name in inputs.artifacts:
+                require_fresh_bytecode(project, name)
+            elif not is_within(name, declared.outs):
+                ran[name] = changed_ns
+            continue
+        # A package of the runtime is on record wherever it lies, as when it is installed editable.
+        watched = any(folder in inputs.runtime["packages"] for folder in path.parts[:-1])
+        if changed_ns < log.started_ns and not (watched or is_installed(project, path)):
+            elsewhere.add(OUTSIDE + path.name)
+    return ran, elsewhere
 
 
 def _ignored_by_git(project: Project, names: Sequence[str]) -> set[str]:

@@ -80,9 +80,9 @@ def require_declared_imports(
         if belongs_to(project, file):
             if project.relative(file) not in covered:
                 undeclared.add(project.relative(file))
-        elif (twin := _source_name(module, file)) in covered:
+        elif (dep := _source_name(module, file)) in covered:
             raise HarnessError(
-                f"{twin} is a dep, but {module} was imported from {file}; start the stage with "
+                f"{dep} is a dep, but {module} was imported from {file}; start the stage with "
                 "`python -m` in the project, so that the recorded code is the code that runs"
             )
     if undeclared:

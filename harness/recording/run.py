@@ -1,17 +1,31 @@
-"""A run that is being recorded."""
+"""A run that is being recorded, and the way from its work to its receipt."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from harness.config.structuring import upgrade_advice
 from harness.errors import UsageError
+from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import jsonable
 from harness.project.dvc_yaml import Declaration, Project, is_within
+from harness.receipts.codec import MAX_RECEIPT_BYTES, encode, write_receipt
+from harness.receipts.dvc_hashes import dvc_hashes
+from harness.receipts.metrics_files import read_figures
 from harness.receipts.receipt import Digests, Inputs, Receipt
 from harness.receipts.redaction import redact
+from harness.recording.notices import say_after
+from harness.recording.outputs import (
+    digest_outputs,
+    find_outputs,
+    require_complete,
+    require_writable,
+)
+from harness.recording.snapshot import require_plain_names, too_many_files
 
 ConfigT = TypeVar("ConfigT")
 MeasureRuntime = Callable[[], dict[str, Any]]
@@ -66,3 +80,66 @@ class Run(Generic[ConfigT]):
     def _undeclared(self, use: str, kind: str) -> UsageError:
         advice = upgrade_advice(type(self.config))
         return UsageError(f"{use}, but is not among the stage's {kind} in dvc.yaml{advice}")
+
+
+def require_room(run: Run[Any], outs: Sequence[str]) -> None:
+    """What would keep the receipt from being written is found before the work is done."""
+    project, declared = run._project, run._declared
+    for name in (declared.receipt, *outs):
+        require_writable(project, name)
+    present = project.output_files(declared)
+    require_plain_names(present)
+    draft = Receipt(declared.name, "pass", run.inputs, {}, {"leftovers": present})
+    if len(encode(draft)) > MAX_RECEIPT_BYTES:
+        raise too_many_files(len(run.inputs.sources) + len(run.inputs.artifacts) + len(present))
+
+
+def report_metrics(run: Run[Any], names: Sequence[str]) -> None:
+    """Put the figures of these files into the receipt, where they stand for the files' bytes."""
+    figures, left_out = read_figures(run._project, names, run._declared.ignored_metrics)
+    run.results["metrics"] = figures
+    run.omitted["metrics"] = [*run.omitted.get("metrics", ()), *left_out]
+    for name in names:
+        run.annotated[name] = identify_cached(run._project.root / name) | {"metrics": "reported"}
+
+
+def declared_metrics(run: Run[Any]) -> list[str]:
+    """The `metrics` files of dvc.yaml that this run wrote. One with no figure is left out."""
+    project, declared = run._project, run._declared
+    written = find_outputs(project, declared, run._old)[0] if declared.metrics else []
+    names = [name for name in written if is_within(name, declared.metrics)]
+    readable = []
+    for name in names:
+        # DVC takes any file for metrics, and one that we cannot read is an output like another.
+        with contextlib.suppress(UsageError):
+            read_figures(project, [name])
+            readable.append(name)
+    if names:
+        run.omitted["metrics"] = [name for name in names if name not in readable]
+    return readable
+
+
+def finish(run: Run[Any], inputs: Inputs, roles: Mapping[str, Path], *, passed: bool) -> None:
+    project, declared = run._project, run._declared
+    written, leftovers = find_outputs(project, declared, run._old)
+    results = dict(run.results)
+    if passed:
+        require_complete(project, declared, written, leftovers)
+        results |= {"leftovers": leftovers} if leftovers else {}
+        if results.keys().isdisjoint(("scores", "metrics")) and (names := declared_metrics(run)):
+            # No key is listed as left out, for these files are compared by their bytes as well.
+            results["metrics"], _ = read_figures(project, names)
+    undigested: dict[str, Digests] = {name: {} for name in written}
+    receipt = Receipt(
+        declared.name, "pass" if passed else "fail", inputs, undigested, results, {}, run.omitted
+    )
+    # Before the digests, for an output may be the log that these notes go to.
+    say_after(project, declared, receipt)
+    sys.stdout.flush()
+    outputs = digest_outputs(project, written, complete=passed)
+    for name, annotations in run.annotated.items():
+        outputs[name] = annotations | outputs.get(name, {})
+    hashes = dvc_hashes(project, declared, roles, outputs) if passed else {}
+    receipt = evolve(receipt, outputs=outputs, dvc=hashes)
+    write_receipt(project.receipt_path(declared.name), receipt)
+    run.receipt = receipt

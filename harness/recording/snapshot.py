@@ -3,36 +3,26 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
-
-from attrs import frozen
+from typing import Any, NamedTuple
 
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
+from harness.identity.base import base_files
 from harness.identity.cache import stamp_files
 from harness.identity.files import list_files
 from harness.project.dvc_yaml import RECEIPTS, Declaration, Project, is_outside, is_within
 from harness.receipts.codec import MAX_RECEIPT_BYTES
-from harness.receipts.external_inputs import external_files, identify_external
-from harness.receipts.findings import differences
+from harness.receipts.external_inputs import BASE, identify_external
 
 _LEAST_BYTES_AN_ENTRY = 80
 _LONGEST_NAME = 255
 
 
-@frozen
-class Snapshot:
+class Snapshot(NamedTuple):
     sources: dict[str, str]
     artifacts: dict[str, dict[str, Any]]
     stamps: dict[str, str]
     """They see an edit that was undone again, which the work may have read."""
-
-    def changed_in(self, later: "Snapshot") -> set[str]:
-        return {
-            finding.name
-            for part in ("sources", "artifacts", "stamps")
-            for finding in differences("", "", getattr(self, part), getattr(later, part))
-        }
 
 
 def require_paths(project: Project, declared: Declaration, outside: Mapping[str, Path]) -> None:
@@ -63,10 +53,9 @@ def take_snapshot(project: Project, declared: Declaration, outside: Mapping[str,
     require_plain_names(paths)
     if sum(len(name) + _LEAST_BYTES_AN_ENTRY for name in paths) > MAX_RECEIPT_BYTES:
         raise too_many_files(len(paths))
-    stamps = {name: _stamp(path) for name, path in paths.items()}
-    stamps |= {
-        role: stamp_files(map(str, external_files(role, path)))[0] for role, path in outside.items()
-    }
+    stamps = stamp_each(project, paths)
+    for role, path in outside.items():
+        stamps[role], _ = stamp_files(base_files(path) if role == BASE else list_files(path))
     digests: dict[str, dict[str, Any]] = {name: identify_cached(paths[name]) for name in paths}
     sources = {name: digests.pop(name)["sha256"] for name in paths if declared.is_source(name)}
     for role, path in outside.items():
@@ -94,8 +83,4 @@ def too_many_files(count: int) -> UsageError:
 
 
 def stamp_each(project: Project, names: Iterable[str]) -> dict[str, str]:
-    return {name: _stamp(project.root / name) for name in names}
-
-
-def _stamp(path: Path) -> str:
-    return stamp_files(map(str, list_files(path)))[0]
+    return {name: stamp_files(list_files(project.root / name))[0] for name in names}

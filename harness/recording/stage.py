@@ -1,36 +1,31 @@
 """The one way to record: check the upstream, digest the inputs, run, and write the receipt."""
 
-import errno
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from attrs import evolve
 
 from harness.config import Runtime
 from harness.config.structuring import structure, unstructure, upgrade_advice
-from harness.errors import GateFailed, HarnessError, UsageError, printable_lines
+from harness.errors import GateFailed, HarnessError, UsageError
 from harness.identity.canonical import jsonable
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.params import flatten, nest, select_params
 from harness.project.paths import portable
-from harness.receipts.codec import (
-    is_stage_name,
-    read_receipt,
-)
+from harness.receipts.codec import is_stage_name, read_receipt
 from harness.receipts.command import describe_command
 from harness.receipts.external_inputs import roles_on_record
 from harness.receipts.findings import differences
 from harness.receipts.frozen import require_kept
 from harness.receipts.receipt import Inputs
 from harness.receipts.redaction import redact
-from harness.recording.child_imports import logging_imports
-from harness.recording.finish import finish, record_child_imports, require_room
+from harness.recording.child_imports import logging_imports, record_child_imports
 from harness.recording.imports import (
     belongs_to,
     modules_from_elsewhere,
@@ -38,16 +33,15 @@ from harness.recording.imports import (
     require_loaded_as_on_disk,
 )
 from harness.recording.locking import claim_outputs, is_running, locked
-from harness.recording.logs import log_to_stderr
 from harness.recording.notices import say_before
 from harness.recording.outputs import clear_outputs
-from harness.recording.run import ConfigT, MeasureRuntime, Run
-from harness.recording.snapshot import require_paths, take_snapshot
+from harness.recording.process import exiting_on_error
+from harness.recording.run import ConfigT, MeasureRuntime, Run, finish, require_room
+from harness.recording.snapshot import Snapshot, require_paths, take_snapshot
 from harness.recording.upstream import require_upstream
 
-__all__ = ["Run", "exiting_on_error", "find_declaration", "record", "stage"]
+__all__ = ["Run", "find_declaration", "record", "stage"]
 
-_OF_A_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 _INSTALLED = ("packages", "distributions")
 
 
@@ -79,28 +73,6 @@ def stage(
             with logging_imports(project) as log, log.in_environment():
                 yield run
                 record_child_imports(run, log)
-
-
-@contextmanager
-def exiting_on_error(who: str) -> Iterator[None]:
-    """What `cli.main` is to a command, for a stage: it shows the log, and words an error."""
-    log_to_stderr()
-    try:
-        yield
-    except HarnessError as error:
-        _exit(who, error)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            _exit(who, UsageError(f"cannot write: {error}; make room and run it again"))
-        if error.filename and error.errno in _OF_A_PATH:
-            _exit(who, UsageError(f"cannot use {error.filename!r}: {error.strerror}"))
-        raise
-
-
-def _exit(who: str, error: HarnessError) -> NoReturn:
-    # Not logged: a script that turns logging off must still say why it ended.
-    sys.stderr.write(printable_lines(f"{who}: {error}\n"))
-    raise SystemExit(error.exit_code) from None
 
 
 def find_declaration(project: Project, dvc_stage: str, advice: str = "") -> Declaration:
@@ -186,8 +158,7 @@ def record(
             failure = error
             run.results.setdefault("failures", [redact(str(error))])
         inputs = evolve(run.inputs, runtime=run._measure_again())
-        changed = before.changed_in(take_snapshot(project, declared, roles))
-        _require_unchanged(run, written, inputs, changed)
+        _require_unchanged(run, written, inputs, before, take_snapshot(project, declared, roles))
         if child_runtime is None:
             watched = inputs.runtime["packages"]
             require_declared_imports(project, declared, inputs.sources, watched)
@@ -235,17 +206,17 @@ def _prepare(
 
 
 def _require_unchanged(
-    run: Run[Any], params: Mapping[str, Any], now: Inputs, changed: set[str]
+    run: Run[Any], params: Mapping[str, Any], now: Inputs, first: Snapshot, last: Snapshot
 ) -> None:
     project, before = run._project, run.inputs
     paths = {name: project.receipt_path(name) for name in before.upstream}
-    pairs = [
+    pairs: list[tuple[Any, Any]] = [
+        *zip(first, last, strict=True),
         (flatten(params), flatten(select_params(project.root, run._declared.params))),
         (before.upstream, {name: read_receipt(p).id for name, p in paths.items() if p.exists()}),
         *((before.runtime.get(key, {}), now.runtime.get(key, {})) for key in _INSTALLED),
     ]
-    changed |= {finding.name for pair in pairs for finding in differences("", "", *pair)}
-    if changed:
+    if changed := {finding.name for pair in pairs for finding in differences("", "", *pair)}:
         raise HarnessError(
             f"{', '.join(sorted(changed))} changed while the stage ran, so it has no receipt; "
             "run it again"

@@ -6,7 +6,7 @@ import sys
 PREAMBLE = """
 import logging
 from harness.errors import UsageError
-from harness.recording.stage import exiting_on_error
+from harness.recording.process import exiting_on_error
 logger = logging.getLogger("harness.anything")
 """
 

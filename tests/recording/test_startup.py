@@ -8,7 +8,7 @@ import pytest
 # As with nanobind's own types: what is still there when Python has ended is a leak.
 PROGRAM = """
 import os
-from harness.recording.startup import spare_the_collector
+from harness.recording.process import spare_the_collector
 spare_the_collector()
 meta = type("nb_meta", (type,), {{"__module__": "{module}"}})
 class Held:

@@ -101,6 +101,14 @@ def test_a_signal_reaches_the_child_and_a_stopped_run_does_not_pass(bare, trap, 
     assert (bare / "got").exists()
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="no real-time signals")
+def test_a_signal_without_a_name_leaves_a_failing_receipt(bare):
+    number = signal.SIGRTMIN + 1
+    done = bare.call(*HARNESS, "run", "--", "sh", "-c", f"kill -{number} $$", check=False)
+    failures = bare.receipt("run").results["failures"]
+    assert (done.code, failures) == (-number, [f"the command ended with signal {number}"])
+
+
 def test_a_child_that_outlives_a_killed_wrapper_keeps_the_lock(bare):
     script = "echo ready; until [ -e go ]; do sleep 0.02; done; echo first >>order"
     options = {"cwd": bare.root, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.recording import finish, snapshot
+from harness.recording import run, snapshot
 
 STAGE = """\
 stages:
@@ -105,7 +105,7 @@ def test_two_runs_at_once_cannot_share_an_output(bare, flags, code):
     assert shell(bare, "touch out/c", "--output", "out").code == 0
 
 
-@pytest.mark.parametrize("module", [snapshot, finish], ids=["by their names", "once digested"])
+@pytest.mark.parametrize("module", [snapshot, run], ids=["by their names", "once digested"])
 def test_too_many_inputs_are_refused_before_the_work(bare, monkeypatch, module):
     assert shell(bare, "true").code == 0
     last = bare.receipt("run").id

@@ -1,6 +1,6 @@
 """Keeping receipts by id, so that they outlive reruns, squash merges and dropped experiments."""
 
-from harness.probe.backup import put_back, receipts_aside
+from harness.probe.backup import backed_up_receipts, put_back
 from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
 from harness.receipts.graph import in_order
@@ -21,7 +21,7 @@ def keep(project: Project) -> tuple[list[Receipt], Report]:
     if not reads:
         report.findings.append(Finding("no-receipts", "", RECEIPTS))
     if broken := [r for r in chain.values() if not chain.keys() >= {*r.inputs.upstream.values()}]:
-        history = History.read(project, Report(), receipts_aside(project))
+        history = History.read(project, Report(), backed_up_receipts(project))
         for receipt in broken:
             found, lost = ancestry(history, HistoryEntry(receipt))
             chain |= {cited: seen.receipt for cited, seen in found.items()}

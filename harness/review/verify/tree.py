@@ -175,7 +175,7 @@ def _check_results(project: Project, receipt: Receipt, intact: set[str]) -> Iter
     if reported and intact.issuperset(reported):
         claimed = scores.section(receipt.results, "metrics")
         ignored = receipt.inputs.declaration.get("ignored_metrics", ())
-        figures = read_figures(project, reported, ignored).figures
+        figures, _ = read_figures(project, reported, ignored)
         if "metrics" not in receipt.omitted:  # an older receipt has only some of them
             figures = {key: value for key, value in figures.items() if key in claimed}
         yield from differences("score", receipt.stage, figures, claimed)

@@ -1,17 +1,15 @@
 """Running a child as if we were not in between."""
 
+import contextlib
 import os
 import signal
 import subprocess
 from collections.abc import Sequence
 from types import FrameType
 
-_FORWARDED = (
-    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2),
-)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_STOPPING = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run_child(
@@ -46,8 +44,6 @@ def run_child(
 
 def _in_foreground() -> bool:
     for descriptor in (0, 1, 2):
-        try:
+        with contextlib.suppress(OSError):
             return os.tcgetpgrp(descriptor) == os.getpgrp()
-        except OSError:
-            continue
     return False

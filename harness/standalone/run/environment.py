@@ -19,7 +19,7 @@ _PIP_SHELL_WRAPPER = re.compile(r"""'''exec' "?([^"\n]+?)"? "\$0\"""")
 
 
 def find_python(
-    command: Sequence[str], named: str | None
+    command: Sequence[str], chosen: str | None
 ) -> tuple[str | None, str, dict[str, str]]:
     """The child's interpreter, how we know, and the variables that `env` sets for it."""
     words, variables = list(command), dict(os.environ)
@@ -28,9 +28,9 @@ def find_python(
         while words and re.match(r"\w+=", words[0]):
             name, _, variables[name] = words.pop(0).partition("=")
     path = variables.get("PATH")
-    if named:
-        if not (python := shutil.which(named, path=path)):
-            raise UsageError(f"--python {named} is not a program")
+    if chosen:
+        if not (python := shutil.which(chosen, path=path)):
+            raise UsageError(f"--python {chosen} is not a program")
         return python, "option", variables
     program = shutil.which(words[0], path=path) if words else None
     for candidate in (program, *_interpreters(program)) if program else ():

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from attrs import frozen
-
 from harness.project.dvc_yaml import Project, is_code, is_within
 from harness.recording.imports import belongs_to
 
@@ -22,16 +20,13 @@ _HIDES_IMPORTS = re.compile(
 _LONGEST_SCRIPT = 1 << 20
 
 
-@frozen
-class Scripts:
-    names: list[str]
-    """Those in the project, which are sources even if nobody says so."""
-    hide_imports: bool
-    """Does a shell among them start a Python in a way that keeps it from reporting?"""
+def find_scripts(
+    project: Project, command: Sequence[str], outs: Sequence[str]
+) -> tuple[list[str], bool]:
+    """Those in the project, and whether one starts a Python in a way that keeps it from reporting.
 
-
-def find_scripts(project: Project, command: Sequence[str], outs: Sequence[str]) -> Scripts:
-    """Shell text is searched for further scripts, as no shell reports what it runs."""
+    Shell text is searched for further scripts, as no shell reports what it runs.
+    """
     has_shell = any(_SHELL.fullmatch(Path(word).name) for word in command)
     texts = [text for flag, text in pairwise(command) if has_shell and re.fullmatch(r"-\w*c", flag)]
     waiting = [*filter(None, [shutil.which(command[0])]), *filter(_is_script, _files(command))]
@@ -43,10 +38,10 @@ def find_scripts(project: Project, command: Sequence[str], outs: Sequence[str]) 
             names[name] = None
             texts.append(_shell_text(path))
             waiting += _scripts_in(texts[-1])
-    return Scripts(list(names), any(map(_HIDES_IMPORTS.search, texts)))
+    return list(names), any(map(_HIDES_IMPORTS.search, texts))
 
 
-def named_files(project: Project, command: Sequence[str]) -> list[str]:
+def files_in_command(project: Project, command: Sequence[str]) -> list[str]:
     """The project's files that are arguments, and its folders that are the value of a flag."""
     names = []
     for flag, word in pairwise(command):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from attrs import evolve, frozen
@@ -14,15 +15,15 @@ from harness.errors import GateFailed, HarnessError, UsageError
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
 from harness.project.params import PARAMS_FILE
 from harness.receipts.metrics_files import require_readable
-from harness.recording.child_imports import logging_imports
-from harness.recording.finish import declared_metrics, record_child_imports, report_metrics
+from harness.recording.child_imports import logging_imports, record_child_imports
 from harness.recording.locking import HELD_BY_PARENT, lock_path
 from harness.recording.outputs import is_redirected
+from harness.recording.run import declared_metrics, report_metrics
 from harness.recording.snapshot import stamp_each
 from harness.recording.stage import Run, find_declaration, record
 from harness.standalone.run.child import run_child
 from harness.standalone.run.environment import describe_environment, find_python
-from harness.standalone.run.scripts import find_scripts, named_files
+from harness.standalone.run.scripts import files_in_command, find_scripts
 
 logger = logging.getLogger(__name__)
 
@@ -42,38 +43,34 @@ class Options:
 def wrap(project: Project, command: Sequence[str], options: Options) -> int:
     """The child's status, negative for a signal. Only 0 leaves a passing receipt."""
     declared = _declare(project, options)
-    scripts = find_scripts(project, command, declared.outs)
+    # A script in the project is a source even if nobody says so.
+    scripts, hides_imports = find_scripts(project, command, declared.outs)
     declared = evolve(
         declared,
-        deps=tuple(dict.fromkeys((*declared.deps, *scripts.names))),
-        sources=(*declared.sources, *scripts.names),
+        deps=tuple(dict.fromkeys((*declared.deps, *scripts))),
+        sources=(*declared.sources, *scripts),
         ignored=tuple(options.ignored),
         ignored_metrics=tuple(options.ignored_metrics),
         metrics_patterns=tuple(_metrics_pattern(project, one) for one in options.metrics),
     )
-    python = find_python(command, options.python)
+    measure = partial(describe_environment, *find_python(command, options.python))
     status = 0
     run: Run[None]
     with (
         contextlib.suppress(GateFailed),
-        record(
-            project,
-            declared,
-            None,
-            command,
-            (),
-            child_runtime=lambda: describe_environment(*python),
-        ) as run,
+        record(project, declared, None, command, (), child_runtime=measure) as run,
         logging_imports(project) as log,
     ):
         before = stamp_each(project, _matching(project, options.metrics))
         held = {HELD_BY_PARENT: str(lock_path(project, declared.name))}
         status = _execute(log.command(command), run.lock, held | log.variables)
         if status:
-            how = f"signal {signal.Signals(-status).name}" if status < 0 else f"status {status}"
+            # A real-time signal has no name.
+            name = {one.value: one.name for one in signal.Signals}.get(-status, -status)
+            how = f"signal {name}" if status < 0 else f"status {status}"
             raise GateFailed(f"the command ended with {how}")
         record_child_imports(run, log)
-        if log.has_reports and not scripts.hide_imports:
+        if log.has_reports and not hides_imports:
             declaration = run.inputs.declaration | {"imports": "observed"}
             run.inputs = evolve(run.inputs, declaration=declaration)
         names = _new_files(project, options, before) if options.metrics else declared_metrics(run)
@@ -129,7 +126,7 @@ def _undeclared_files(
     known = [*declared.deps, *declared.outs, *run.inputs.sources, *run.annotated, *params]
     return [
         name
-        for name in named_files(project, command)
+        for name in files_in_command(project, command)
         if not (is_within(name, known) or any(is_within(one, [name]) for one in known))
     ]
 

@@ -16,7 +16,7 @@ from harness.identity.roles import score_identity
 from harness.probe import fingerprints
 from harness.project.dvc_yaml import Project
 from harness.receipts import external_inputs
-from harness.recording.stage import exiting_on_error
+from harness.recording.process import exiting_on_error
 from harness.training.config import Train
 
 
