@@ -39,7 +39,7 @@ from harness.training.budget import GIB, describe_choice, fit_budget
 from harness.training.chain import Chain
 from harness.training.config import Train
 from harness.training.lora import add_lora
-from harness.training.precompile import compile_ahead
+from harness.training.precompile import precompile
 from harness.training.recompute import recompute_layers
 from harness.training.step import make_optimizer, train_step, weights_of
 
@@ -112,7 +112,7 @@ def our_step(layers: int, gib: float | None) -> Iterator[tuple[Step, Chain, int]
     model = add_lora(Base(base, "model.", {}), NextToken.on(base), rank=RANK, alpha=ALPHA)
     rows = [Row(tokens, {}, start=1) for tokens in draw_rows()]
     recompute_layers(model)
-    compile_ahead(model, rows, BACKENDS, packed=True)
+    precompile(model, rows, BACKENDS, packed=True)
     with Qwen35().bind(BACKENDS, "cuda") as usage:
         if gib:
             choice = fit_budget(model, rows, Train(steps=1, batch=ROWS, micro_batch=ROWS), gib)

@@ -27,7 +27,7 @@ from harness.models.families.qwen3_5.tiny import tiny_config
 from harness.models.heads import Heads
 from harness.models.loading import Base
 from harness.training.lora import add_lora
-from harness.training.precompile import compile_ahead
+from harness.training.precompile import precompile
 from harness.training.step import make_optimizer, train_step, weights_of
 
 MODELS = {
@@ -109,7 +109,7 @@ class Ours:
         backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
         stack.enter_context(launches.planned(read_plan(self.plan, "cuda")))
         if self.ahead and not self.autotuned:
-            compile_ahead(model, rows, backends, packed=True)
+            precompile(model, rows, backends, packed=True)
         usage = stack.enter_context(Qwen35().bind(backends, "cuda"))
 
         def step() -> float:

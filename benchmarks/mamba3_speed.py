@@ -9,7 +9,7 @@ import torch
 from attrs import evolve
 
 from harness.config import Runtime
-from harness.gates.engine.execution import Function, Inputs, run_function
+from harness.gates.engine.execution import Function, Inputs, Workload, run_function
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import GROUPED, LARGE, draw
 from harness.kernels import mamba3, references
@@ -20,7 +20,7 @@ _ROUNDS = 7
 
 def seconds(function: Function, inputs: Inputs) -> float:
     started = time.perf_counter()
-    run_function(function, inputs, backward=True)
+    run_function(Workload(function, inputs))
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - started

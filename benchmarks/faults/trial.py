@@ -14,7 +14,7 @@ from harness.config import Runtime
 from harness.gates import parity
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import Job, Outcome, run_job, run_once
-from harness.gates.engine.report import Figure, largest_difference
+from harness.gates.engine.report import Figure, relative_difference
 from harness.gates.engine.suite import plan, with_fresh_run
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels.launch.interpreter import ENVIRONMENT
@@ -80,7 +80,7 @@ def _attempt(task: Callable[[Job], Outcome], fault: str | None, job: Job) -> tup
     def measure_both_ways(judge: Any, name: str, found: Tensor, expected: Tensor) -> Figure:
         ceiling = _GRADIENT_CEILING if name.startswith("d") else _OUTPUT_CEILING
         if name not in judge.zero:
-            over_ceiling.append(not largest_difference(found, expected) <= ceiling)
+            over_ceiling.append(not relative_difference("", found, expected, ceiling).passed)
         return measure(judge, name, found, expected)
 
     with FAULTS[fault].planted(), patch.object(parity._Judge, "_measure", measure_both_ways):

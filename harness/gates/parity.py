@@ -12,6 +12,7 @@ from harness.gates.engine.execution import (
     Inputs,
     Layout,
     Tensors,
+    Workload,
     floating,
     fresh_memory_as_nan,
     run_function,
@@ -59,10 +60,7 @@ def check_parity(
     dtype = _narrowest_type(inputs)
 
     def run(function: Function, dtype: torch.dtype | None, layout: Layout = "dense") -> Tensors:
-        names = tuple(outputs)
-        return run_function(
-            function, inputs, backward=backward, layout=layout, dtype=dtype, names=names
-        )
+        return run_function(Workload(function, inputs, tuple(outputs), backward), layout, dtype)
 
     expected = run(reference, torch.float64)
     if unknown := sorted({*(axes or ()), *zero} - {*expected, *inputs}):

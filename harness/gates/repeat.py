@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from joblib.externals.loky.process_executor import BrokenProcessPool
 from torch import Tensor
 
 from harness.errors import NotRun, UsageError
-from harness.gates.engine.execution import Function, Inputs, run_function
+from harness.gates.engine.execution import Function, Inputs, Workload, run_function
 from harness.gates.engine.report import Figure, Report, fault
 from harness.gates.engine.tracing import Trace, first_parting, traced_modules
 from harness.gates.engine.workers import fresh_processes, other_hash_seeds
@@ -18,6 +19,13 @@ from harness.gates.engine.workers import fresh_processes, other_hash_seeds
 REPEATS = 3
 FRESH = "a fresh process"
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BACKEND_FLAGS = (
+    "cuda.matmul.fp32_precision",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.conv.fp32_precision",
+)
 
 
 @frozen
@@ -38,9 +46,10 @@ def check_repeat(
     """
     if not isinstance(inputs, Mapping):
         raise UsageError("inputs must map argument names to tensors")
-    first, figures = repeat_here(function, inputs, backward, tuple(outputs))
+    work = Workload(function, inputs, tuple(outputs), backward)
+    first, figures = repeat_here(work)
     with fresh_processes(1, other_hash_seeds()[0]) as pool:
-        task = pool.submit(_observe_with, _settings(), function, inputs, backward, tuple(outputs))
+        task = pool.submit(_observe_with, _settings(), work)
         try:
             fresh = task.result()
         except (pickle.PicklingError, BrokenProcessPool) as error:
@@ -49,22 +58,17 @@ def check_repeat(
     return Report([*figures, *compare_bits(first, fresh, FRESH)]).required()
 
 
-def repeat_here(
-    function: Function, inputs: Inputs, backward: bool, names: tuple[str, ...]
-) -> tuple[Observation, list[Figure]]:
-    first = observe(function, inputs, backward, names)
+def repeat_here(work: Workload) -> tuple[Observation, list[Figure]]:
+    first = observe(work)
     figures = list(_emptiness(first))
     for number in range(1, REPEATS + 1):
-        again = observe(function, inputs, backward, names)
-        figures += compare_bits(first, again, f"repeat {number}")
+        figures += compare_bits(first, observe(work), f"repeat {number}")
     return first, figures
 
 
-def observe(
-    function: Function, inputs: Inputs, backward: bool, names: tuple[str, ...]
-) -> Observation:
+def observe(work: Workload) -> Observation:
     with traced_modules() as trace:
-        tensors = run_function(function, inputs, backward=backward, names=names)
+        tensors = run_function(work)
     # Copied, since a function may hand back one buffer that it writes over at every call.
     copies = {name: x.to("cpu", copy=True) for name, x in tensors.items() if x is not None}
     return Observation(copies, trace)
@@ -112,30 +116,18 @@ def _emptiness(run: Observation) -> Iterator[Figure]:
         yield fault("outputs", "there are none, or all are zero")
 
 
-def _settings() -> dict[str, Any]:
-    matmul = torch.backends.cuda.matmul
-    return {
-        "threads": torch.get_num_threads(),
-        "mode": torch.get_deterministic_debug_mode(),
-        "dtype": torch.get_default_dtype(),
-        "matmul": {
-            "fp32_precision": matmul.fp32_precision,
-            "allow_bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
-        },
-        "cudnn": {
-            name: getattr(torch.backends.cudnn, name) for name in ("benchmark", "deterministic")
-        },
-        "conv": torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    }
+def _settings() -> tuple[int, int, torch.dtype, list[Any]]:
+    flags = [attrgetter(name)(torch.backends) for name in _BACKEND_FLAGS]
+    mode = torch.get_deterministic_debug_mode()
+    return torch.get_num_threads(), mode, torch.get_default_dtype(), flags
 
 
-def _observe_with(settings: dict[str, Any], *arguments: Any) -> Observation:
-    torch.set_num_threads(settings["threads"])
-    torch.set_deterministic_debug_mode(settings["mode"])
-    torch.set_default_dtype(settings["dtype"])
-    for name, value in settings["matmul"].items():
-        setattr(torch.backends.cuda.matmul, name, value)
-    for name, value in settings["cudnn"].items():
-        setattr(torch.backends.cudnn, name, value)
-    torch.backends.cudnn.conv.fp32_precision = settings["conv"]  # type: ignore[attr-defined]
-    return observe(*arguments)
+def _observe_with(settings: tuple[int, int, torch.dtype, list[Any]], work: Workload) -> Observation:
+    threads, mode, dtype, flags = settings
+    torch.set_num_threads(threads)
+    torch.set_deterministic_debug_mode(mode)
+    torch.set_default_dtype(dtype)
+    for path, value in zip(_BACKEND_FLAGS, flags, strict=True):
+        owner, _, name = path.rpartition(".")
+        setattr(attrgetter(owner)(torch.backends), name, value)
+    return observe(work)

@@ -7,10 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-from attrs import define, field, frozen
+from attrs import define, field
 from torch import Tensor
 
 from harness.errors import HarnessError, KernelDidNotRun
@@ -109,31 +108,48 @@ def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Usage]:
 def bound_attention(usage: Usage) -> Function:
     """This and the next two stand in for transformers' functions, and count their calls."""
     backend = usage.backends["attention"]
-    mixer = _Mixer(backends.time_major_attention(backend), backends.packed_attention(backend))
-    return partial(_attend, usage, mixer)
+    padded, packed = backends.time_major_attention(backend), backends.packed_attention(backend)
+
+    def attend(
+        layer: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **given: Any
+    ) -> tuple[Tensor, None]:
+        usage.count("attention")
+        given |= {"mask": attention_mask, "dropout": given.get("dropout") or None}
+        _refuse_options("attention", given, "mask", "dropout", "softcap", "s_aux", "position_bias")
+        if not getattr(layer, "is_causal", True):
+            raise HarnessError("the bound attention kernel is causal, and this model's is not")
+        factor = (given.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
+        if not math.isclose(factor, 1):
+            q = q * factor
+        packing, inputs = given.get("packing"), [x.transpose(1, 2) for x in (q, k, v)]
+        return packed(packing, *inputs) if packing else padded(*inputs), None
+
+    return attend
 
 
 def bound_gdn(usage: Usage, device: str) -> Function:
     backend = usage.backends["gdn"]
-    rule = backends.gdn(backend, device)
-    mixer = _Mixer(lambda *inputs: rule(*inputs)[0], backends.packed_gdn(backend, device))
-    return partial(_run_gdn, usage, mixer)
+    padded, packed = backends.gdn(backend, device), backends.packed_gdn(backend, device)
+
+    def run(*qkv: Tensor, g: Tensor, beta: Tensor, **given: Any) -> tuple[Tensor, None]:
+        usage.count("gdn")
+        _refuse_options("gdn", given, "initial_state", "cu_seqlens")
+        packing = given.get("packing")
+        return packed(packing, *qkv, g, beta) if packing else padded(*qkv, g, beta)[0], None
+
+    return run
 
 
 def bound_conv(usage: Usage, device: str) -> Function:
-    return partial(_run_conv, usage, backends.conv(usage.backends["conv"], device))
+    conv = backends.conv(usage.backends["conv"], device)
 
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
+        usage.count("conv")
+        if given.get("activation") != "silu":
+            raise HarnessError(f"the conv is gated with SiLU, not {given.get('activation')}")
+        return _by_rows(given, lambda rows: conv(rows, weight, bias=bias)[0], x.mT).mT
 
-@frozen
-class _Mixer:
-    """A kernel that mixes tokens, from (rows, tokens, ...) inputs to one output."""
-
-    padded: Function
-    packed: Function
-
-    def __call__(self, given: Mapping[str, Any], *inputs: Tensor) -> Tensor:
-        packing: Packing | None = given.get("packing")
-        return self.packed(packing, *inputs) if packing else self.padded(*inputs)
+    return run
 
 
 @contextmanager
@@ -148,54 +164,11 @@ def _bound_lora(usage: Usage) -> Iterator[None]:
         yield
 
 
-def _run_gdn(
-    usage: Usage, gdn: _Mixer, *qkv: Tensor, g: Tensor, beta: Tensor, **given: Any
-) -> tuple[Tensor, None]:
-    usage.count("gdn")
-    _refuse_options("gdn", given, "initial_state", "cu_seqlens")
-    return gdn(given, *qkv, g, beta), None
-
-
-def _run_conv(
-    usage: Usage,
-    conv: Function,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    **given: Any,
-) -> Tensor:
-    usage.count("conv")
-    if given.get("activation") != "silu":
-        raise HarnessError(f"the conv is gated with SiLU, not {given.get('activation')}")
-    return _by_rows(given, lambda rows: conv(rows, weight, bias=bias)[0], x.mT).mT
-
-
-def _attend(
-    usage: Usage,
-    attention: _Mixer,
-    layer: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attention_mask: Any,
-    **given: Any,
-) -> tuple[Tensor, None]:
-    usage.count("attention")
-    _refuse_options("attention", {"mask": attention_mask, "dropout": given.get("dropout") or None})
-    _refuse_options("attention", given, "softcap", "s_aux", "position_bias")
-    if not getattr(layer, "is_causal", True):
-        raise HarnessError("the bound attention kernel is causal, and this model's is not")
-    factor = (given.get("scaling") or q.shape[-1] ** -0.5) * q.shape[-1] ** 0.5
-    if not math.isclose(factor, 1):
-        q = q * factor
-    return attention(given, *(x.transpose(1, 2) for x in (q, k, v))), None
-
-
 def _by_rows(given: Mapping[str, Any], function: Function, *tensors: Tensor) -> Tensor:
     packing: Packing | None = given.get("packing")
     return packing.by_rows(function, *tensors) if packing else function(*tensors)
 
 
 def _refuse_options(kernel: str, given: Mapping[str, Any], *names: str) -> None:
-    if unsupported := [name for name in names or given if given.get(name) is not None]:
+    if unsupported := [name for name in names if given.get(name) is not None]:
         raise HarnessError(f"the bound {kernel} kernel takes no {', '.join(unsupported)}")

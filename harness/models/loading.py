@@ -18,7 +18,7 @@ from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_WIDER = (torch.float32, torch.float16)
 
 
 @frozen
@@ -73,9 +73,6 @@ def identify_parts(model: Any, backbone: Any, entries: dict[str, Any]) -> dict[s
             own = {name: entries[paths[module] + name] for name in tensors}
             digests[part] = digest_value(own | describe_tensors(wide))
     return digests
-
-
-_WIDER = (torch.float32, torch.float16)
 
 
 class NotBF16(UsageError):

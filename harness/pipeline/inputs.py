@@ -21,10 +21,8 @@ TINY_BASE = "artifacts/build"
 
 
 def named_inputs(config: Any) -> external_inputs.PathsByRole:
-    template, plan = (
-        external_inputs.chat_template_file(config.data),
-        external_inputs.plan_file(config.kernels),
-    )
+    template = external_inputs.chat_template_file(config.data)
+    plan = external_inputs.plan_file(config.kernels)
     return external_inputs.base_folder(config.model) | template | plan
 
 

@@ -20,5 +20,4 @@ class Config:
 
 def main() -> None:
     with stage(Config, outside=lambda config: plan_file(config.kernels)) as run:
-        seed, table = run.config.parity.seed, "artifacts/parity/figures.csv"
-        gate_stage(run, "parity", seed, tiny="artifacts/build", table=table)
+        gate_stage(run, "parity", run.config.parity.seed)

@@ -20,5 +20,4 @@ class Config:
 
 def main() -> None:
     with stage(Config, outside=lambda config: plan_file(config.kernels)) as run:
-        seed, table = run.config.repeat.seed, "artifacts/repeat/figures.csv"
-        gate_stage(run, "repeat", seed, tiny="artifacts/build", table=table)
+        gate_stage(run, "repeat", run.config.repeat.seed)

@@ -37,7 +37,7 @@ from harness.training.checkpoints import Checkpoints
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import TrainedOn, add_lora, save_adapter
-from harness.training.precompile import compile_ahead
+from harness.training.precompile import precompile
 from harness.training.recompute import recompute_layers
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ def _bound(
     with planned(inputs.planned_configs(run, train.precision)):
         first = shuffled_steps(rows, train.batch, train.seed)(1)
         part, *_ = micro_batches(first, train.micro_batch, packed=train.packing)
-        compile_ahead(model, part, backends, packed=train.packing)
+        precompile(model, part, backends, packed=train.packing)
         if train.memory_gib:
             with family_of(model.backbone).bind(backends, run.config.runtime.device):
                 choice = fit_budget(model, rows, train, train.memory_gib)

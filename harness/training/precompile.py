@@ -12,7 +12,7 @@ from harness.models.heads import ModelWithHead
 from harness.training.step import loss_and_gradient
 
 
-def compile_ahead(
+def precompile(
     model: ModelWithHead, rows: Sequence[Row], backends: Mapping[str, str], *, packed: bool
 ) -> None:
     """Compile the kernels of one micro-batch side by side. It leaves the model as it was."""

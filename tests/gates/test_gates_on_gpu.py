@@ -15,7 +15,7 @@ from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
-from harness.training.precompile import compile_ahead
+from harness.training.precompile import precompile
 from harness.training.step import loss_and_gradient
 
 pytestmark = [
@@ -71,7 +71,7 @@ def test_compiling_ahead_changes_no_bit(afresh):
             model, rows = adapted_model(FUSED, dropout=0.1), draw_rows(70, 9)
             if ahead:
                 backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
-                compile_ahead(model, rows, backends, packed=True)
+                precompile(model, rows, backends, packed=True)
             with bound_kernels(FUSED):
                 gradients.append(loss_and_gradient(model, [rows], packed=True)[1])
         return torch.equal(*gradients) and bool(gradients[0].any())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
+from attrs import frozen
 from torch import Tensor
 
 from harness.errors import UsageError
@@ -18,20 +19,25 @@ Tensors = dict[str, Tensor | None]
 Layout = Literal["dense", "sliced", "transposed"]
 
 
+@frozen
+class Workload:
+    """A function to run on these inputs, with the names of its outputs."""
+
+    function: Function
+    inputs: Inputs
+    outputs: tuple[str, ...] = ()
+    backward: bool = True
+
+
 def run_function(
-    function: Function,
-    inputs: Inputs,
-    *,
-    backward: bool,
-    layout: Layout = "dense",
-    dtype: torch.dtype | None = None,
-    names: tuple[str, ...] = (),
+    work: Workload, layout: Layout = "dense", dtype: torch.dtype | None = None
 ) -> Tensors:
     """The function gets copies of the inputs, in `dtype` if one is given, and seeded gradients."""
-    arguments = {name: _copy(value, dtype) for name, value in inputs.items()}
-    leaves = {name: arguments[name].requires_grad_() for name in differentiated(inputs) if backward}
+    arguments = {name: _copy(value, dtype) for name, value in work.inputs.items()}
+    wanted = differentiated(work.inputs) if work.backward else []
+    leaves = {name: arguments[name].requires_grad_() for name in wanted}
     with torch.enable_grad():
-        outputs = _name_outputs(function(**arguments), names)
+        outputs = _name_outputs(work.function(**arguments), work.outputs)
     tensors: Tensors = {name: output.detach() for name, output in outputs.items()}
     if clash := [name for name in leaves if f"d{name}" in tensors]:
         raise UsageError(f"an output is named d{clash[0]}, as the gradient of {clash[0]} is")

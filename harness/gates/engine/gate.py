@@ -8,7 +8,7 @@ from attrs import field, frozen
 from torch import Tensor
 
 from harness.config import Model, Runtime
-from harness.gates.engine.execution import Function, Inputs
+from harness.gates.engine.execution import Function, Inputs, Workload
 from harness.gates.engine.report import Report
 from harness.models.families import family_of_preset
 from harness.models.families.interface import ModelFamily
@@ -60,16 +60,6 @@ class Variant:
         return tensor.to(self.device, self.wide if wide else self.dtype)
 
 
-@frozen
-class Workload:
-    """A function to repeat, forward and backward."""
-
-    function: Function
-    inputs: Inputs
-    outputs: tuple[str, ...] = ()
-    backward: bool = True
-
-
 ParityCases = Mapping[str, Callable[[Variant], Report]]
 RepeatCases = Mapping[str, Callable[[Variant], Workload]]
 
@@ -108,6 +98,11 @@ def with_triton(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
     """Our own Triton kernels go with fla, as the sign that Triton is wanted."""
     wanted = each_backend(device, [name for name in backends if name == "fla"])
     return [("fused", precision) for _, precision in wanted]
+
+
+def fused_product(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    """The interpreter has no BF16, so on a CPU the product gets BF16 values held in FP32."""
+    return with_triton(device, backends)[-1:]
 
 
 def present(axes: Mapping[str, str], inputs: Inputs, outputs: Sequence[str]) -> dict[str, str]:

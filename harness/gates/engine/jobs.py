@@ -10,11 +10,11 @@ import torch
 from attrs import evolve, field, frozen
 
 from harness.errors import GateFailed, HarnessError, KernelDidNotRun
-from harness.gates.engine.execution import fresh_memory_as_nan
+from harness.gates.engine.execution import Workload, fresh_memory_as_nan
 from harness.gates.engine.gate import Gate, Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.kernels import KERNEL_GATES
-from harness.gates.model.gradients import MODEL_GATES
+from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import Observation, observe, repeat_here
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.packages import require_triton
@@ -44,6 +44,9 @@ class Job:
     def name(self) -> str:
         return f"{self.mode}/{self.title}/{self.case}"
 
+    def workload(self) -> Workload:
+        return GATES[self.gate].repeat(self.variant)[self.case](self.variant)
+
 
 @frozen
 class Outcome:
@@ -69,8 +72,7 @@ def run_job(job: Job) -> Outcome:
         return Outcome(GATES[job.gate].parity(job.variant)[job.case](job.variant))
 
     def repeat() -> Outcome:
-        work = GATES[job.gate].repeat(job.variant)[job.case](job.variant)
-        first, figures = repeat_here(work.function, work.inputs, work.backward, work.outputs)
+        first, figures = repeat_here(job.workload())
         return Outcome(Report(figures), observation=first)
 
     return _witnessed(job, parity if job.mode == "parity" else repeat)
@@ -78,12 +80,7 @@ def run_job(job: Job) -> Outcome:
 
 def run_once(job: Job) -> Outcome:
     """A repeat case's run in the fresh process."""
-
-    def once() -> Outcome:
-        work = GATES[job.gate].repeat(job.variant)[job.case](job.variant)
-        return Outcome(observation=observe(work.function, work.inputs, work.backward, work.outputs))
-
-    return _witnessed(job, once)
+    return _witnessed(job, lambda: Outcome(observation=observe(job.workload())))
 
 
 def could_not_run(error: BaseException) -> Outcome:

@@ -70,7 +70,10 @@ def fault(tensor: str, problem: str) -> Figure:
     return Figure(tensor, "faults", 1, 0, detail=problem)
 
 
-def largest_difference(found: Tensor, expected: Tensor) -> float:
+def relative_difference(
+    name: str, found: Tensor, expected: Tensor, bound: float, **where: int
+) -> Figure:
     """Over the largest reference value. An all-zero reference gives NaN or infinity, and fails."""
     expected = expected.detach().double()
-    return float((found.detach().double() - expected).abs().max() / expected.abs().max())
+    largest = (found.detach().double() - expected).abs().max() / expected.abs().max()
+    return Figure(name, "relative difference", float(largest), bound, where)

@@ -3,7 +3,7 @@
 import csv
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,20 +46,12 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> Gate
     )
 
 
-def check_command(
-    runtime: Runtime,
-    seed: int,
-    *,
-    model: Path | None = None,
-    tiny: Path | None = None,
-    plan: Path | None = None,
-) -> str:
+def check_command(runtime: Runtime, seed: int, **paths: Path | None) -> str:
     """The start of a `harness check` that sets up the same bench."""
     words = ["harness", "check", "--device", runtime.device, "--threads", str(runtime.threads)]
     words += ["--seed", str(seed)]
-    for flag, path in (("--model", model), ("--tiny", tiny), ("--plan", plan)):
-        if path:
-            words += [flag, str(path)]
+    for flag, path in paths.items():
+        words += [f"--{flag}", str(path)] if path else []
     return shlex.join(words)
 
 
@@ -99,19 +91,17 @@ def describe(job: Job, outcome: Outcome, command: str) -> str:
     return "\n  ".join([f"{heading}: failed", *lines, f"run it again: {again}"])
 
 
-def table_rows(outcomes: Outcomes) -> Iterator[dict[str, Any]]:
-    for job, outcome in outcomes.items():
-        for figure in outcome.report.figures:
-            row = {"mode": job.mode, "gate": job.title, "case": job.case, "passed": figure.passed}
-            yield row | _plain(figure) | {"detail": figure.detail}
-
-
 def write_table(path: Path, outcomes: Outcomes) -> None:
     columns = ("mode", "gate", "case", "tensor", "at", "measure", "value", "bound", "passed")
     with path.open("w", newline="") as stream:
         writer = csv.DictWriter(stream, (*columns, "detail"), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(table_rows(outcomes))
+        for job, outcome in outcomes.items():
+            case = {"mode": job.mode, "gate": job.title, "case": job.case}
+            for figure in outcome.report.figures:
+                writer.writerow(
+                    case | _plain(figure) | {"passed": figure.passed, "detail": figure.detail}
+                )
 
 
 def _worst_of_each_tensor(outcome: Outcome) -> list[Figure]:

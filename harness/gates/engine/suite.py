@@ -13,7 +13,7 @@ from tqdm import tqdm
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.jobs import GATES, Job, Mode, Outcome, could_not_run, run_job, run_once
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
-from harness.gates.model.gradients import MODEL_GATES
+from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import FRESH, compare_bits
 from harness.kernels.launch import interpreter
 

@@ -1,4 +1,4 @@
-"""One file a kernel. To add one, write its `Gate`, list it here, and name it in `config.Kernel`."""
+"""The gates on single kernels, one module each. CONTRIBUTING.md shows how to add one."""
 
 from harness.gates.kernels import attention, conv, delta, gdn, kda, lora, mamba3, pointwise
 

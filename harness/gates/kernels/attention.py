@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness.gates.engine.execution import Function, Layout, relayout
-from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.execution import Function, Layout, Workload, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant
 from harness.gates.engine.report import Figure, Report
 from harness.gates.kernels import decoder
 from harness.gates.parity import check_parity
@@ -158,7 +158,7 @@ def _check_against_multi_head(variant: Variant) -> Report:
     shape = (2, decoder.HEADS, 150, decoder.HEAD_SIZE)
     inputs = {name: variant.put(torch.randn(shape)) for name in "qkv"}
     grouped, plain = (
-        observe(function, inputs, True, ()).tensors
+        observe(Workload(function, inputs)).tensors
         for function in (backends.flash_attention, multi_head)
     )
     return Report(

@@ -9,16 +9,8 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from harness.gates.engine.execution import Function, Layout, relayout
-from harness.gates.engine.gate import (
-    Gate,
-    ParityCases,
-    Variant,
-    Workload,
-    each_backend,
-    present,
-    with_triton,
-)
+from harness.gates.engine.execution import Function, Layout, Workload, relayout
+from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend, present, with_triton
 from harness.gates.engine.report import Report
 from harness.gates.kernels import split_conv
 from harness.gates.parity import check_parity

@@ -7,8 +7,8 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
-from harness.gates.engine.execution import Layout, fresh_memory_as_nan, relayout
-from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.execution import Layout, Workload, fresh_memory_as_nan, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, fused_product
 from harness.gates.engine.report import Figure, Report, fault
 from harness.gates.engine.tiles import tiling, worst_tile
 from harness.kernels.ops import delta_fused
@@ -124,10 +124,7 @@ def _repeat(variant: Variant) -> RepeatCases:
 
 
 def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
-    """The fused kernel goes with fla, as the sign that Triton is wanted. Its interpreter has no
-    BF16, so on a CPU it gets BF16 values held in FP32."""
-    fused = [("fused", "bf16" if device == "cuda" else "fp32")]
-    return [("torch", "bf16"), *(fused if "fla" in backends else [])]
+    return [("torch", "bf16"), *fused_product(device, backends)]
 
 
 GATE = Gate("delta", _variants, _parity, _repeat, triton={"fused": ("delta_product",)})

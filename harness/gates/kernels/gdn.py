@@ -5,25 +5,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from harness.gates.engine.execution import Function
-from harness.gates.engine.gate import (
-    Gate,
-    ParityCases,
-    RepeatCases,
-    Variant,
-    Workload,
-    each_backend,
-)
+from harness.gates.engine.execution import Function, Workload
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, each_backend
 from harness.gates.engine.report import Report
-from harness.gates.kernels.rule_cases import (
-    CASES,
-    OUTPUTS,
-    Case,
-    Heads,
-    check_rule,
-    draw,
-    repeated_case,
-)
+from harness.gates.kernels.rule_cases import CASES, OUTPUTS, Case, check_rule, draw, repeated_case
 from harness.kernels import backends
 from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packing import Packing
@@ -39,9 +24,8 @@ def _cases(variant: Variant) -> ParityCases:
 
 
 def _check(case: Case, variant: Variant) -> Report:
-    inputs = draw(case, Heads.of_model(variant), variant, by_channel=False)
     kernel = backends.gdn(variant.backend, variant.device)
-    return check_rule(kernel, chunked_delta_rule, case, inputs)
+    return check_rule(kernel, chunked_delta_rule, case, draw(case, variant))
 
 
 def _packed_kernel(variant: Variant) -> Function:
@@ -56,18 +40,17 @@ def _packed_kernel(variant: Variant) -> Function:
 
 def _check_packed(variant: Variant) -> Report:
     case = Case((1, 70) if variant.device == "cpu" else (3, 130, 1, 64, 20))
-    inputs = draw(case, Heads.of_model(variant), variant, by_channel=False)
+    inputs = draw(case, variant)
     return check_rule(_packed_kernel(variant), chunked_delta_rule, case, inputs, with_state=False)
 
 
 def _workload(variant: Variant) -> Workload:
-    inputs = draw(repeated_case(variant), Heads.of_model(variant), variant, by_channel=False)
+    inputs = draw(repeated_case(variant), variant)
     return Workload(backends.gdn(variant.backend, variant.device), inputs, OUTPUTS)
 
 
 def _packed_workload(variant: Variant) -> Workload:
-    inputs = draw(Case((2000, 3, 1400)), Heads.of_model(variant), variant, by_channel=False)
-    return Workload(_packed_kernel(variant), inputs)
+    return Workload(_packed_kernel(variant), draw(Case((2000, 3, 1400)), variant))
 
 
 def _repeats(variant: Variant) -> RepeatCases:
@@ -76,10 +59,4 @@ def _repeats(variant: Variant) -> RepeatCases:
     return {"past-boundary": _workload} | ({"packed": _packed_workload} if is_compiled else {})
 
 
-GATE = Gate(
-    "gdn",
-    each_backend,
-    parity=_cases,
-    repeat=_repeats,
-    triton={"fla": backends.LAUNCH_EVIDENCE["gdn"]},
-)
+GATE = Gate("gdn", each_backend, _cases, _repeats, triton={"fla": backends.LAUNCH_EVIDENCE["gdn"]})

@@ -7,8 +7,8 @@ import torch
 from attrs import evolve
 from torch.autograd.gradcheck import GradcheckError
 
-from harness.gates.engine.execution import Function
-from harness.gates.engine.gate import Gate, ParityCases, Variant, Workload, each_backend
+from harness.gates.engine.execution import Function, Workload
+from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.engine.report import Figure, Report
 from harness.gates.kernels.rule_cases import (
     CASES,
@@ -49,11 +49,11 @@ def _kernel_and_heads(variant: Variant) -> tuple[Function, Heads]:
 def _check(case: Case, variant: Variant) -> Report:
     kernel, heads = _kernel_and_heads(variant)
     baseline = chunked_delta_rule if variant.backend == "fla" else None
-    return check_rule(kernel, baseline, case, draw(case, heads, variant, by_channel=True))
+    return check_rule(kernel, baseline, case, draw(case, variant, heads, by_channel=True))
 
 
 def _gradcheck(variant: Variant) -> Report:
-    inputs = draw(Case((16,), state=True), Heads(1, 2, 4, 4), variant, by_channel=True)
+    inputs = draw(Case((16,), state=True), variant, Heads(1, 2, 4, 4), by_channel=True)
     problem = ""
     try:
         torch.autograd.gradcheck(
@@ -71,7 +71,7 @@ def _gradcheck(variant: Variant) -> Report:
 def _workload(variant: Variant) -> Workload:
     kernel, heads = _kernel_and_heads(variant)
     case = evolve(repeated_case(variant), gate_in_kernel=True)
-    return Workload(kernel, draw(case, heads, variant, by_channel=True), OUTPUTS)
+    return Workload(kernel, draw(case, variant, heads, by_channel=True), OUTPUTS)
 
 
 GATE = Gate(

@@ -1,6 +1,5 @@
 """The fused layer that trains: its gradients against float64, and its output against `delta`'s."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,8 +8,8 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from harness.gates.engine.execution import Layout, relayout
-from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload
+from harness.gates.engine.execution import Layout, Workload, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, fused_product
 from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference
@@ -154,9 +153,4 @@ def _repeat(variant: Variant) -> RepeatCases:
     return {**adapted, name: partial(_loss_workload, *_losses(variant)[name])}
 
 
-def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
-    """As for the fused back end of `delta`."""
-    return [("fused", "bf16" if device == "cuda" else "fp32")] if "fla" in backends else []
-
-
-GATE = Gate("lora", _variants, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})
+GATE = Gate("lora", fused_product, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})

@@ -6,8 +6,8 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from harness.gates.engine.execution import Layout, relayout
-from harness.gates.engine.gate import Gate, Variant, Workload, present
+from harness.gates.engine.execution import Layout, Workload, relayout
+from harness.gates.engine.gate import Gate, Variant, present
 from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.kernels import mamba3, references

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.gates.engine.execution import Function, Layout, relayout
-from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, Workload, with_triton
+from harness.gates.engine.execution import Function, Layout, Workload, relayout
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, with_triton
 from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.kernels import references

@@ -75,7 +75,10 @@ def repeated_case(variant: Variant) -> Case:
     )
 
 
-def draw(case: Case, heads: Heads, variant: Variant, *, by_channel: bool) -> dict[str, Tensor]:
+def draw(
+    case: Case, variant: Variant, heads: Heads | None = None, *, by_channel: bool = False
+) -> dict[str, Tensor]:
+    heads = heads or Heads.of_model(variant)
     heads = heads.grouped() if case.grouped else heads
     steps, put = (case.rows, sum(case.lengths)), variant.put
     decays = (*steps, heads.values, *([heads.key_size] if by_channel else []))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.gates.engine.execution import Layout, relayout
-from harness.gates.engine.gate import ParityCases, Variant, Workload
+from harness.gates.engine.execution import Layout, Workload, relayout
+from harness.gates.engine.gate import ParityCases, Variant
 from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.kernels import references

@@ -1,1 +1,58 @@
 """The gates on a whole small model, with PEFT's LoRA and the real training step."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
+from harness.gates.model.gradients import gradient_parity, loss_split
+from harness.gates.model.rows import completion_loss, packing, padding, recomputing
+from harness.gates.model.scored import same_as_scored, save_and_load
+from harness.gates.model.step import against_formulas, training_steps
+
+
+def _gradient_cases(variant: Variant) -> ParityCases:
+    stepwise = {"against-references": partial(gradient_parity, stepwise=True)}
+    return {"against-transformers": gradient_parity} | (
+        stepwise if variant.backend == "torch" else {}
+    )
+
+
+def _completion_cases(variant: Variant) -> ParityCases:
+    return {"against-transformers": completion_loss} if variant.bench.output_layer else {}
+
+
+def _scored_cases(variant: Variant) -> ParityCases:
+    kinds = {"heads": False} | ({"output-layer": True} if variant.bench.output_layer else {})
+    return {name: partial(same_as_scored, generates=kind) for name, kind in kinds.items()}
+
+
+def _fused(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    return [("fused", "bf16")] if device == "cuda" and "fla" in wanted else []
+
+
+def _all(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    return each_backend(device, wanted) + _fused(device, wanted)
+
+
+def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    """On a CPU only the PyTorch path trains, so of fla only the gradients go through the model."""
+    return _all(device, ["torch"] if device == "cpu" else wanted)
+
+
+# `bound_kernels` proves the launches, for whichever kernels the family has.
+_model_gate = partial(Gate, variants=_those_that_train, triton={"fla": (), "fused": ()})
+MODEL_GATES = (
+    _model_gate("gradient-parity", variants=_all, parity=_gradient_cases),
+    _model_gate("padding", parity=lambda _: {"padding": padding}),
+    _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
+    _model_gate("packing", parity=lambda _: {"packing": packing}),
+    _model_gate("recompute", parity=lambda _: {"recompute": recomputing}),
+    _model_gate("completion", parity=_completion_cases),
+    _model_gate("save-load", parity=lambda _: {"save-load": save_and_load}),
+    _model_gate("scored", variants=_fused, parity=_scored_cases),
+    _model_gate(
+        "training",
+        parity=lambda _: {"two-steps": against_formulas},
+        repeat=lambda _: {"three-steps": training_steps},
+    ),
+)

@@ -1,22 +1,23 @@
-"""The model gates on how rows are run: packed, recomputed, and with a loss on their completion."""
+"""The model gates on how rows are run: padded, packed, recomputed, and with a completion's loss."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from harness.data.batches import collate
 from harness.data.rows import COMPLETION, Row
 from harness.gates.engine.gate import Variant
-from harness.gates.engine.report import Figure, Report, fault, largest_difference
+from harness.gates.engine.report import Report, fault, relative_difference
 from harness.gates.model.setup import (
     BOUNDS,
     adapted_model,
     all_logits,
     bound_kernels,
     draw_rows,
+    same_bits,
     tiny_base,
 )
-from harness.gates.repeat import bit_difference
 from harness.models.heads import PLACES_AT_ONCE
 from harness.training.lora import trainable
 from harness.training.recompute import layers_of, recompute_layers, set_recomputing
@@ -24,6 +25,20 @@ from harness.training.step import loss_and_gradient
 
 _IGNORED = -100
 _ROW_LENGTH = 110
+
+
+def padding(variant: Variant) -> Report:
+    model, rows = adapted_model(variant), draw_rows(71, 23, 5)
+    with bound_kernels(variant, backward=False), torch.no_grad():
+        alone, padded = all_logits(model, rows[1:2])[0], all_logits(model, rows)[1]
+        tokens = collate(rows[1:2], variant.device).tokens
+        last = model.backbone(input_ids=tokens, use_cache=False).last_hidden_state[0, -1]
+        unpooled = torch.cat(list(model.heads(last).values()))
+    bound = BOUNDS[variant.precision].padding
+    return _compared(
+        ("logits of the padded row", padded, alone, bound),
+        ("logits of the pooled token", alone, unpooled, bound),
+    )
 
 
 def packing(variant: Variant) -> Report:
@@ -56,14 +71,10 @@ def recomputing(variant: Variant) -> Report:
         layers = range(len(layers_of(model)))
         set_recomputing(model, ["selective" if layer else "full" for layer in layers])
         _, budgeted = loss_and_gradient(model, parts, packed=True, stream="gate")
-    if not kept.isfinite().all() or not kept.any():
-        return Report([fault("gradients", "they are not finite, or all zero")])
     if torch.equal(kept, other):
         return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
-    return Report(
-        bit_difference(name, kept.cpu(), found.cpu(), "the recomputed layers")
-        for name, found in {"gradients": again, "gradients under a budget": budgeted}.items()
-    )
+    pairs = {"gradients": (kept, again), "gradients under a budget": (kept, budgeted)}
+    return same_bits(pairs, "the recomputed layers")
 
 
 def completion_loss(variant: Variant) -> Report:
@@ -103,7 +114,4 @@ def _count_factors(model: torch.nn.Module) -> int:
 
 
 def _compared(*pairs: tuple[str, Tensor, Tensor, float]) -> Report:
-    return Report(
-        Figure(name, "relative difference", largest_difference(found, expected), bound)
-        for name, found, expected, bound in pairs
-    )
+    return Report(relative_difference(*pair) for pair in pairs)

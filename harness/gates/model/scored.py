@@ -1,4 +1,4 @@
-"""What trains is what is scored: with the fused layer in both, the forwards have the same bits."""
+"""What trains is what is scored: a saved adapter gives the bits of the model that it came from."""
 
 import tempfile
 from pathlib import Path
@@ -16,12 +16,12 @@ from harness.gates.model.setup import (
     all_logits,
     bound_kernels,
     draw_rows,
+    same_bits,
     tiny_base,
 )
-from harness.gates.repeat import bit_difference
 from harness.identity.note import Note
 from harness.models.heads import ModelWithHead, NextToken
-from harness.training.lora import save_adapter
+from harness.training.lora import load_adapter, save_adapter
 from harness.training.step import make_optimizer, train_step
 
 # Few, some and many tokens take different tilings of the fused kernel.
@@ -29,7 +29,22 @@ _BATCHES = ((5, 9), (37, 64, 9, 120), (700, 401, 1000))
 _LR = 1e-3
 
 
+def save_and_load(variant: Variant) -> Report:
+    model, rows = adapted_model(variant), draw_rows(37, 9)
+    with tempfile.TemporaryDirectory() as folder:
+        base = tiny_base(variant, head=True)
+        save_adapter(model, Path(folder), Note(root=base.root))
+        try:
+            loaded = load_adapter(base, Path(folder), CLASSES)
+        except RuntimeError as error:
+            return Report([fault("adapter", " ".join(str(error).split()))])
+    with bound_kernels(variant, backward=False), torch.no_grad():
+        logits = all_logits(model, rows), all_logits(loaded, rows)
+    return same_bits({"logits": logits}, "the loaded adapter")
+
+
 def same_as_scored(variant: Variant, *, generates: bool) -> Report:
+    """With the fused layer in training and in scoring."""
     batches = [_draw(lengths, generates) for lengths in _BATCHES]
     base = tiny_base(variant, head=True) if generates else None
     trained = adapted_model(variant, base=base)
@@ -42,10 +57,8 @@ def same_as_scored(variant: Variant, *, generates: bool) -> Report:
     scored = _installed(variant, trained, generates)
     with bound_kernels(variant, chosen, backward=False), torch.no_grad():
         expected = _logits(scored, batches)
-    if not all(logits.isfinite().all() and logits.any() for logits in expected.values()):
-        return Report([fault("logits", "they are not finite, or all zero")])
-    return Report(
-        bit_difference(name, found[name], expected[name], "the installed adapter") for name in found
+    return same_bits(
+        {name: (found[name], expected[name]) for name in found}, "the installed adapter"
     )
 
 

@@ -13,6 +13,8 @@ from harness.config import TINY_VOCABULARY
 from harness.data.batches import collate
 from harness.data.rows import MISSING, Row
 from harness.gates.engine.gate import Variant
+from harness.gates.engine.report import Report, fault
+from harness.gates.repeat import bit_difference
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
 from harness.training.lora import add_lora, trainable
@@ -101,3 +103,13 @@ def bound_kernels(
 def all_logits(model: ModelWithHead, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
     batch = collate(rows, next(model.parameters()).device, packed=packed)
     return torch.cat(list(model(batch.tokens, batch.places, batch.packing).values()), dim=1)
+
+
+def same_bits(pairs: Mapping[str, tuple[Tensor, Tensor]], run: str) -> Report:
+    """The second of each pair comes from `run`."""
+    return Report(
+        bit_difference(name, one.cpu(), other.cpu(), run)
+        if one.isfinite().all() and one.any()
+        else fault(name, "they are not finite, or all zero")
+        for name, (one, other) in pairs.items()
+    )

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from harness.data.batches import micro_batches
 from harness.data.rows import Row
-from harness.gates.engine.gate import Variant, Workload
-from harness.gates.engine.report import Figure, Report, largest_difference
+from harness.gates.engine.execution import Workload
+from harness.gates.engine.gate import Variant
+from harness.gates.engine.report import Report, relative_difference
 from harness.gates.model.setup import (
     BOUNDS,
     CLASSES,
@@ -47,14 +48,11 @@ def against_formulas(variant: Variant) -> Report:
             spread = (square / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
             update = -_LR * mean / (1 - _BETAS[0] ** step) / spread
             figures += [
-                Figure(
-                    name, "relative difference", largest_difference(*pair), bound, {"step": step}
-                )
-                for name, pair, bound in (
-                    ("loss", (found_loss, loss.cpu()), bounds.padding),
-                    ("gradients", (found, clipped), bounds.split),
-                    ("update", (_flat(parameters) - before, update), _UPDATE_BOUND),
-                )
+                relative_difference("loss", found_loss, loss.cpu(), bounds.padding, step=step),
+                relative_difference("gradients", found, clipped, bounds.split, step=step),
+                relative_difference(
+                    "update", _flat(parameters) - before, update, _UPDATE_BOUND, step=step
+                ),
             ]
     return Report(figures)
 
