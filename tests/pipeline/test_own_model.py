@@ -35,7 +35,7 @@ def test_the_base_is_named_as_stored_and_as_loaded_and_is_not_in_the_cache(own_f
     assert cached.isdisjoint(path.read_bytes() for path in base.glob("*.safetensors"))
 
 
-def test_the_gates_ran_on_its_twin_and_cover_its_kernels(own_finished):
+def test_the_gates_ran_on_its_proxy_and_cover_its_kernels(own_finished):
     assert receipt(own_finished, "build").results["shapes"]["linear_key_head_dim"] == 16
     for stage in ("parity", "repeat"):
         gated = receipt(own_finished, stage).results["backends"]

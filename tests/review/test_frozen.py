@@ -58,7 +58,7 @@ def test_it_holds_and_says_what_has_moved_on(moved, job, tmp_path):
     assert (result.code, result.json["findings"]) == (0, [])
     assert {name for kind, name in result.found("remarks") if kind == "frozen"} == {
         *("runtime.threads", "model.base", "stages.py"),
-        *("artifacts/build/twin.txt", "artifacts/data/test.jsonl"),
+        *("artifacts/build/proxy.txt", "artifacts/data/test.jsonl"),
     }
     assert "runtime.threads 2 → 1" in moved.harness("verify").out
     assert moved.clone(tmp_path / "clone").verify("--allow-missing").code == 0
@@ -131,7 +131,7 @@ def test_the_tiny_model_may_not_change_where_it_is_the_base(moved):
     artifacts = moved.receipt("train").inputs.artifacts
     del artifacts["model.base"]
     moved.reissue("train", inputs={"artifacts": artifacts})
-    assert ("artifact", "artifacts/build/twin.txt") in moved.verify().found()
+    assert ("artifact", "artifacts/build/proxy.txt") in moved.verify().found()
 
 
 def test_the_kept_gate_must_be_intact_and_keep_brings_it_back(moved):

@@ -29,7 +29,7 @@ def data(run):
 
 
 def gate(run):
-    run.output("artifacts/build/twin.txt").write_text(f"shaped for {run.config.runtime}")
+    run.output("artifacts/build/proxy.txt").write_text(f"shaped for {run.config.runtime}")
     run.report(gates={"step/python/fp32": {"status": "pass"}})
 
 
