@@ -11,6 +11,7 @@ from attrs import define, field
 
 from harness.errors import UsageError
 from harness.probe.bundled import template_root
+from harness.project.paths import git_top
 from harness.scaffold.editing import dump_yaml, load_yaml
 
 IGNORE_FILES = (".gitignore", ".dvcignore", ".gitattributes")
@@ -39,11 +40,13 @@ def start_project(folder: Path, *, gpu: bool = False) -> Started:
         _place(name, content, started)
     git_root = _find_git_root(started.root)
     if git_root is None:
-        _run("git", ["git", "init", "--quiet"], started.root)
-        started.set_up.append("git")
+        _set_up("git", ["git", "init", "--quiet"], started)
     if not _has_dvc(started.root, git_root or started.root):
-        _init_dvc(started.root, in_subfolder=git_root not in (None, started.root))
-        started.set_up.append("DVC")
+        flags = [] if git_root in (None, started.root) else ["--subdir"]
+        # -P, or a dvc.py or yaml.py of the user's would be imported.
+        _set_up("DVC", [sys.executable, "-P", "-m", "dvc", "init", *flags], started)
+        # It turns DVC's analytics off, as the user has not seen DVC's notice of them.
+        shutil.copyfile(template_root() / ".dvc/config", started.root / ".dvc/config")
     return started
 
 
@@ -99,7 +102,7 @@ def _place(name: str, content: str, started: Started) -> None:
 
 def _find_git_root(root: Path) -> Path | None:
     """A folder that the repository around it ignores can commit nothing, so it gets its own."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
+    top = git_top(root)
     if top in (None, root):
         return top
     asked = subprocess.run(["git", "check-ignore", "dvc.yaml"], cwd=root, capture_output=True)
@@ -111,16 +114,10 @@ def _has_dvc(root: Path, git_root: Path) -> bool:
     return any((folder / ".dvc").is_dir() for folder in within)
 
 
-def _init_dvc(root: Path, *, in_subfolder: bool) -> None:
-    # -P, or a dvc.py or yaml.py of the user's would be imported.
-    _run("DVC", [sys.executable, "-P", "-m", "dvc", "init", *["--subdir"] * in_subfolder], root)
-    # It turns DVC's analytics off, as the user has not seen DVC's notice of them.
-    shutil.copyfile(template_root() / ".dvc/config", root / ".dvc/config")
-
-
-def _run(tool: str, command: list[str], root: Path) -> None:
-    environment = os.environ | {"DVC_NO_ANALYTICS": "1"}
-    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+def _set_up(tool: str, command: list[str], started: Started) -> None:
+    env = os.environ | {"DVC_NO_ANALYTICS": "1"}
+    done = subprocess.run(command, cwd=started.root, env=env, capture_output=True, text=True)
     if done.returncode:
         cause = " ".join(done.stderr.split())
         raise UsageError(f"cannot set up {tool}: {cause}; the files are written, so run it again")
+    started.set_up.append(tool)

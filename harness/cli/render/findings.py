@@ -27,6 +27,8 @@ _SENTENCES = {
     "revision: take the project off PYTHONPATH, or uninstall its editable install",
     "lock": "dvc.lock is not from this run, so DVC may bring other files: "
     "restore dvc.lock from git, or run it again",
+    "lock path": "{name} would bring another {path} than the receipt names: "
+    "restore {name} from git, or run it again",
     "lock-unchecked": "whether DVC would bring {path} as recorded was not checked: "
     "run `dvc pull`, and verify again",
     "lost-receipt": "it cites the receipt {expected} of {name}, which was not found: "
@@ -36,6 +38,9 @@ _SENTENCES = {
     "missing": "{name} is missing: run `dvc repro`",
     "near-match": "{name} has the LoRA tensors of adapter {expected}, but other heads or another "
     "config: it is {found}, and that adapter's scores are not its own; score it anew",
+    "near-match meaning": "{name} has the tensors of adapter {expected}, but another harness.json "
+    "or tokenizer, so that adapter's scores are not its own; "
+    "`harness diff` on the two folders shows how",
     "no-history": "no history was searched: {found}; run this in a git clone of the project",
     "no-receipts": "there are no receipts, so nothing holds: run `dvc repro` or `harness run`",
     "no-tokenizer": "{name} lacks the tokenizer that lay with the adapter then: "
@@ -64,6 +69,7 @@ _SENTENCES = {
     "same-tensors": "the bytes differ, and the tensors are identical",
     "score": "{name} is {found} in the receipt, and works out as {expected}: run it again",
     "shallow": "this clone is shallow, so older receipts were not seen: `git fetch --unshallow`",
+    "skipped": "skipped looking inside {name}: not at hand for {sides}; try `dvc fetch`",
     "stretch": "{found}: restore receipts/kept from git, or train again",
     "undeclared": "{name} was written outside DVC, and not by this stage: run `dvc repro -f`",
     "unexplained": "the receipt {found} has other outputs, and its inputs may differ in what the "
@@ -76,8 +82,12 @@ _SENTENCES = {
     "unrecorded": "dvc.yaml declares {name}, of which the receipt has no record: run it again",
     "unrepeatable": "it was resumed on another runtime, so it cannot be run again as it ran: "
     "replay a later stage, which takes its outputs as recorded",
+    "unrepeatable hidden": "its receipt lacks {hidden}, so it cannot be run from there: "
+    "repeat its command yourself, then run `harness diff`",
     "unsearched": "no receipt in this shallow clone names {name}: `git fetch --unshallow`",
+    "upstream": "it cites {expected} for {name}, now {found}: run it again",
 }
+"""By kind; or by kind and a detail, for a finding that has that detail."""
 _UNDO_OR_RERUN = ("artifact", "command", "param", "source", "stale")
 
 
@@ -86,7 +96,8 @@ def _sentence(finding: Finding) -> str:
     if text is None:
         # An error's own message is given whole.
         whole = finding.kind in ("unreadable", "dangling", "no-history", "stretch", "live-code")
-        text = _SENTENCES[finding.kind].format(
+        keys = (*(f"{finding.kind} {detail}" for detail in finding.details), finding.kind)
+        text = next(_SENTENCES[key] for key in keys if key in _SENTENCES).format(
             name=finding.name,
             expected=finding.expected if finding.kind == "misnamed" else shown(finding.expected),
             found=finding.found if whole else shown(finding.found),
@@ -94,6 +105,7 @@ def _sentence(finding: Finding) -> str:
             other=finding.details.get("other"),
             path=finding.details.get("path"),
             hidden=some(finding.details.get("hidden", ())),
+            sides=some(finding.details.get("sides", ())),
         )
     if finding.details.get("frozen") and finding.kind != "absent":
         text = f"{text}; {remedy(finding)}"
@@ -148,22 +160,6 @@ def _special(finding: Finding) -> str | None:
             return _external_input(finding)
         case "source" | "stale" | "artifact":
             return _changed_file(finding)
-        case "lock" if "path" in details:
-            return (
-                f"{name} would bring another {details['path']} than the receipt names: "
-                f"restore {name} from git, or run it again"
-            )
-        case "near-match" if details.get("meaning"):
-            return (
-                f"{name} has the tensors of adapter {shown(finding.expected)}, but another "
-                "harness.json or tokenizer, so that adapter's scores are not its own; "
-                "`harness diff` on the two folders shows how"
-            )
-        case "unrepeatable" if "hidden" in details:
-            return (
-                f"its receipt lacks {some(details['hidden'])}, so it cannot be run from there: "
-                "repeat its command yourself, then run `harness diff`"
-            )
         case "not-recomputed" if finding.expected is None:
             return f"its {name} were not recomputed: for that, write a predictions.jsonl too"
         case "altered":
@@ -173,16 +169,10 @@ def _special(finding: Finding) -> str | None:
             return f"its verdict is fail: {failures(finding)}; mend that, and run it again"
         case "upstream" if finding.found is None:
             return f"it rests on {name}, which has no receipt: run {name}, then this, again"
-        case "upstream":
-            cited, present = shown(finding.expected), shown(finding.found)
-            return f"it cites {cited} for {name}, now {present}: run it again"
         case "uncommitted":
             files = details["files"]
             why = f"none has this {some(files)}" if files else "none has them all together"
             return f"no commit holds its sources: {why}; commit the code as it ran"
-        case "skipped":
-            sides = some(details["sides"])
-            return f"skipped looking inside {name}: not at hand for {sides}; try `dvc fetch`"
     return None
 
 

@@ -18,18 +18,16 @@ from harness.receipts.results import SplitScores
 from harness.receipts.store import adapters_made, has_made
 from harness.review import scores
 from harness.review.audit import run_details
-from harness.review.audit.run_details import describe_gates, is_gate, nearest
+from harness.review.audit.run_details import describe_gates, input_names, is_gate, nearest
 from harness.review.audit.trace import Ancestor, Artifact, RunName, RunSummary, Trace, Training
-from harness.review.input_names import input_names, main_settings
 from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.scores import section
-from harness.review.storage.commits import find_commit
 from harness.review.storage.fetch import Fetcher
 from harness.review.storage.history import History, HistoryEntry
 
 
-def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
+def _adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
     """Its digest, and whether the run itself reported it; otherwise it was only declared."""
     if (reported := receipt.scoring.adapter) is not None:
         return reported, True
@@ -41,7 +39,7 @@ def adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
 
 def summarise(seen: HistoryEntry, known: LookUp) -> RunSummary:
     receipt = seen.receipt
-    adapter, observed = adapter_of(receipt)
+    adapter, observed = _adapter_of(receipt)
     return RunSummary(
         stage=receipt.stage,
         id=receipt.id,
@@ -121,14 +119,15 @@ class Tracer:
         workers = [receipt] if made_by in (None, start) else [made_by.receipt, receipt]
         near = in_order(nearest(cited))
         self.report.remarks += [remark for seen in ordered for remark in omissions(seen.receipt)]
+        users_files = {name: d for one in near for name, d in _data(one).items() if name in SPLITS}
         return Trace(
             **asdict(summary, recurse=False, filter=lambda one, _: one.init),
             made_by=RunName(made_by.receipt.stage, made_by.receipt.id) if made_by else None,
             base=_base(receipt),
-            data=_external_data(near) | {k: v for w in workers for k, v in _data(w).items()},
+            data=users_files | {k: v for w in workers for k, v in _data(w).items()},
             names={k: v for one in (*near, receipt) for k, v in input_names(one).items()},
             commands={worker.stage: worker.inputs.command for worker in workers},
-            settings={worker.stage: main_settings(worker) for worker in workers},
+            settings={worker.stage: run_details.main_settings(worker) for worker in workers},
             runtime=receipt.inputs.runtime,
             backends={w.stage: b for w in workers if (b := section(w.results, "backends"))},
             gates={gate.stage: gate.gating.statuses for gate in near if is_gate(gate)},
@@ -143,12 +142,10 @@ class Tracer:
 
     def _training(self, maker: HistoryEntry) -> Training:
         near = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
-        segments, problems = run_details.describe_segments(self.history, maker.receipt)
-        self.report.findings += problems
         return Training(
             runtime=maker.receipt.inputs.runtime,
             gates=describe_gates(filter(is_gate, in_order(near))),
-            segments=segments,
+            segments=list(run_details.describe_segments(self.history, maker.receipt)),
         )
 
     def _maker(
@@ -165,12 +162,10 @@ class Tracer:
 
     def _stage(self, seen: HistoryEntry, likely: str | None) -> Ancestor:
         receipt, git = seen.receipt, self.history.git
-        code, never = find_commit(git, receipt.committable_sources, [likely, seen.commit])
+        code, never = git.find_commit(receipt.committable_sources, [likely, seen.commit])
         if receipt.committable_sources and not code:
-            details = {"files": never}
-            self.report.remarks.append(
-                Finding("uncommitted", receipt.stage, "sources", details=details)
-            )
+            remark = Finding("uncommitted", receipt.stage, "sources", details={"files": never})
+            self.report.remarks.append(remark)
         lock = None if seen.current else seen.commit
         files = {
             name: Artifact(d["sha256"], self.fetcher.whereabouts(name, d["sha256"], lock))
@@ -200,7 +195,7 @@ class Tracer:
     def _recompute(self, seen: HistoryEntry, split: SplitScores, prefix: str) -> Iterator[Finding]:
         receipt, name = seen.receipt, scores.predictions_name(seen.receipt, split)
         try:
-            path = name and self.fetcher.path(name, receipt.outputs[name]["sha256"], seen.commit)
+            path = name and self.fetcher.find(name, receipt.outputs[name]["sha256"], seen.commit)
             if name and path:
                 rows = scores.read_predictions(path, name)
                 yield from scores.check_scores(receipt.stage, split, rows, prefix)
@@ -214,21 +209,15 @@ class Tracer:
 
 def _base(receipt: Receipt) -> dict[str, Any]:
     """As reported; or else the weights among its inputs that are not an adapter's."""
-    adapters = {
-        _folder(n) for n, digests in receipt.inputs.artifacts.items() if "adapter" in digests
+    inputs = receipt.inputs.artifacts
+    adapters = {_folder(name) for name, digests in inputs.items() if "adapter" in digests} - {"."}
+    external = {kind: digest for kind, digest in inputs.get(BASE, {}).items() if kind != "outside"}
+    weights = {
+        name: digests["weights"]
+        for name, digests in inputs.items()
+        if "weights" in digests and "adapter" not in digests and _folder(name) not in adapters
     }
-    external = {k: v for k, v in receipt.inputs.artifacts.get(BASE, {}).items() if k != "outside"}
-    return (
-        receipt.training.base
-        or external
-        or {
-            name: digests["weights"]
-            for name, digests in receipt.inputs.artifacts.items()
-            if "weights" in digests
-            and "adapter" not in digests
-            and _folder(name) not in adapters - {"."}
-        }
-    )
+    return receipt.training.base or external or weights
 
 
 def _data(receipt: Receipt) -> dict[str, Any]:
@@ -240,11 +229,6 @@ def _data(receipt: Receipt) -> dict[str, Any]:
         for name, digests in inputs.items()
         if "weights" not in digests and _folder(name) not in models and name != "checkpoint"
     }
-
-
-def _external_data(receipts: list[Receipt]) -> dict[str, Any]:
-    """The user's own files, from which the rows were made."""
-    return {name: d for r in receipts for name, d in _data(r).items() if name in SPLITS}
 
 
 def _folder(name: str) -> str:

@@ -1,11 +1,16 @@
-"""What an audit says of a run besides its inputs: gates, segments, and rows to be wary of."""
+"""What an audit says of a run besides its digests: names, gates, segments, and doubtful rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
 
+from harness.config import BUILT_IN_DATA, TINY
 from harness.project.params import flatten
+from harness.receipts.external_inputs import BASE, ROLES, SPLITS
 from harness.receipts.findings import Finding
 from harness.receipts.frozen import gate_problem, gates_of, segments_of
 from harness.receipts.receipt import Receipt
+from harness.receipts.results import BaseName
 from harness.review.audit.trace import CitedGate, DoubtfulRows, SegmentSummary
 from harness.review.scores import section
 from harness.review.storage.history import History
@@ -29,10 +34,8 @@ def describe_gates(gates: Iterable[Receipt]) -> dict[str, CitedGate]:
     return {gate.stage: CitedGate(gate.id, gate.gating.statuses) for gate in gates}
 
 
-def describe_segments(
-    history: History, receipt: Receipt
-) -> tuple[list[SegmentSummary], list[Finding]]:
-    described, findings = [], []
+def describe_segments(history: History, receipt: Receipt) -> Iterator[SegmentSummary]:
+    findings = history.report.findings
     for segment in segments_of(receipt):
         gates = []
         for stage, cited in gates_of(segment).items():
@@ -43,8 +46,7 @@ def describe_segments(
             if problem := gate_problem(gate, stage, cited, segment):
                 findings.append(Finding("stretch", receipt.stage, stage, cited, problem))
         ran = segment.runtime, section(segment.as_json(), "backends"), describe_gates(gates)
-        described.append(SegmentSummary(segment.first, segment.last, *ran))
-    return described, findings
+        yield SegmentSummary(segment.first, segment.last, *ran)
 
 
 def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[DoubtfulRows]:
@@ -60,3 +62,30 @@ def doubtful_rows(receipts: Sequence[Receipt]) -> Iterator[DoubtfulRows]:
                 if type(rows) is int and rows > 0:
                     where = name.removeprefix(kind).removesuffix(".rows").removeprefix(".")
                     yield DoubtfulRows(receipt.stage, kind, where, rows)
+
+
+def input_names(receipt: Receipt) -> dict[str, str]:
+    """By role, as the params or the command gave them. The base's name is under `base`."""
+    inputs = receipt.inputs
+    config = flatten(inputs.params) | flatten(inputs.config)
+    flags = dict(pairwise(part for word in inputs.command for part in word.split("=", 1)))
+    roles = (*ROLES, *receipt.roles)
+    names = {role: config.get(role) or flags.get(f"--{role}") for role in roles}
+    for split in SPLITS:
+        if isinstance(share := names[split], float):
+            names[split] = f"{share:.1%} of data.train"
+        elif names[split] == BUILT_IN_DATA:
+            names[split] = f"the built-in {BUILT_IN_DATA} data"
+    source, base = receipt.scoring.base_source or BaseName(name=None), names.pop(BASE)
+    if base == TINY:
+        base = f"the {TINY} model with the shapes of {config.get('model.preset')}"
+    names["base"] = source.name or base or names.get("base")
+    names["revision"] = source.revision or config.get("model.revision")
+    return {role: name for role, name in names.items() if isinstance(name, str)}
+
+
+def main_settings(receipt: Receipt) -> dict[str, Any]:
+    """The config's section for this stage, where it has one; otherwise all of the config."""
+    config = receipt.inputs.config
+    own = section(config, receipt.stage) or {k: v for k, v in config.items() if k != "runtime"}
+    return {key: value for key, value in flatten(own).items() if value not in (None, [], {})}

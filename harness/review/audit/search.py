@@ -27,6 +27,7 @@ from harness.review.storage.fetch import open_fetcher
 from harness.review.storage.history import DIGEST_PREFIX, History, HistoryEntry, Searched
 
 MOST_TRACED = 3
+Entries = list[HistoryEntry]
 
 
 @define
@@ -42,7 +43,7 @@ class Audit(Report):
 
 def audit(project: Project, target: str | None) -> Audit:
     report = Audit()
-    history = History.read(project, report)
+    history = History(project, report)
     report.searched = history.searched()
     known = functools.cache(history.receipt)
     if target is None:
@@ -52,33 +53,31 @@ def audit(project: Project, target: str | None) -> Audit:
         if not (report.searched.current or report.searched.kept or report.searched.in_git):
             report.findings.append(Finding("no-receipts", "", RECEIPTS))
         return report
-    runs, users = _resolve(project, history, target, report)
+    runs, users = _resolve(project, history, target)
+    traced = {seen.receipt.id: seen for seen in runs[:MOST_TRACED]}
     with open_fetcher(history.git) as fetcher:
-        tracer = Tracer(history, fetcher, report)
-        report.traces = [tracer.trace(seen) for seen in runs[:MOST_TRACED]]
-    shown = {seen.receipt.id for seen in runs[:MOST_TRACED]}
-    rest = {s.receipt.id: s for s in (*runs, *users) if s.receipt.id not in shown}
+        report.traces = list(map(Tracer(history, fetcher, report).trace, traced.values()))
+    rest = {seen.receipt.id: seen for seen in (*runs, *users) if seen.receipt.id not in traced}
     report.others = [summarise(seen, known) for seen in rest.values()]
-    for seen in runs[:MOST_TRACED]:
+    for seen in traced.values():
         report.remarks += _other_outcomes(history, seen.receipt)
     return report
 
 
-def _resolve(
-    project: Project, history: History, target: str, report: Audit
-) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
-    path = Path(target)
+def _resolve(project: Project, history: History, target: str) -> tuple[Entries, Entries]:
+    """The runs that the target is or that made it, and the scores that rest on it."""
+    path, report = Path(target), history.report
     if _looks_like_receipt(path):
         read = read_or_find(project, path)
         if isinstance(read, Finding):
             report.findings += [] if read in report.findings else [read]
             return [], []
         runs = [history.by_id(read.id) or HistoryEntry(read)]
-        return runs, _scores_of(history, runs, report)
+        return runs, _scores_of(history, runs)
     for digest in _digests(history, target):
         if (folder := adapter_folder(path)) and history.containing(digest):
-            return _match_folder(history, digest, folder, report)
-        runs, users = _match(history, digest, report)
+            return _match_folder(history, digest, folder)
+        runs, users = _match(history, digest)
         if runs or users:
             return runs, users
     if is_adapter(path) and (path / ADAPTER_WEIGHTS).exists():
@@ -86,12 +85,10 @@ def _resolve(
         # The scores belong to the whole adapter, and this is not it.
         if runs := [s for s in history.containing(weights) if _among(weights, s.receipt.outputs)]:
             made, this = adapters_made(runs[0].receipt), identify_tensors(path)["adapter"]
-            stage = runs[0].receipt.stage
-            report.findings.append(
-                Finding("near-match", stage, target, next(iter(made), None), this)
-            )
+            stage, whole = runs[0].receipt.stage, next(iter(made), None)
+            report.findings.append(Finding("near-match", stage, target, whole, this))
             return runs, []
-    report.findings.append(Finding("unsearched" if history.is_partial() else "unknown", "", target))
+    report.findings.append(Finding("unsearched" if history.git.shallow else "unknown", "", target))
     return [], []
 
 
@@ -119,23 +116,18 @@ def _digests(history: History, target: str) -> list[str]:
     raise UsageError(f"{target} is no file or folder, nor six or more hex digits of a digest")
 
 
-def _match(
-    history: History, digest: str, report: Audit
-) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
-    """The runs that the digest names or that made it, and the scores that rest on it."""
+def _match(history: History, digest: str) -> tuple[Entries, Entries]:
     mentions = history.containing(digest)
     named = [seen for seen in mentions if digest in (seen.receipt.id, seen.receipt.input_id)]
     made = [seen for seen in mentions if _among(digest, seen.receipt.outputs)]
     if named or any(digest in adapters_made(seen.receipt) for seen in made):
-        return named or made, _scores_of(history, named or made, report, None if named else digest)
+        return named or made, _scores_of(history, named or made, None if named else digest)
     return made or mentions, [seen for seen in mentions if is_score(seen.receipt)]
 
 
-def _match_folder(
-    history: History, adapter: str, folder: Path, report: Audit
-) -> tuple[list[HistoryEntry], list[HistoryEntry]]:
+def _match_folder(history: History, adapter: str, folder: Path) -> tuple[Entries, Entries]:
     metadata, mentions = AdapterMetadata.of_folder(folder), history.containing(adapter)
-    own = _agreeing(mentions, adapter, [metadata], report)
+    own, report = _agreeing(history, adapter, [metadata]), history.report
     made = [seen for seen in own or mentions if _among(adapter, seen.receipt.outputs)]
     if not own:
         stage, details = (made or mentions)[0].receipt.stage, {"meaning": True}
@@ -150,9 +142,7 @@ def _among(digest: str, files: Mapping[str, Mapping[str, Any]]) -> bool:
     return any(digest in digests.values() for digests in files.values())
 
 
-def _scores_of(
-    history: History, runs: list[HistoryEntry], report: Audit, only: str | None = None
-) -> list[HistoryEntry]:
+def _scores_of(history: History, runs: Entries, only: str | None = None) -> Entries:
     """Of the adapters that these runs made, with the notes and tokenizers that they gave them."""
     known: dict[str, list[AdapterMetadata]] = {}
     for receipt in (seen.receipt for seen in runs):
@@ -161,23 +151,21 @@ def _scores_of(
     return [
         seen
         for adapter in ([only] if only else known)
-        for seen in _agreeing(history.containing(adapter), adapter, known[adapter], report)
+        for seen in _agreeing(history, adapter, known[adapter])
         if is_score(seen.receipt)
     ]
 
 
-def _agreeing(
-    mentions: list[HistoryEntry], adapter: str, known: list[AdapterMetadata], report: Audit
-) -> list[HistoryEntry]:
+def _agreeing(history: History, adapter: str, known: list[AdapterMetadata]) -> Entries:
     agreeing = []
-    for seen in mentions:
+    for seen in history.containing(adapter):
         receipt = seen.receipt
         verdicts = set(map(AdapterMetadata.in_receipt(receipt, adapter).agrees_with, known))
         if verdicts != {False}:
             agreeing.append(seen)
         if True not in verdicts and is_score(receipt):
             kind = "note-unchecked" if None in verdicts else "other-note"
-            report.remarks.append(Finding(kind, receipt.stage, "id", found=receipt.id))
+            history.report.remarks.append(Finding(kind, receipt.stage, "id", found=receipt.id))
     return agreeing
 
 

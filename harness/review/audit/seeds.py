@@ -4,7 +4,7 @@ import functools
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from attrs import frozen
@@ -33,12 +33,10 @@ class _Step:
 
 
 @frozen
-class _Trial:
-    id: str
-    stage: str
-    recipe: str
-    seeds: dict[str, Any]
-    settings: dict[str, Any]
+class _Trial(_Step):
+    """A scored run and all its steps, as one."""
+
+    run: Receipt
     figures: dict[str, float]
 
 
@@ -92,17 +90,15 @@ def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _T
     parts = [sorted(one.recipe for one in steps), sorted(map(list, given)), sorted(seeds)]
     recipe = digest_parsed([run.stage, run.scoring.rows, *parts])
     settings = {key: value for one in steps for key, value in one.settings.items()}
-    return _Trial(run.id, run.stage, recipe, seeds, settings, dict(_figures(run)))
+    return _Trial(recipe, seeds, settings, run, _figures(run))
 
 
-def _figures(run: Receipt) -> Iterator[tuple[str, float]]:
+def _figures(run: Receipt) -> dict[str, float]:
     figures = dict(scores.figures(run))
     for prefix, split in scores.splits(run).items():
         for head, score in split.heads.items():
             figures |= scores.headlines(score, f"{prefix}{head}.")
-    for name, value in figures.items():
-        if type(value) in (int, float) and math.isfinite(value):
-            yield name, value
+    return {k: v for k, v in figures.items() if type(v) in (int, float) and math.isfinite(v)}
 
 
 def _varying(values: list[Mapping[str, Any]]) -> list[str]:
@@ -115,8 +111,8 @@ def _group(trials: list[_Trial], swept: list[str]) -> SeedGroup:
     trials = sorted(trials, key=lambda t: [str(t.seeds[key]).zfill(20) for key in seeds])
     shared = [name for name in first.figures if all(name in trial.figures for trial in trials)]
     return SeedGroup(
-        stage=first.stage,
-        runs=[trial.id for trial in trials],
+        stage=first.run.stage,
+        runs=[trial.run.id for trial in trials],
         seeds={key: [trial.seeds[key] for trial in trials] for key in seeds},
         params={key: first.settings[key] for key in swept if key in first.settings},
         figures={name: _spread([trial.figures[name] for trial in trials]) for name in shared},

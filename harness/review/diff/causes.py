@@ -1,6 +1,6 @@
 """The root causes of a change: what differs in the inputs, and does not follow from another."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from attrs import evolve
@@ -20,15 +20,17 @@ Pair = tuple[Receipt, Receipt]
 _OF_THE_DEVICE = ("cpu", "gpu", "numerics", "environment")
 
 
-def find_causes(old: Side, new: Side, pairs: Iterable[Pair]) -> list[Finding]:
+def find_causes(old: Side, new: Side, pairs: list[Pair]) -> list[Finding]:
     """Each once, under the first stage that it touches, with `stages` listing them all."""
-    pairs = list(pairs)
     merged: dict[bytes, Finding] = {}
     for a, b in pairs:
         for cause in _causes(a, b, [pair for pair in pairs if pair[1] is not b]):
             key = canonical_bytes([cause.kind, cause.name, cause.expected, cause.found])
             merged.setdefault(key, cause).details.setdefault("stages", []).append(b.stage)
-    return [mark_line_endings(old, new, cause) for cause in _fold(list(merged.values()))]
+    # A runtime that was asked for in params is that param's effect.
+    params = {cause.name for cause in merged.values() if cause.kind in ("param", "config")}
+    roots = [c for c in merged.values() if c.kind != "runtime" or f"runtime.{c.name}" not in params]
+    return [mark_line_endings(old, new, cause) for cause in roots]
 
 
 def mark_line_endings(old: Side, new: Side, finding: Finding) -> Finding:
@@ -55,7 +57,8 @@ def _causes(a: Receipt, b: Receipt, others: list[Pair]) -> Iterator[Finding]:
     for change in differences("source", stage, old.sources, new.sources):
         if not _follows(change, others):
             yield change
-    for change in differences("data", stage, _sha256s(old.artifacts), _sha256s(new.artifacts)):
+    data = ({name: identity_of(d) for name, d in side.artifacts.items()} for side in (old, new))
+    for change in differences("data", stage, *data):
         if not _follows(change, others):
             was, now = (side.artifacts.get(change.name, {}) for side in (old, new))
             yield evolve(change, details=_how_it_differs(was, now))
@@ -74,10 +77,6 @@ def _how_it_differs(was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
     return {"same_tensors": True} if same else {}
 
 
-def _sha256s(files: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    return {name: identity_of(digests) for name, digests in files.items()}
-
-
 def _follows(change: Finding, others: list[Pair]) -> bool:
     """Is this input the output of another stage, which changed in just this way?"""
     return any(
@@ -92,7 +91,7 @@ def _runtime_causes(stage: str, old: dict[str, Any], new: dict[str, Any]) -> Ite
     skipped = {"packages", "distributions"}
     if old.get("device") != new.get("device"):
         skipped.update(_OF_THE_DEVICE, ["device"])
-        yield Finding("runtime", stage, "device", describe_device(old), describe_device(new))
+        yield Finding("runtime", stage, "device", _describe_device(old), _describe_device(new))
     rest = ({k: v for k, v in side.items() if k not in skipped and v != {}} for side in (old, new))
     yield from differences("runtime", stage, *map(flatten, rest))
 
@@ -102,7 +101,7 @@ def _packages(runtime: dict[str, Any]) -> dict[str, Any]:
     return listed | section(runtime, "packages")
 
 
-def describe_device(runtime: Mapping[str, Any]) -> str:
+def _describe_device(runtime: Mapping[str, Any]) -> str:
     name = section(runtime, "gpu").get("name") or section(runtime, "cpu").get("model")
     return f"{runtime.get('device')} ({name})"
 
@@ -115,11 +114,8 @@ def _command_causes(a: Receipt, b: Receipt, params: list[Finding]) -> Iterator[F
             was, now = " ".join(old.command), " ".join(new.command)
             yield Finding("command", b.stage, "command", was, now)
         declared = [change for change in declared if change.name != "cmd"]
-    yield from (change for change in declared if change.name != "deps" or _same_files(a, b))
-
-
-def _same_files(a: Receipt, b: Receipt) -> bool:
-    return {*a.inputs.sources, *a.inputs.artifacts} == {*b.inputs.sources, *b.inputs.artifacts}
+    same_files = {*old.sources, *old.artifacts} == {*new.sources, *new.artifacts}
+    yield from (change for change in declared if change.name != "deps" or same_files)
 
 
 def _filled_in(old: list[str], new: list[str], params: list[Finding]) -> bool:
@@ -128,9 +124,3 @@ def _filled_in(old: list[str], new: list[str], params: list[Finding]) -> bool:
         was == now or any(was.replace(str(p.expected), str(p.found)) == now for p in params)
         for was, now in zip(old, new, strict=True)
     )
-
-
-def _fold(causes: list[Finding]) -> list[Finding]:
-    """A runtime that was asked for in params is that param's effect."""
-    params = {cause.name for cause in causes if cause.kind in ("param", "config")}
-    return [c for c in causes if not (c.kind == "runtime" and f"runtime.{c.name}" in params)]

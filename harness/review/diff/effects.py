@@ -58,24 +58,19 @@ def on_common_terms(a: Receipt, b: Receipt) -> tuple[Receipt, Receipt]:
     """An older receipt has fewer of the figures in its result files: only those can be compared."""
     if ("metrics" in a.omitted) == ("metrics" in b.omitted):
         return a, b
-    older = b if "metrics" in a.omitted else a
+    return (_as_older(a, b), b) if "metrics" in a.omitted else (a, _as_older(b, a))
+
+
+def _as_older(receipt: Receipt, older: Receipt) -> Receipt:
     known, by_bytes = scores.section(older.results, "metrics"), comparable_files(older)
-
-    def reduced(receipt: Receipt) -> Receipt:
-        if "metrics" not in receipt.omitted:
-            return receipt
-        results, figures = dict(receipt.results), scores.section(receipt.results, "metrics")
-        results["metrics"] = {key: value for key, value in figures.items() if key in known}
-        results = {key: value for key, value in results.items() if value or key != "metrics"}
-        outputs = {
-            name: {
-                kind: d for kind, d in digests.items() if kind != "metrics" or name not in by_bytes
-            }
-            for name, digests in receipt.outputs.items()
-        }
-        return evolve(receipt, results=results, outputs=outputs)
-
-    return reduced(a), reduced(b)
+    figures = {k: v for k, v in scores.section(receipt.results, "metrics").items() if k in known}
+    results = {k: v for k, v in receipt.results.items() if k != "metrics"}
+    results |= {"metrics": figures} if figures else {}
+    outputs = {
+        name: {kind: d for kind, d in digests.items() if kind != "metrics" or name not in by_bytes}
+        for name, digests in receipt.outputs.items()
+    }
+    return evolve(receipt, results=results, outputs=outputs)
 
 
 def same_outcome(a: Receipt, b: Receipt, *, identities: bool = False) -> bool:
@@ -94,12 +89,8 @@ def is_unexplained(a: Receipt, b: Receipt) -> bool:
         return not same_outcome(a, b, identities=True)
     # A harmless change upstream moves every id below it, and must not hide this.
     reads = [asdict(evolve(side.inputs, upstream={}), recurse=False) for side in (a, b)]
-    same_files = comparable_outputs(a) == comparable_outputs(b)
-    return (
-        a.inputs.upstream.keys() == b.inputs.upstream.keys()
-        and same_value(*reads)
-        and not same_files
-    )
+    same_reads = a.inputs.upstream.keys() == b.inputs.upstream.keys() and same_value(*reads)
+    return same_reads and comparable_outputs(a) != comparable_outputs(b)
 
 
 def unexplained(receipt: Receipt, name: str, expected: str, found: str) -> Finding:

@@ -6,13 +6,11 @@ from attrs import define, field
 
 from harness.errors import UsageError
 from harness.identity.artifacts import has_weights
-from harness.identity.files import digest_file
 from harness.project.dvc_yaml import RECEIPTS, Project, is_receipt
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.review.reading import decode_or_find, read_or_find
 from harness.review.storage.fetch import Fetcher
-from harness.review.storage.git import Git
 
 WORKING_TREE = "the working tree"
 
@@ -37,9 +35,9 @@ class Side:
             raise UsageError(f"{self.label} has several receipts of {read.stage}: name one of them")
 
     def path(self, name: str, sha256: str) -> Path | None:
-        if self.root and (self.root / name).is_file() and digest_file(self.root / name) == sha256:
+        if self.root and self.fetcher.has_digest(self.root / name, sha256):
             return self.root / name
-        return self.fetcher.path(name, sha256, self.commit)
+        return self.fetcher.find(name, sha256, self.commit)
 
 
 def open_sides(
@@ -99,14 +97,12 @@ def _open(project: Project, fetcher: Fetcher, given: str) -> Side:
 def _open_range(fetcher: Fetcher, given: str) -> tuple[Side, Side]:
     dots = "..." if "..." in given else ".."
     old, new = (name or "HEAD" for name in given.split(dots, 1))
-    start = _merge_base(fetcher.git, old, new) if dots == "..." else old
+    git, start = fetcher.git, old
+    if dots == "...":
+        commits = git.require_commit(old), git.require_commit(new)
+        try:
+            start = git.text("merge-base", *commits)
+        except UsageError:
+            hint = ": this clone is shallow, so run `git fetch --unshallow`" if git.shallow else ""
+            raise UsageError(f"{old} and {new} have no common ancestor{hint}") from None
     return at_revision(fetcher, start, old), at_revision(fetcher, new)
-
-
-def _merge_base(git: Git, old: str, new: str) -> str:
-    commits = git.require_commit(old), git.require_commit(new)
-    try:
-        return git.text("merge-base", *commits)
-    except UsageError:
-        hint = ": this clone is shallow, so run `git fetch --unshallow`" if git.shallow else ""
-        raise UsageError(f"{old} and {new} have no common ancestor{hint}") from None

@@ -22,11 +22,8 @@ def compare_tensors(stage: str, old: Sequence[Path], new: Sequence[Path]) -> Ite
             continue
         details = _distance(a, b) if a and b and a.shape == b.shape else {}
         details["of"] = len(before.keys() | after.keys())
-        yield Finding("tensor", stage, name, _layout(a), _layout(b), details)
-
-
-def _layout(tensor: StoredTensor | None) -> str | None:
-    return f"{tensor.dtype}{tensor.shape}" if tensor else None
+        was, now = (f"{tensor.dtype}{tensor.shape}" if tensor else None for tensor in (a, b))
+        yield Finding("tensor", stage, name, was, now, details)
 
 
 def _same_bytes(a: StoredTensor, b: StoredTensor) -> bool:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from harness.errors import UsageError
@@ -23,6 +23,8 @@ from harness.review.storage.fetch import Fetcher
 from harness.review.storage.git import Git, is_in_empty_submodule
 from harness.review.storage.history import HistoryEntry
 
+Steps = Collection[Declaration]
+
 
 def check_out(fetcher: Fetcher, commit: str) -> Project:
     """A clone that borrows the objects leaves nothing in the repository, even if we are killed."""
@@ -37,51 +39,43 @@ def check_out(fetcher: Fetcher, commit: str) -> Project:
     if git.shallow:
         shutil.copy(git.root / git.text("rev-parse", "--git-path", "shallow"), folder / ".git")
     clone.run("checkout", "-q", "--detach", commit)
-    _check_out_submodules(clone, commit)
-    return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
-
-
-def _check_out_submodules(clone: Git, commit: str) -> None:
-    """As plain files. One whose commit is not here stays empty, which `bring_inputs` reports."""
+    # Submodules, as plain files. One whose commit is not here stays empty: see `_other_sources`.
     for kind, oid, path in list(clone.entries(commit, [])):
         if kind == "commit" and clone.commit(oid):
             clone.run("update-index", "--force-remove", path)
             clone.run("read-tree", "-u", f"--prefix={path}/", oid)
+    return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
 
 
 def bring_inputs(
-    scratch: Project,
-    old: Side,
-    needed: list[Declaration],
-    targets: list[Declaration],
-    held: list[Declaration],
-    report: Report,
+    scratch: Project, old: Side, needed: Steps, targets: Steps, held: Steps, report: Report
 ) -> bool:
     """Restore the recorded files. False if an earlier stage has to make some of them again."""
-    complete, as_recorded = True, {step.name for step in held}
+    complete, fetcher, as_recorded = True, old.fetcher, {step.name for step in held}
     remade = [out for step in targets for out in step.outs]
     producible = [out for step in needed if step not in held for out in step.outs]
     names = {*(step.name for step in needed), *(name for step in needed for name in step.upstream)}
     for receipt in (old.receipts[name] for name in sorted(names & old.receipts.keys())):
+        seen = HistoryEntry(receipt, commit=old.commit)
         files = receipt.outputs if receipt.stage in as_recorded else files_of(receipt)
         if receipt.stage not in as_recorded:
             for name in receipt.inputs.sources.keys() - receipt.committable_sources.keys():
                 if not os.path.lexists(scratch.root / name):
-                    _restore(scratch, old, receipt, name, receipt.inputs.sources[name])
+                    _place(scratch, name, locate(fetcher, seen, name, receipt.inputs.sources[name]))
             for finding in _other_sources(scratch, receipt, producible):
                 (report.findings if finding.kind == "absent" else report.remarks).append(finding)
         for name, digests in files.items():
             if is_within(name, remade) or os.path.lexists(scratch.root / name):
                 continue
-            if _restore(scratch, old, receipt, name, digests["sha256"]):
+            if _place(scratch, name, locate(fetcher, seen, name, digests["sha256"])):
                 continue
             if is_within(name, producible):
                 complete = False
             else:
                 report.findings.append(Finding("absent", receipt.stage, name, digests["sha256"]))
         if receipt.stage in scratch.stages:
-            report.findings += _bring_external(scratch, old, receipt, producible)
-            _bring_neighbours(scratch, old, receipt)
+            report.findings += _bring_external(scratch, fetcher, seen, producible)
+            _bring_neighbours(scratch, fetcher, seen)
     return complete
 
 
@@ -97,10 +91,10 @@ def _other_sources(scratch: Project, receipt: Receipt, producible: list[str]) ->
 
 
 def _bring_external(
-    scratch: Project, old: Side, receipt: Receipt, producible: list[str]
+    scratch: Project, fetcher: Fetcher, seen: HistoryEntry, producible: list[str]
 ) -> Iterator[Finding]:
     """They are read where they lie. One that is absent or has changed there may be DVC's."""
-    declared = scratch.stages[receipt.stage]
+    receipt, declared = seen.receipt, scratch.stages[seen.receipt.stage]
     on_hub = flatten(receipt.inputs.config).get("model.revision") is not None
     for finding in check_external(scratch, receipt, declared, Reader.of_cache()):
         path = finding.details["path"]
@@ -110,26 +104,19 @@ def _bring_external(
         inside = not (is_outside(name) or name.startswith("~"))
         if inside and is_within(name, producible):
             continue
-        seen = HistoryEntry(receipt, commit=old.commit)
-        if not (inside and _place(scratch, name, locate_role(old.fetcher, seen, finding.name))):
+        if not (inside and _place(scratch, name, locate_role(fetcher, seen, finding.name))):
             details = {"path": path, "other": finding.kind != "absent"}
             yield Finding("absent", receipt.stage, finding.name, finding.expected, None, details)
 
 
-def _bring_neighbours(scratch: Project, old: Side, receipt: Receipt) -> None:
+def _bring_neighbours(scratch: Project, fetcher: Fetcher, seen: HistoryEntry) -> None:
     """Deps beside a project that is a subfolder of its repository."""
     repository = Project(git_top(scratch.root) or scratch.root)
-    for role, path in scratch.stages[receipt.stage].outside_deps.items():
+    for role, path in scratch.stages[seen.receipt.stage].outside_deps.items():
         name = repository.relative(scratch.root / path)
         is_lacking = not (is_outside(name) or os.path.lexists(repository.root / name))
-        if is_lacking and role in receipt.inputs.artifacts:
-            seen = HistoryEntry(receipt, commit=old.commit)
-            _place(repository, name, locate_role(old.fetcher, seen, role))
-
-
-def _restore(scratch: Project, old: Side, receipt: Receipt, name: str, sha256: str) -> bool:
-    seen = HistoryEntry(receipt, commit=old.commit)
-    return _place(scratch, name, locate(old.fetcher, seen, name, sha256))
+        if is_lacking and role in seen.receipt.inputs.artifacts:
+            _place(repository, name, locate_role(fetcher, seen, role))
 
 
 def _place(scratch: Project, name: str, source: Path | None) -> bool:

@@ -19,7 +19,7 @@ from harness.project.paths import git_top
 from harness.receipts.codec import encode
 from harness.receipts.external_inputs import BASE, comparable_parts, identity_of
 from harness.receipts.receipt import Receipt
-from harness.review.input_names import input_names
+from harness.review.audit.run_details import input_names
 from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.storage.fetch import Fetcher, open_fetcher
@@ -36,18 +36,17 @@ def get(project: Project, given: str, target: Path, remote: str | None) -> tuple
         raise UsageError(f"{given} is not six or more hex digits of a digest")
     if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"{target} exists: name a path that does not")
-    history = History.read(project, Report())
+    history = History(project, Report())
     digest = history.expand(prefix[1].lower())
-    entries = history.containing(digest) if digest else []
-    offers = [(seen, wanted) for seen in entries if (wanted := _files(seen.receipt, str(digest)))]
-    roles = [(seen, role) for seen in entries for role in _roles(seen.receipt, str(digest))]
-    if entries and not (offers or roles):
+    if not digest or not (entries := history.containing(digest)):
+        shallow = "; this clone is shallow: `git fetch --unshallow`" if history.git.shallow else ""
+        raise CannotTell(f"no receipt names an artifact with the digest {given}{shallow}")
+    offers = [(seen, wanted) for seen in entries if (wanted := _files(seen.receipt, digest))]
+    roles = [(seen, role) for seen in entries for role in _roles(seen.receipt, digest)]
+    if not (offers or roles):
         raise CannotTell(
             f"{given} is no file's, weights' or adapter's: try `harness audit {given}`"
         )
-    if not digest or not entries:
-        shallow = "; this clone is shallow: `git fetch --unshallow`" if history.is_partial() else ""
-        raise CannotTell(f"no receipt names an artifact with the digest {given}{shallow}")
     # The run that wrote a folder knows all of its files.
     offers.sort(key=lambda offer: -len(offer[1]))
     with open_fetcher(history.git, remote) as fetcher:
@@ -82,7 +81,7 @@ def get(project: Project, given: str, target: Path, remote: str | None) -> tuple
 def locate(fetcher: Fetcher, seen: HistoryEntry, name: str, sha256: str) -> Path | None:
     for commit in _likely_commits(fetcher, seen, name):
         if found := fetcher.find(name, sha256, commit, remote=True):
-            return found[1]
+            return found
     # A kept receipt outlives the dvc.lock that gave the MD5.
     cached = fetcher.stores.everything_cached()
     return next((path for path in cached if fetcher.digest(path) == sha256), None)
@@ -116,13 +115,12 @@ def _role_path(project: Project, receipt: Receipt, role: str) -> str:
 
 def _likely_commits(fetcher: Fetcher, seen: HistoryEntry, name: str) -> Iterator[str | None]:
     yield None if seen.current else seen.commit
-    if not fetcher.git.problem:
-        versions = {change.blob: change.commit for change in fetcher.git.changes([LOCK_FILE])}
-        own = md5_of(encode(seen.receipt)).encode()
-        yield from (versions[oid] for oid, lock in fetcher.git.blobs(versions) if own in lock)
-        # `dvc add` may have come after the run.
-        pointers = [above + POINTER_SUFFIX for above in with_parents(name)]
-        yield from dict.fromkeys(change.commit for change in fetcher.git.changes(pointers))
+    versions = {change.blob: change.commit for change in fetcher.git.changes([LOCK_FILE])}
+    own = md5_of(encode(seen.receipt)).encode()
+    yield from (versions[oid] for oid, lock in fetcher.git.blobs(versions) if own in lock)
+    # `dvc add` may have come after the run.
+    pointers = [above + POINTER_SUFFIX for above in with_parents(name)]
+    yield from dict.fromkeys(change.commit for change in fetcher.git.changes(pointers))
 
 
 def _roles(receipt: Receipt, digest: str) -> list[str]:

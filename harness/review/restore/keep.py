@@ -21,7 +21,7 @@ def keep(project: Project) -> tuple[list[Receipt], Report]:
     if not reads:
         report.findings.append(Finding("no-receipts", "", RECEIPTS))
     if broken := [r for r in chain.values() if not chain.keys() >= {*r.inputs.upstream.values()}]:
-        history = History.read(project, Report(), backed_up_receipts(project))
+        history = History(project, Report(), backed_up_receipts(project))
         for receipt in broken:
             found, lost = ancestry(history, HistoryEntry(receipt))
             chain |= {cited: seen.receipt for cited, seen in found.items()}

@@ -1,6 +1,6 @@
 """Running a revision's stages again, in a scratch checkout, and comparing the bits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from attrs import define, field
 
@@ -14,7 +14,7 @@ from harness.review.diff.compare import compare
 from harness.review.diff.effects import same_outcome
 from harness.review.diff.sides import Side, at_revision, in_folder
 from harness.review.report import Report
-from harness.review.restore.checkout import bring_inputs, check_out
+from harness.review.restore.checkout import Steps, bring_inputs, check_out
 from harness.review.restore.rerun import not_on_record, run_again, steps_outside_dvc
 from harness.review.runtime_drift import runtime_differences
 from harness.review.storage.fetch import open_fetcher
@@ -45,13 +45,14 @@ def replay(project: Project, stage: str | None, revision: str, announce: Announc
         targets = _targets(known, old, stage, report)
         needed = _with_ancestors(known, targets)
         held = _held(scratch, old, needed, targets, stage)
-        skipped = [step for step in targets if step in held]
+        skipped = [held[step] for step in targets if step in held]
         targets = [step for step in targets if step not in held]
         free = [step for step in needed if step not in held]
         runtime = list(runtime_differences(old.receipts[s.name] for s in free if _ran(s, old)))
         complete = bool(targets) and bring_inputs(scratch, old, needed, targets, held, report)
         lacking = bool(report.findings)
-        _report_skipped(old, skipped, report)
+        for reason in skipped:
+            (report.remarks if reason.kind == "left-frozen" else report.findings).append(reason)
         if lacking or not targets:
             return report
         # Gates vouch for one runtime only, so on another they run again.
@@ -63,15 +64,13 @@ def replay(project: Project, stage: str | None, revision: str, announce: Announc
         announce(commit, [step.name for step in steps], runtime)
         for receipt in old.receipts.values() if held else ():
             keep_receipt(scratch, receipt)
-        status = run_again(scratch, steps, held, old.receipts, fetcher.scratch)
+        status = run_again(scratch, old, steps, held)
         new = in_folder(fetcher, scratch.root / RECEIPTS, "the replay")
         _judge(old, new, [step.name for step in steps if _ran(step, old)], status, report)
     return report
 
 
-def _targets(
-    known: list[Declaration], old: Side, stage: str | None, report: Replay
-) -> list[Declaration]:
+def _targets(known: Steps, old: Side, stage: str | None, report: Replay) -> list[Declaration]:
     recorded = [
         step
         for step in known
@@ -95,38 +94,25 @@ def _ran(step: Declaration, old: Side) -> bool:
 
 
 def _held(
-    scratch: Project,
-    old: Side,
-    needed: list[Declaration],
-    targets: list[Declaration],
-    stage: str | None,
-) -> list[Declaration]:
-    """The stages whose outputs are taken as recorded, for no run here is the run that made them."""
+    scratch: Project, old: Side, needed: Steps, targets: Steps, stage: str | None
+) -> dict[Declaration, Finding]:
+    """The stages whose outputs are taken as recorded, each with why no run here could make them."""
     receipts = {step: old.receipts[step.name] for step in needed if _ran(step, old)}
     finished = [step for step, receipt in receipts.items() if is_frozen_training(scratch, receipt)]
     current = {receipt.id for receipt in old.receipts.values()}
     moved_on = any({*receipts[step].inputs.upstream.values()} - current for step in finished)
-    return [
-        step
-        for step, receipt in receipts.items()
-        if not is_repeatable(receipt)
-        or (not step.address and not_on_record(receipt))
-        or (step in finished and (step not in targets or (moved_on and stage is None)))
-    ]
+    held = {}
+    for step, receipt in receipts.items():
+        if not step.address and (lacking := not_on_record(receipt)):
+            held[step] = Finding("unrepeatable", step.name, "command", details={"hidden": lacking})
+        elif not is_repeatable(receipt):
+            held[step] = Finding("unrepeatable", step.name, "stretches")
+        elif step in finished and (step not in targets or (moved_on and stage is None)):
+            held[step] = Finding("left-frozen", step.name, step.address)
+    return held
 
 
-def _report_skipped(old: Side, skipped: list[Declaration], report: Replay) -> None:
-    for step in skipped:
-        if not step.address and (lacking := not_on_record(old.receipts[step.name])):
-            details = {"hidden": lacking}
-            report.findings.append(Finding("unrepeatable", step.name, "command", details=details))
-        elif is_repeatable(old.receipts[step.name]):
-            report.remarks.append(Finding("left-frozen", step.name, step.address))
-        else:
-            report.findings.append(Finding("unrepeatable", step.name, "stretches"))
-
-
-def _with_ancestors(known: list[Declaration], targets: Iterable[Declaration]) -> list[Declaration]:
+def _with_ancestors(known: Steps, targets: Steps) -> list[Declaration]:
     ordered: list[Declaration] = []
 
     def visit(step: Declaration, path: tuple[Declaration, ...]) -> None:
@@ -143,9 +129,7 @@ def _with_ancestors(known: list[Declaration], targets: Iterable[Declaration]) ->
 
 
 def _lacks_outputs(scratch: Project, step: Declaration, old: Side) -> bool:
-    return step.name not in old.receipts and not all(
-        (scratch.root / out).exists() for out in step.outs
-    )
+    return not _ran(step, old) and not all((scratch.root / out).exists() for out in step.outs)
 
 
 def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay) -> None:

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
@@ -18,7 +18,8 @@ from harness.receipts.command import OUTSIDE, altered_arguments
 from harness.receipts.metrics_files import without_timestamp
 from harness.receipts.receipt import Receipt
 from harness.receipts.redaction import REDACTED
-from harness.review.restore.checkout import inside_checkout
+from harness.review.diff.sides import Side
+from harness.review.restore.checkout import Steps, inside_checkout
 from harness.review.storage.git import plain_environment
 
 
@@ -46,21 +47,15 @@ def not_on_record(receipt: Receipt) -> list[str]:
     return hidden + [role for role, digests in artifacts.items() if "outside" in digests]
 
 
-def run_again(
-    scratch: Project,
-    steps: Sequence[Declaration],
-    held: Sequence[Declaration],
-    receipts: Mapping[str, Receipt],
-    state: Path,
-) -> int:
+def run_again(scratch: Project, old: Side, steps: Steps, held: Steps) -> int:
     """The status of the first command that fails."""
     # What was checked out must not pass for what the replay wrote.
     for step in steps:
         scratch.receipt_path(step.name).unlink(missing_ok=True)
-        for name in receipts[step.name].outputs if step.name in receipts else ():
+        for name in old.receipts[step.name].outputs if step.name in old.receipts else ():
             inside_checkout(scratch, name).unlink(missing_ok=True)
-    environment = _environment(scratch, state)
-    for folder, command, output in _commands(scratch, steps, held, receipts):
+    environment = _environment(scratch, old.fetcher.scratch)
+    for folder, command, output in _commands(scratch, old, steps, held):
         for made in (folder, output.parent) if output else (folder,):
             made.mkdir(parents=True, exist_ok=True)
         with output.open("wb") if output else nullcontext(2) as stdout:
@@ -70,12 +65,7 @@ def run_again(
     return 0
 
 
-def _commands(
-    scratch: Project,
-    steps: Sequence[Declaration],
-    held: Sequence[Declaration],
-    receipts: Mapping[str, Receipt],
-) -> Iterator[_Command]:
+def _commands(scratch: Project, old: Side, steps: Steps, held: Steps) -> Iterator[_Command]:
     dvc = [sys.executable, "-m", "dvc"]
     if frozen := [step.address for step in steps if step.frozen]:
         yield _Command(scratch.root, [*dvc, "unfreeze", *frozen])
@@ -86,7 +76,7 @@ def _commands(
             addresses = (step.address for step in group)
             yield _Command(scratch.root, [*dvc, "repro", "-f", "-s", "--no-commit", *addresses])
         else:
-            yield from (_harness_run(scratch, step, receipts[step.name]) for step in group)
+            yield from (_harness_run(scratch, step, old.receipts[step.name]) for step in group)
 
 
 def _harness_run(scratch: Project, step: Declaration, receipt: Receipt) -> _Command:

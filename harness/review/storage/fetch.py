@@ -4,11 +4,9 @@ import functools
 import hashlib
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from attrs import define, field
 
 from harness.errors import HarnessError, UsageError
 from harness.identity.files import digest_file
@@ -18,48 +16,39 @@ from harness.review.storage.dvc_cache import Stores
 from harness.review.storage.git import Git
 
 
-@define(slots=False)
 class Fetcher:
-    git: Git
-    stores: Stores
-    scratch: Path
-    digest: Callable[[Path], str] = field(factory=lambda: functools.cache(digest_file))
-    corrupt: list[str] = field(factory=list)
-    """Objects of DVC's that are not what their names say."""
-    _places: dict[tuple[str, str, str | None], str] = field(factory=dict)
-    _locks: dict[tuple[str, str | None], Lock] = field(factory=dict)
-    _contents: dict[tuple[str, str | None], bytes] = field(factory=dict)
+    def __init__(self, git: Git, stores: Stores, scratch: Path) -> None:
+        self.git, self.stores, self.scratch = git, stores, scratch
+        self.corrupt: list[str] = []
+        """Objects of DVC's that are not what their names say."""
+        self.digest = functools.cache(digest_file)
+        self.whereabouts = functools.cache(self._whereabouts)
+        self._lock = functools.cache(self._read_lock)
+        self._content = functools.cache(self._read)
 
     def find(
         self, name: str, sha256: str, commit: str | None, *, remote: bool = False
-    ) -> tuple[str, Path] | None:
-        """Where it is, and a path to read. `commit` has the receipt; None is the working tree."""
-        for place, path in self._candidates(name, sha256, commit, remote):
-            if path.is_file() and self.digest(path) == sha256:
-                return place, path
-        return None
+    ) -> Path | None:
+        """`commit` has the receipt; None is the working tree."""
+        places = self._candidates(name, commit, remote)
+        return next((path for _, path in places if self.has_digest(path, sha256)), None)
 
-    def path(self, name: str, sha256: str, commit: str | None) -> Path | None:
-        found = self.find(name, sha256, commit)
-        return found[1] if found else None
+    def has_digest(self, path: Path, sha256: str) -> bool:
+        return path.is_file() and self.digest(path) == sha256
 
-    def whereabouts(self, name: str, sha256: str, commit: str | None) -> str:
+    def _whereabouts(self, name: str, sha256: str, commit: str | None) -> str:
         """A remote is asked whether it has the file, and the file is not downloaded."""
-        if (key := (name, sha256, commit)) not in self._places:
-            self._places[key] = self._place(*key)
-        return self._places[key]
-
-    def _place(self, name: str, sha256: str, commit: str | None) -> str:
         try:
-            if found := self.find(name, sha256, commit):
-                return found[0]
+            for place, path in self._candidates(name, commit, remote=False):
+                if self.has_digest(path, sha256):
+                    return place
             listed = any(map(self.stores.in_remote, self._hashes(name, commit, remote=True)))
         except HarnessError:
             return "unknown"
         return "remote" if listed else "nowhere"
 
     def _candidates(
-        self, name: str, sha256: str, commit: str | None, remote: bool
+        self, name: str, commit: str | None, remote: bool
     ) -> Iterator[tuple[str, Path]]:
         yield "tree", self.git.root / name
         revision = commit or self.git.head
@@ -123,21 +112,17 @@ class Fetcher:
         cached = self.stores.cached(md5)
         return self.stores.download(md5, self.scratch) if remote and not cached else cached
 
-    def _lock(self, name: str, commit: str | None) -> Lock:
-        if (name, commit) not in self._locks:
-            try:
-                self._locks[name, commit] = Lock.parse(self._content(name, commit), name)
-            except UsageError:
-                self.corrupt.append(f"{name} at {commit or 'the working tree'}")
-                self._locks[name, commit] = Lock({}, {})
-        return self._locks[name, commit]
+    def _read_lock(self, name: str, commit: str | None) -> Lock:
+        try:
+            return Lock.parse(self._read(name, commit), name)
+        except UsageError:
+            self.corrupt.append(f"{name} at {commit or 'the working tree'}")
+            return Lock({}, {})
 
-    def _content(self, name: str, commit: str | None) -> bytes:
-        if (name, commit) not in self._contents:
-            path = self.git.root / name
-            here = path.read_bytes() if not commit and path.is_file() else None
-            self._contents[name, commit] = (self.git.read(commit, name) if commit else here) or b""
-        return self._contents[name, commit]
+    def _read(self, name: str, commit: str | None) -> bytes:
+        if commit:
+            return self.git.read(commit, name) or b""
+        return path.read_bytes() if (path := self.git.root / name).is_file() else b""
 
 
 @contextmanager

@@ -86,20 +86,20 @@ class Git:
 
     @functools.cached_property
     def problem(self) -> str | None:
-        """Why there is no history to read, if there is none."""
+        """Why there is no history to read, if there is none. It then reads as an empty one."""
         try:
-            self.shallow  # noqa: B018 - the cheapest question that fails outside a repository
+            self.run("rev-parse", "--git-dir")
         except UsageError as error:
             return "this is not a git repository" if "not a git" in str(error) else str(error)
         return None
 
     @functools.cached_property
     def shallow(self) -> bool:
-        return self.text("rev-parse", "--is-shallow-repository") == "true"
+        return not self.problem and self.text("rev-parse", "--is-shallow-repository") == "true"
 
     @functools.cached_property
     def head(self) -> str | None:
-        return None if self.problem else self.commit("HEAD")
+        return self.commit("HEAD")
 
     def commit(self, revision: str) -> str | None:
         try:
@@ -121,8 +121,9 @@ class Git:
 
     @functools.cached_property
     def refs(self) -> dict[str, str]:
-        lines = self.text("for-each-ref", "--format=%(refname) %(objectname)").splitlines()
-        return dict(line.split(" ") for line in lines)
+        form = "--format=%(refname) %(objectname)"
+        text = "" if self.problem else self.text("for-each-ref", form)
+        return dict(line.split(" ") for line in text.splitlines())
 
     @property
     def experiments(self) -> dict[str, str]:
@@ -140,13 +141,12 @@ class Git:
         fields = list(map(os.fsdecode, listed.split(b"\0")[:-1]))
         return dict(zip(fields[::2], fields[1::2], strict=True))
 
-    def tree(self, commit: str, paths: Iterable[str]) -> dict[str, str]:
+    def tree(self, commit: str, paths: Collection[str]) -> dict[str, str]:
         """The blob of each file at or below the paths, and of all in a submodule that has one."""
-        paths = list(paths)
-        entries = self.entries(commit, [*_few(paths), *self.holding(paths)]) if paths else []
+        entries = self.entries(commit, [*_few(paths), *self._submodules_of(paths)]) if paths else []
         return {path: oid for kind, oid, path in entries if kind == "blob"}
 
-    def holding(self, paths: Collection[str]) -> list[str]:
+    def _submodules_of(self, paths: Collection[str]) -> list[str]:
         return [one for one in self.submodules if any(is_within(path, [one]) for path in paths)]
 
     def entries(
@@ -183,19 +183,19 @@ class Git:
             position = start + int(size[0]) + 1
             yield oid, reply[start : position - 1]
 
-    def sha256(self, oids: Iterable[str]) -> Mapping[str, str]:
+    def _digests(self, oids: Iterable[str]) -> Mapping[str, str]:
         for oid, content in self.blobs(set(oids) - self._sha256.keys()):
             self._sha256[oid] = hashlib.sha256(content).hexdigest()
         return self._sha256
 
-    def changes(
-        self, paths: Iterable[str], scope: str = "--all", merges: str = "-c"
-    ) -> list[Change]:
+    def changes(self, paths: list[str], scope: str = "--all", merges: str = "-c") -> list[Change]:
         """Each version of the paths, newest first, on every side of every merge."""
+        if self.problem:
+            return []
         log = self.run(
             *("log", scope, "--full-history", merges, "--root", "--raw", "-z", "--relative"),
             *("--no-abbrev", "--no-renames", "--no-follow", "--no-color", "--no-show-signature"),
-            *("--format=%x01%H %cs", "--", *_few(list(paths))),
+            *("--format=%x01%H %cs", "--", *_few(paths)),
         )
         changes, commit, date = [], "", ""
         for header, day, blob, path in _CHANGE.findall(log):
@@ -204,6 +204,40 @@ class Git:
             elif blob.strip(b"0"):
                 changes.append(Change(commit, date, os.fsdecode(path), blob.decode()))
         return changes
+
+    def find_commit(
+        self, sources: Mapping[str, str], likely: Iterable[str | None], scope: str = "--all"
+    ) -> tuple[str | None, list[str]]:
+        """One that holds these very sources; or else None, and those that no commit holds."""
+        if self.problem or not sources or (scope == "HEAD" and not self.head):
+            return None, sorted(sources)
+        if commit := self._first_with(sources, likely):
+            return commit, []
+        submodules = self._submodules_of(sources)
+        own = {path for path in sources if not is_within(path, submodules)}
+        # The first commit to hold them all brings in one of them, against each of its parents.
+        changes = self.changes([*own, *submodules], scope, "-m")
+        moved = [change.commit for change in changes if change.path in submodules]
+        edits = [change for change in changes if change.path in own]
+        digests = self._digests(edit.blob for edit in edits)
+        matching = [edit for edit in edits if digests[edit.blob] == sources[edit.path]]
+        never = own - {edit.path for edit in matching}
+        candidates = {} if never else dict.fromkeys([*(edit.commit for edit in matching), *moved])
+        if commit := self._first_with(sources, candidates):
+            return commit, []
+        for path in sources.keys() - own:
+            if not self._first_with({path: sources[path]}, moved):
+                never.add(path)
+        return None, sorted(never)
+
+    def _first_with(self, sources: Mapping[str, str], commits: Iterable[str | None]) -> str | None:
+        for commit in filter(None, commits):
+            blobs = self.tree(commit, sources)
+            if sources.keys() <= blobs.keys():
+                digests = self._digests(blobs[path] for path in sources)
+                if all(digests[blobs[path]] == sha256 for path, sha256 in sources.items()):
+                    return commit
+        return None
 
     def describe(self, commit: str) -> Commit:
         shown = "--format=%cI%x00%an <%ae>%x00%G?%x00%GS%x00%s"
@@ -216,6 +250,6 @@ class Git:
         return Commit(commit, date, author, signature, subject.strip())
 
 
-def _few(paths: list[str]) -> list[str]:
+def _few(paths: Collection[str]) -> Collection[str]:
     """A command line has room for only so many; callers pick their own out of the answer."""
     return paths if len(paths) < 1000 else sorted({path.partition("/")[0] for path in paths})

@@ -1,6 +1,7 @@
 """Every receipt that the project has had: in the tree, kept, and under any git ref."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterable
@@ -64,36 +65,32 @@ class _Text:
     read: Receipt | Finding | None = None
 
 
-@define
 class History:
     """Receipts are decoded only when their bytes hold what is being looked for."""
 
-    git: Git
-    report: Report
-    _texts: list[_Text] = field(factory=list)
-    _by_id: dict[str, list[_Text]] = field(factory=dict)
-    _experiments: dict[str, str] = field(factory=dict)
-
-    @classmethod
-    def read(cls, project: Project, report: Report, more: Iterable[Path] = ()) -> "History":
-        history = cls(Git(project.root), report)
+    def __init__(self, project: Project, report: Report, more: Iterable[Path] = ()) -> None:
+        self.git = git = Git(project.root)
+        self.report = report
+        self._experiments = {oid: ref.split("/", 4)[4] for ref, oid in git.experiments.items()}
+        self._texts: list[_Text] = []
         for path in (*current_paths(project), *kept_paths(project), *more):
             name = project.relative(path)
             try:
-                history._texts.append(_Text(read_limited(path, MAX_RECEIPT_BYTES), name, None))
+                self._texts.append(_Text(read_limited(path, MAX_RECEIPT_BYTES), name, None))
             except UsageError as error:
                 report.findings.append(Finding("unreadable", path.stem, name, found=str(error)))
             else:
-                history._decode(history._texts[-1])
-        history._read_git()
-        return history
+                self._decode(self._texts[-1])
+        if git.problem:
+            report.remarks.append(Finding("no-history", "", "git", found=git.problem))
+        if git.shallow:
+            report.remarks.append(Finding("shallow", "", "git"))
+        first = {c.blob: c for c in git.changes([RECEIPTS]) if c.path.endswith(".json")}
+        self._texts += [_Text(body, first[oid].path, first[oid]) for oid, body in git.blobs(first)]
 
-    def containing(self, *wanted: str) -> list[HistoryEntry]:
-        """Those that hold any of these texts, newest first."""
-        needles = [text.encode() for text in wanted]
-        return self._entries(
-            t for t in self._texts if any(needle in t.content for needle in needles)
-        )
+    def containing(self, digest: str) -> list[HistoryEntry]:
+        """Newest first."""
+        return self._entries(text for text in self._texts if digest.encode() in text.content)
 
     def scores(self) -> list[HistoryEntry]:
         """Newest first. Those of the bundled stages that score nothing are not decoded."""
@@ -108,11 +105,7 @@ class History:
         return [seen for seen in self._entries(likely) if is_score(seen.receipt)]
 
     def by_id(self, wanted: str) -> HistoryEntry | None:
-        if not self._by_id:
-            for text in self._texts:
-                for claimed in _OWN_ID.findall(text.content):
-                    self._by_id.setdefault(claimed.decode(), []).append(text)
-        entries = self._entries(self._by_id.get(wanted, ()))
+        entries = self._entries(self._by_claimed_id.get(wanted, ()))
         return next((seen for seen in entries if seen.receipt.id == wanted), None)
 
     def receipt(self, wanted: str) -> Receipt | None:
@@ -130,22 +123,15 @@ class History:
         in_git = [text.change for text in self._texts if text.change]
         kept = sum(text.path.startswith(KEPT) for text in self._texts if not text.change)
         current = len(self._texts) - len(in_git) - kept
-        refs = 0 if self.git.problem else len(self.git.refs)
-        return Searched(current, kept, len(in_git), refs, len(self._experiments))
+        return Searched(current, kept, len(in_git), len(self.git.refs), len(self._experiments))
 
-    def is_partial(self) -> bool:
-        return not self.git.problem and self.git.shallow
-
-    def _read_git(self) -> None:
-        git = self.git
-        if git.problem:
-            self.report.remarks.append(Finding("no-history", "", "git", found=git.problem))
-            return
-        if git.shallow:
-            self.report.remarks.append(Finding("shallow", "", "git"))
-        self._experiments = {oid: ref.split("/", 4)[4] for ref, oid in git.experiments.items()}
-        first = {c.blob: c for c in git.changes([RECEIPTS]) if c.path.endswith(".json")}
-        self._texts += [_Text(body, first[oid].path, first[oid]) for oid, body in git.blobs(first)]
+    @functools.cached_property
+    def _by_claimed_id(self) -> dict[str, list[_Text]]:
+        texts: dict[str, list[_Text]] = {}
+        for text in self._texts:
+            for claimed in _OWN_ID.findall(text.content):
+                texts.setdefault(claimed.decode(), []).append(text)
+        return texts
 
     def _entries(self, texts: Iterable[_Text]) -> list[HistoryEntry]:
         entries: dict[str, HistoryEntry] = {}

@@ -26,8 +26,13 @@ class LockCheck:
     stores: Stores
     receipts: Mapping[str, Receipt]
 
-    def check(self, receipt: Receipt, found: Sequence[Finding]) -> Iterator[Finding]:
-        """`found` is what does not hold of its files. The kind `lock-unchecked` is a remark."""
+    def check(self, of_files: Mapping[str, Sequence[Finding]]) -> Iterator[Finding]:
+        """Given what does not hold of each stage's files. The kind `lock-unchecked` is a remark."""
+        for stage, receipt in self.receipts.items():
+            if receipt.verdict == "pass":
+                yield from self._check(receipt, of_files[stage])
+
+    def _check(self, receipt: Receipt, found: Sequence[Finding]) -> Iterator[Finding]:
         declared = declaration_of(self.tracking.project, receipt)
         verdicts = {
             place: self._holds(receipt, place, found) for place in self._places(receipt, declared)
@@ -85,8 +90,8 @@ class LockCheck:
             return True  # the input itself has changed, which is a finding of its own
         if not kinds and (self.tracking.project.root / place.tracked.path).exists():
             # The files here are the receipt's, so they can stand in for it.
-            here = self.tracking.hash_of(place.path if brought else place.tracked.path)
-            if here == (brought or place.tracked.md5):
+            present = self.tracking.hash_of(place.path if brought else place.tracked.path)
+            if present == (brought or place.tracked.md5):
                 return True
             has_more = receipt.inputs.declaration.get("ignored") or leftovers_of(receipt)
             if brought and not (has_more and brought.endswith(".dir")):

@@ -36,7 +36,6 @@ from harness.review import scores
 from harness.review.reading import files_of, read_or_find, with_other_line_endings
 from harness.review.report import Report
 from harness.review.runtime_drift import runtime_differences
-from harness.review.storage.commits import find_commit
 from harness.review.storage.dvc_cache import Stores
 from harness.review.storage.git import Git, is_in_empty_submodule
 from harness.review.verify.lockfile import UNCHECKED, LockCheck
@@ -69,16 +68,14 @@ def verify(
         report.remarks += [*_unchecked(project, receipt, intact), *omissions(receipt)]
         report.remarks += _unchecked_base(project, receipt, read)
     report.findings += list(_check_absent_agree(report.findings))
-    for finding in _guarded("", _check_locks(project, receipts, of_files)):
+    locks = LockCheck(Tracking(project), Stores(project.root), receipts)
+    for finding in _guarded("", locks.check(of_files)):
         (report.remarks if finding.kind == UNCHECKED else report.findings).append(finding)
     report.remarks += runtime_differences(receipts.values())
     allowed = {"absent": allow_missing, "dangling": allow_missing, "stale": allow_stale}
-    report.findings = [
-        evolve(finding, details=finding.details | {"allowed": True})
-        if allowed.get(finding.kind) and not finding.details.get("source")
-        else finding
-        for finding in report.findings
-    ]
+    for finding in report.findings:
+        if allowed.get(finding.kind) and not finding.details.get("source"):
+            finding.details["allowed"] = True
     return receipts, report
 
 
@@ -119,11 +116,9 @@ def _explain(project: Project, finding: Finding) -> Finding:
     is_gone = finding.kind in ("source", "absent") and finding.found is None
     if is_gone and is_in_empty_submodule(project, finding.name):
         return evolve(finding, details=finding.details | {"submodule": True})
-    if finding.kind not in ("source", "artifact") or not (finding.expected and finding.found):
-        return finding
-    if "path" in finding.details:
-        return finding
-    if finding.expected in with_other_line_endings(project.root / finding.name):
+    is_file = finding.kind in ("source", "artifact") and "path" not in finding.details
+    is_edited = is_file and finding.expected and finding.found
+    if is_edited and finding.expected in with_other_line_endings(project.root / finding.name):
         return evolve(finding, details={"line_endings": True})
     return finding
 
@@ -132,16 +127,12 @@ def _mark_stale(git: Git, receipt: Receipt, findings: list[Finding]) -> list[Fin
     """Stale: the code that ran is still in this branch's history, and has been edited since."""
     if not any(finding.kind == "source" for finding in findings):
         return findings
-    commit, _ = find_commit(git, receipt.committable_sources, [git.head], "HEAD")
-    if commit:
-        kind, details = "stale", dict[str, Any](commit=commit)
-    else:
-        kind, details = "source", {"shallow": not git.problem and git.shallow}
+    commit, _ = git.find_commit(receipt.committable_sources, [git.head], "HEAD")
+    kind = "stale" if commit else "source"
+    details: dict[str, Any] = {"commit": commit} if commit else {"shallow": git.shallow}
     return [
-        evolve(finding, kind=kind, details=finding.details | details)
-        if finding.kind == "source"
-        else finding
-        for finding in findings
+        evolve(f, kind=kind, details=f.details | details) if f.kind == "source" else f
+        for f in findings
     ]
 
 
@@ -223,12 +214,3 @@ def _check_absent_agree(findings: Iterable[Finding]) -> Iterator[Finding]:
         if other.expected != absent.expected:
             digests, details = (absent.expected, other.expected), {"other": other.stage}
             yield Finding("conflict", absent.stage, absent.name, *digests, details)
-
-
-def _check_locks(
-    project: Project, receipts: Mapping[str, Receipt], of_files: Mapping[str, list[Finding]]
-) -> Iterator[Finding]:
-    locks = LockCheck(Tracking(project), Stores(project.root), receipts)
-    for stage, receipt in receipts.items():
-        if receipt.verdict == "pass":
-            yield from locks.check(receipt, of_files[stage])
