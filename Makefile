@@ -3,7 +3,7 @@ VENV := .venv
 # DVC runs each stage with whichever `python` is on PATH.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: repro test test-install lint bench install
+.PHONY: repro test test-quick test-install lint bench install
 
 repro: install
 	@test -e .git || { echo "DVC needs git, and this folder has none: run 'git init'" >&2; exit 2; }
@@ -13,6 +13,9 @@ repro: install
 # Two test workers share the cores, so an idle thread must sleep and not spin.
 test: install $(VENV)/lm-eval/installed
 	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+
+test-quick: install
+	OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/pytest -n 2 --dist loadgroup -m 'not slow' $(PYTEST_FLAGS)
 
 # As a user installs it: a wheel, and the newest packages that it allows. Only torch is pinned.
 test-install:

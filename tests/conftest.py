@@ -1,9 +1,41 @@
-"""Scratch projects for the tests of recording and review."""
+"""Scratch projects for the tests of recording and review, and what `make test-quick` leaves out."""
+
+from pathlib import Path
 
 import pytest
 
 from harness.recording.process import log_to_stderr
 from tests.toy.project import Scratch, build_toy, isolate, prefer_an_empty_python
+
+# Most tests here start DVC, torch or many processes. Elsewhere, a slow test has its own mark.
+SLOW = (
+    "adapters/test_saved_folder.py",
+    "adapters/test_sharding.py",
+    "cli/test_ci_example.py",
+    "data/test_data_stage.py",
+    "docs/test_contributing.py",
+    "evaluation/test_evaluate_command.py",
+    "evaluation/test_peft_sweep.py",
+    "gates/test_planted_faults.py",
+    "integrations",
+    "pipeline",
+    "recording/test_faults.py",
+    "release/test_release_project.py",
+    "release/test_stored_receipts.py",
+    "review/test_dvc_brings.py",
+    "review/test_frozen.py",
+    "review/test_get_and_replay.py",
+    "review/test_mangled_results.py",
+    "review/test_replay_of_programs.py",
+    "review/test_sweeps.py",
+    "standalone",
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.is_relative_to(Path(__file__).parent / slow) for slow in SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,6 @@ from harness.kernels.launch.launches import Launches
 from harness.project.params import flatten
 from harness.receipts.findings import differences
 from harness.receipts.receipt import Receipt
-from harness.receipts.results import GateResults
 
 GATE_STAGES = ("parity", "repeat")
 
@@ -33,7 +32,7 @@ def require_gated(
                 f"refused: {stage} passed on another runtime, where {change.name} was "
                 f"{change.expected!r} and not {change.found!r}; {_remedy(stage, change.name)}"
             )
-        passed = GateResults.read(receipt.results).backends
+        passed = receipt.gating.backends
         for kernel, backend in backends.items():
             if precision not in passed.get(kernel, {}).get(backend, ()):
                 raise HarnessError(
@@ -44,7 +43,7 @@ def require_gated(
 
 def require_gated_launches(upstream: Mapping[str, Receipt], launches: Launches) -> None:
     """Afterwards: every autotuned kernel ran with a launch config that parity checked."""
-    gated = GateResults.read(upstream["parity"].results).launch_configs
+    gated = upstream["parity"].gating.launch_configs
     for kernel, configs in launches.sorted_configs().items():
         if unchecked := [config for config in configs if config not in gated.get(kernel, ())]:
             raise HarnessError(f"{kernel} ran with {unchecked[0]}, which parity never checked")

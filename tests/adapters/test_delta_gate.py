@@ -82,6 +82,7 @@ def interpreted():
     assert "silent fallback" in str(outcome("few-no-delta", "fused").report.failures[0])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 def test_the_real_triton_kernels_in_the_interpreter():
     program = "from tests.adapters.test_delta_gate import interpreted; interpreted()"

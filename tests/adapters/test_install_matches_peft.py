@@ -63,6 +63,7 @@ def loaded_by_peft(model, folder):
         return PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_native_is_peft_in_float64_and_peft_mode_has_pefts_bits(case, tmp_path):
     name, config = CASES[case]

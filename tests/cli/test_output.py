@@ -69,6 +69,7 @@ def test_id_gives_the_digests_of_a_file_a_model_and_an_adapter(toy):
     assert (missing.code, missing.json["status"]) == (2, "error")
 
 
+@pytest.mark.slow
 def test_a_reviewer_needs_no_torch(toy):
     script = (
         "import sys; sys.modules.update(torch=None, transformers=None, peft=None)\n"
@@ -108,6 +109,7 @@ def test_bad_usage_is_also_one_json_object(bare):
     assert "--no-such-flag" in result.err
 
 
+@pytest.mark.slow
 def test_the_hook_stops_a_commit_that_its_receipts_do_not_hold_for(toy):
     (hook,) = read_mapping(ROOT / "examples/ci/pre-commit-config.yaml")["repos"][0]["hooks"]
     toy.write(".git/hooks/pre-commit", f"#!/bin/sh\n{hook['entry']}\n")

@@ -265,6 +265,7 @@ EXAMPLES = st.builds(
 EXCHANGES = st.builds(Exchange, st.text(), st.text() | MESSAGES, st.text())
 
 
+@pytest.mark.slow
 @settings(max_examples=50, deadline=None)
 @given(st.lists(EXAMPLES, max_size=3) | st.lists(EXCHANGES, max_size=3))
 def test_rows_survive_their_file_and_their_digest_is_the_canonical_one(tmp_path_factory, rows):

@@ -62,6 +62,7 @@ def predict(folder, **settings):
         return scorer.predict(adapted, [Exchange("", *row[:2]) for row in ASKED], baseline=True)
 
 
+@pytest.mark.slow
 def test_exact_match_and_perplexity_are_those_of_plain_peft(folder):
     from peft import PeftModel
 

@@ -68,6 +68,7 @@ def arguments(isolated, tmp_path, monkeypatch):
     return lay_out(Path(), "llama", task_type="CAUSAL_LM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lab/small", "small"])
 def test_a_base_on_the_hub(name, arguments, tmp_path, monkeypatch, capsys):
     edit_config(Path("adapter"), base_model_name_or_path=name)

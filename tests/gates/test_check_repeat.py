@@ -12,6 +12,7 @@ from harness.gates.repeat import bit_difference, repeat_here
 INPUTS = {"x": torch.linspace(1, 2, 8)}
 
 
+@pytest.mark.slow
 def test_a_deterministic_closure_passes_here_and_in_a_fresh_process():
     weight = torch.randn(8)
     report = harness.check_repeat(lambda x: x * weight * torch.get_num_threads(), INPUTS)
@@ -20,6 +21,7 @@ def test_a_deterministic_closure_passes_here_and_in_a_fresh_process():
     assert {figure.tensor for figure in report.figures} == {"output", "dx"}
 
 
+@pytest.mark.slow
 def test_what_only_another_process_shows_is_caught():
     with pytest.raises(harness.GateFailed) as raised:
         harness.check_repeat(lambda x: x + hash("a set's order") % 2**20, INPUTS)

@@ -71,6 +71,7 @@ def check(folder, *arguments, shadow=None):
     )
 
 
+@pytest.mark.slow
 def test_check_runs_in_an_empty_folder_and_its_receipt_verifies(tmp_path):
     done = check(
         tmp_path, "check", "--kernel", "delta", "--backend", "torch", "--receipt", "--json"
@@ -81,6 +82,7 @@ def test_check_runs_in_an_empty_folder_and_its_receipt_verifies(tmp_path):
     assert check(tmp_path, "verify").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_kernel_that_cannot_run_exits_3_with_its_cause_and_its_command(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "fla").mkdir()
@@ -93,6 +95,7 @@ def test_a_kernel_that_cannot_run_exits_3_with_its_cause_and_its_command(tmp_pat
     assert (again[:2], again[-2:]) == (["harness", "check"], ["--case", case])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -202,6 +202,7 @@ def test_the_adapter_refuses_another_base_of_the_same_shape(tmp_path):
         install_adapter(load_base(tmp_path / "other").model, tmp_path / "adapter")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "failing"), [("llama", set()), ("gpt2", set()), ("granite", {"completion"})]
 )

@@ -8,7 +8,6 @@ import sys
 import time
 from datetime import timedelta
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 from torch import distributed
@@ -18,6 +17,7 @@ from harness.errors import HarnessError, UsageError
 from harness.gates.require import GATE_STAGES, require_gated
 from harness.identity import runtime
 from harness.models.distributed import Team, joined
+from harness.receipts.receipt import Inputs, Receipt
 from tests.pipeline.forked import free_port
 
 TIME_OUT = 4
@@ -55,7 +55,7 @@ def runtime_of_rank(tmp_path, monkeypatch):
 
 
 def test_a_rank_on_a_gpu_that_was_not_gated_is_refused(runtime_of_rank):
-    gate = SimpleNamespace(inputs=SimpleNamespace(runtime=runtime_of_rank(0)))
+    gate = Receipt("gate", "pass", Inputs(runtime=runtime_of_rank(0)), {}, {})
     gates = dict.fromkeys(GATE_STAGES, gate)
     require_gated(gates, runtime_of_rank(1), {}, "bf16")
     with pytest.raises(HarnessError, match="was 'new' and not 'old'; rank 2 needs a GPU like"):
@@ -97,6 +97,7 @@ def be_a_rank(rank, port, leader_does, together, said):
         said.put(outcome)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("leader_does", "words"),
     [

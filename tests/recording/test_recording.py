@@ -41,6 +41,7 @@ def test_a_rerun_elsewhere_gives_the_same_bytes(toy):
     assert str(toy.root).encode() not in before
 
 
+@pytest.mark.slow
 def test_a_failed_gate_leaves_evidence_and_stops_what_follows(toy):
     toy.edit("code/lib/kernel.py", "weight + rate", "weight + rate + 1")
     assert toy.dvc("repro", check=False).code != 0
@@ -75,6 +76,7 @@ def test_a_source_edited_between_its_import_and_the_first_digest_is_refused(toy)
     assert "code/lib/kernel.py changed after this process began" in run_stage(toy, "gate").err
 
 
+@pytest.mark.slow
 def test_bytecode_that_hides_an_edit_is_refused_and_removed(toy):
     kernel = toy / "code/lib/kernel.py"
     cached = py_compile.compile(kernel, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)

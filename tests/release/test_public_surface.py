@@ -53,7 +53,9 @@ def test_a_command_has_its_flags_and_their_defaults_and_requires_no_more(command
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("command", cases(RELEASE["json"], slow=("lm-eval", "check", "replay")))
+@pytest.mark.parametrize(
+    "command", cases(RELEASE["json"], slow=("lm-eval", "check", "evaluate", "replay"))
+)
 def test_a_command_has_its_exit_code_and_its_json_keys(command, released, monkeypatch, tmp_path):
     if command.startswith("lm-eval"):
         add_lm_eval(monkeypatch)

@@ -64,6 +64,7 @@ def test_the_adapter_is_installed_whole():
     assert installed.heads is not None
 
 
+@pytest.mark.slow
 def test_the_adapter_predicts_what_it_did(released):
     places = ["--base=base", f"--adapter={ADAPTER}", "--data=artifacts/data/test.jsonl"]
     with torch_settings_kept():

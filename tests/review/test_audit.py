@@ -74,6 +74,7 @@ def test_a_stray_adapter_is_found_though_renamed_and_saved_again(toy, tmp_path):
     assert "not its own" in toy.harness("audit", stray).out
 
 
+@pytest.mark.slow
 def test_the_table_has_the_scores_of_history_and_of_experiments(toy):
     toy.dvc("exp", "run", "--temp", "-n", "fast", "-S", "train.lr=2.5")
     toy.git("checkout", "-q", "--", ".")

@@ -86,6 +86,7 @@ def test_no_receipts_on_either_side_is_not_sameness(bare):
     assert diff(bare).code == 3
 
 
+@pytest.mark.slow
 def test_a_comment_line_endings_and_a_data_file_are_each_named_once(toy):
     toy.edit("code/lib/kernel.py", "rate\n", "rate  # note\n")
     assert ("outdated", "code/lib/kernel.py") in diff(toy).found("remarks")
@@ -99,6 +100,7 @@ def test_a_comment_line_endings_and_a_data_file_are_each_named_once(toy):
     assert "data, gate, train, evaluate: the inputs changed, and the outputs did not" in text
 
 
+@pytest.mark.slow
 def test_the_same_inputs_with_other_outputs_is_loud(toy, monkeypatch):
     monkeypatch.setenv("TOY_DRIFT", "3")
     toy.dvc("repro", "-f", "--downstream", "train")

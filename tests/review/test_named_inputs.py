@@ -124,6 +124,7 @@ def test_a_hub_base_is_checked_in_the_local_cache_and_never_fetched(job, tmp_pat
     assert about_the_base() == {"artifact"}
 
 
+@pytest.mark.slow
 def test_replay_reads_them_in_the_live_tree_unless_they_are_no_longer_the_same(job):
     shutil.rmtree(job / "artifacts/data")
     assert job.harness("replay", "--json").json["same"] == ["data", "gate", "train", "evaluate"]
@@ -133,6 +134,7 @@ def test_replay_reads_them_in_the_live_tree_unless_they_are_no_longer_the_same(j
     assert "model.base (base) is no longer as it was recorded" in result.out
 
 
+@pytest.mark.slow
 def test_replay_takes_a_changed_file_from_dvcs_cache(job):
     job.write("rows/train.csv", "0\n")  # the data stage's output has the same bytes
     assert job.harness("replay", "data").out == "same bits: data\n"

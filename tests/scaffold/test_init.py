@@ -36,6 +36,7 @@ def site(tmp_path):
     return tmp_path / "site"
 
 
+@pytest.mark.slow
 def test_a_wheel_starts_a_project_whose_probe_covers_the_installed_harness(site, folder):
     def python(*arguments):
         return folder.call(sys.executable, *arguments, env=os.environ | {"PYTHONPATH": str(site)})

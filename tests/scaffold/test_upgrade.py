@@ -94,6 +94,7 @@ def test_what_a_stage_lacks_is_shown_then_added_once(project, old, new, change):
     assert (upgrade(project).found(), files(project)) == (set(), after)
 
 
+@pytest.mark.slow
 def test_a_new_stage_comes_with_its_script_its_params_and_its_ignore_rules(project):
     whole, params = declared(project), TEMPLATES["params.yaml"]
     project.edit("dvc.yaml", EVALUATE, "")

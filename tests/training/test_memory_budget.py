@@ -69,6 +69,7 @@ def least():
     return float(re.search(r"needs (\S+)", str(info.value))[1])
 
 
+@pytest.mark.slow
 def test_every_budget_is_kept_to_and_gives_the_same_chain_and_counts_of_calls(least):
     most, expected = train(adapted())
     assert most > 1.3 * least
@@ -126,6 +127,7 @@ def _fused_runs():
     return runs
 
 
+@pytest.mark.slow
 def test_the_fused_layers_recompute_no_product_that_the_backward_does_not_read(interpreting):
     runs = interpreting(_fused_runs)
     *expected, once = runs["none"]
@@ -146,6 +148,7 @@ def _fused_losses():
     return found, [float(linear_cross_entropy(x, weight, torch.tensor([n]), 1)) for n in (-1, 20)]
 
 
+@pytest.mark.slow
 def test_the_fused_layer_brings_the_fused_loss(interpreting):
     [(expected, none), (found, one)], outside = interpreting(_fused_losses)
     assert (none, one) == (0, 1)
