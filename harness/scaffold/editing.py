@@ -1,4 +1,4 @@
-"""Edit a user's file, and keep its comments, indentation, line endings and byte-order mark."""
+"""Edit a user's file, and keep its comments, indentation, line endings, byte-order mark and mode."""
 
 import codecs
 import io
@@ -31,10 +31,12 @@ def read_text(path: Path) -> str:
 
 
 def rewrite(path: Path, text: str) -> None:
-    old = path.read_bytes() if path.exists() else b""
+    old, mode = (path.read_bytes(), path.stat().st_mode) if path.exists() else (b"", None)
     text = text.replace("\n", "\r\n") if b"\r\n" in old else text
     encoding = "utf-8-sig" if old.startswith(codecs.BOM_UTF8) else "utf-8"
     write_atomically(path.resolve(), text.encode(encoding))
+    if mode is not None:
+        path.chmod(mode)
 
 
 def load_yaml(text: str) -> Any:

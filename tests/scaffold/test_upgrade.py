@@ -136,6 +136,13 @@ def test_only_the_missing_lines_change(project, saved):
     assert (project / "dvc.yaml").read_bytes() == saved(mine)
 
 
+def test_a_private_file_stays_private(project):
+    project.write("dvc.yaml", PIPELINE.replace(PLAN, ""))
+    (project / "dvc.yaml").chmod(0o600)
+    assert upgrade(project).json["findings"]
+    assert (project / "dvc.yaml").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_param_of_the_users_keeps_every_digit(project):
     mine = "mine: [3.720537687262608e-05, '1e-3', 1.0E+3, .inf]\n"
     project.write("params.yaml", mine)
