@@ -23,10 +23,10 @@ from harness.models.distributed import Team, is_under_torchrun, joined, restart_
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
-from harness.models.heads import Heads, ModelWithHead
+from harness.models.heads import Heads, ModelWithHead, summed_loss
 from harness.models.loading import load_base
 from harness.training.lora import add_lora, trainable
-from harness.training.step import count_present_labels, make_optimizer, summed_loss, train_step
+from harness.training.step import count_present_labels, make_optimizer, train_step
 
 ROUNDS, STEPS_A_ROUND, ROWS, TOKENS, LR = 7, 3, 8, 16, 1e-3
 Parts = list[list[Row]]

@@ -11,6 +11,9 @@ from harness.probe.params import Params
 from harness.project.dvc_yaml import FINGERPRINTS, PIPELINE_FILE, Declaration, Project, is_within
 from harness.project.params import flatten
 
+FIRST_STAGES = frozenset({"probe", "data", "build", "parity", "repeat", "train", "evaluate"})
+"""Every `harness init` has written these, so a project that lacks one has removed it."""
+
 
 def template_root() -> Path:
     """A wheel has the files inside the package. A checkout has them at its root."""
@@ -44,7 +47,8 @@ def require_supported(project: Project, params: Params, fingerprints: Mapping[st
     for name, wanted in Project(template_root()).stages.items():
         stage, lacks = project.stages.get(name), {}
         read = [key for key in changed if covers(wanted.params, key)]
-        if stage is None and not (project.root / f"stages/{name}.py").exists():
+        removed = name in FIRST_STAGES or (project.root / f"stages/{name}.py").exists()
+        if stage is None and not removed:
             lacks = {key: f"the stage {name}" for key in read if not covers(anywhere, key)}
         elif stage and name in ours and not stage.frozen:
             unread = [key for key in read if not covers(stage.params, key)]

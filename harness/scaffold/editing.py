@@ -1,4 +1,4 @@
-"""Edit a user's file, and keep its comments, indentation, line endings, byte-order mark and mode."""
+"""Edit a user's file, and keep its comments, layout, line endings, byte-order mark and mode."""
 
 import codecs
 import io

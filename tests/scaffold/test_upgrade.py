@@ -10,6 +10,7 @@ from harness.config import Runtime
 from harness.config.structuring import structure
 from harness.errors import UsageError
 from harness.pipeline import probe
+from harness.probe import bundled
 from harness.project.dvc_yaml import Project
 from harness.project.params import read_mapping
 from harness.scaffold.create import render_templates
@@ -244,6 +245,7 @@ def test_the_probe_refuses_a_param_only_once_it_is_set_and_until_the_upgrade(
     project, monkeypatch, capsys, gap, default, value, lacks
 ):
     monkeypatch.chdir(project.root)
+    monkeypatch.setattr(bundled, "FIRST_STAGES", set())  # as if `evaluate` were new
     project.edit("dvc.yaml", *gap)
     project.write("plan.json", "{}")
     (project / "stages/evaluate.py").unlink()
@@ -255,6 +257,15 @@ def test_the_probe_refuses_a_param_only_once_it_is_set_and_until_the_upgrade(
     assert f"{lacks}: {ADVICE}" in capsys.readouterr().err
     assert upgrade(project).code == 0
     probe.main()
+
+
+def test_the_probe_passes_the_params_of_a_first_stage_that_the_user_removed(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+    project.edit("dvc.yaml", EVALUATE, "")
+    (project / "stages/evaluate.py").unlink()
+    project.write("params.yaml", "evaluate: {batch: 4}\n")
+    probe.main()
+    assert (project / "artifacts/probe/runtime.json").is_file()
 
 
 @pytest.mark.slow
