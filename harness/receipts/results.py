@@ -7,7 +7,6 @@ was read gives back its JSON as it was stored.
 """
 
 import functools
-from collections.abc import Callable
 from types import UnionType
 from typing import Any, Self, TypeAlias, Union, get_args, get_origin
 
@@ -31,10 +30,30 @@ class Result:
 
     @classmethod
     def read(cls, values: Any) -> Self:
-        return _CONVERTER.structure(values, cls)
+        stored, known = _read(values, dict), cls._fields_by_key()
+        result = cls(
+            extra={key: item for key, item in stored.items() if key not in known},
+            **{one.name: _read(stored.get(key), one.type) for key, one in known.items()},
+        )
+        # Neither is an argument of the class, so that `attrs.evolve` gives a value without them.
+        object.__setattr__(result, "stored", stored)
+        object.__setattr__(result, "malformed", stored is not values)
+        return result
 
     def as_json(self) -> dict[str, Any]:
-        return _CONVERTER.unstructure(self)
+        if self.stored is not None:
+            return self.stored
+        return {
+            key: _WRITER.unstructure(value)
+            for key, one in self._fields_by_key().items()
+            if (value := getattr(self, one.name)) is not None or one.default is not None
+        } | self.extra
+
+    @classmethod
+    @functools.cache
+    def _fields_by_key(cls) -> dict[str, Any]:
+        own = fields(cls)[len(fields(Result)) :]
+        return {one.metadata.get("key", one.name): one for one in own}
 
 
 @frozen(kw_only=True)
@@ -198,67 +217,24 @@ class LmEvalResults(Result):
     metrics: dict[str, Any] | None = None
 
 
-@functools.cache
-def _fields_by_key(kind: type[Result]) -> dict[str, Any]:
-    own = fields(kind)[len(fields(Result)) :]
-    return {one.metadata.get("key", one.name): one for one in own}
-
-
-def _structure_result(value: Any, kind: Any) -> Result:
-    stored, known = _structure_plain(value, dict), _fields_by_key(kind)
-    result = kind(
-        extra={key: item for key, item in stored.items() if key not in known},
-        **{one.name: _CONVERTER.structure(stored.get(key), one.type) for key, one in known.items()},
-    )
-    # Neither is an argument of the class, so that `attrs.evolve` gives a value without them.
-    object.__setattr__(result, "stored", stored)
-    object.__setattr__(result, "malformed", stored is not value)
-    return result
-
-
-def _unstructure_result(result: Any) -> dict[str, Any]:
-    if result.stored is not None:
-        return result.stored
-    return {
-        key: _CONVERTER.unstructure(value)
-        for key, one in _fields_by_key(result.__class__).items()
-        if (value := getattr(result, one.name)) is not None or one.default is not None
-    } | result.extra
-
-
-def _structure_plain(value: Any, kind: type) -> Any:
-    return value if type(value) is kind else kind()
-
-
-def _structure_dict(value: Any, kind: Any) -> dict[str, Any]:
-    items = _structure_plain(value, dict).items()
-    return {key: _CONVERTER.structure(item, get_args(kind)[1]) for key, item in items}
-
-
-def _structure_list(value: Any, kind: Any) -> list[Any]:
-    return [_CONVERTER.structure(item, get_args(kind)[0]) for item in _structure_plain(value, list)]
-
-
-def _structure_union(value: Any, kind: Any) -> Any:
-    if Unchecked in get_args(kind):
+def _read(value: Any, kind: Any) -> Any:
+    """By hand, for cattrs would coerce, as "no" to True, or raise."""
+    outer, inner = get_origin(kind) or kind, get_args(kind)
+    if kind is Any or (outer in (Union, UnionType) and Unchecked in inner):
         return value
-    for option in get_args(kind):
-        stored_as = dict if has(option) else get_origin(option) or option
-        if value is not None and type(value) is stored_as:
-            return _CONVERTER.structure(value, option)
-    return None
+    if outer in (Union, UnionType):
+        options = {dict if has(one) else get_origin(one) or one: one for one in inner}
+        return _read(value, options[type(value)]) if type(value) in options else None
+    if issubclass(outer, Result):
+        return kind.read(value)
+    if type(value) is not outer:
+        return outer()
+    if not inner:
+        return value
+    if outer is dict:
+        return {key: _read(item, inner[1]) for key, item in value.items()}
+    return [_read(item, inner[0]) for item in value]
 
 
-def _is(*origins: Any) -> Callable[[Any], bool]:
-    return lambda kind: get_origin(kind) in origins
-
-
-# cattrs's own hooks would coerce, as "no" to True, or raise.
-_CONVERTER = cattrs.Converter()
-_CONVERTER.register_structure_hook(str, _structure_plain)
-_CONVERTER.register_structure_hook(int, _structure_plain)
-_CONVERTER.register_structure_hook_func(_is(Union, UnionType), _structure_union)
-_CONVERTER.register_structure_hook_func(_is(dict), _structure_dict)
-_CONVERTER.register_structure_hook_func(_is(list), _structure_list)
-_CONVERTER.register_structure_hook(Result, _structure_result)
-_CONVERTER.register_unstructure_hook(Result, _unstructure_result)
+_WRITER = cattrs.Converter()
+_WRITER.register_unstructure_hook(Result, Result.as_json)
