@@ -30,12 +30,12 @@ def parse_mapping(content: bytes, name: str) -> dict[str, Any]:
 
     from harness.project.bounded_yaml import load_yaml
 
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):  # DVC takes a suffix in either case
         return load_object(content, name)
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         raise UsageError(f"{name}: params in Python are not read; list the file under deps")
     try:
-        if name.endswith(".toml"):
+        if name.lower().endswith(".toml"):
             values = tomllib.loads(content.decode("utf-8-sig"))
             load_object(json.dumps(values, default=str).encode(), name)  # for its limit on depth
         else:

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from dvc.fs import localfs
+from dvc.utils.serialize import load_path
 from ruamel.yaml.scanner import Scanner
 
 from harness.errors import UsageError
@@ -77,3 +79,18 @@ def test_a_name_that_no_file_can_have(role, name, tmp_path, monkeypatch, isolate
     assert ("cannot name a file" in line, line.isprintable(), len(line) < 250) == (True,) * 3
     with pytest.raises(UsageError, match="cannot name a file"):
         find_external(Project(tmp_path), Declaration("data"), role)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("p.TOML", "[a]\nb = 1"), ("p.Json", '{"a": {"b": NaN}}'), ("p.YAML", "a: {b: 1}")],
+)
+def test_a_suffix_in_capitals_is_read_as_dvc_reads_it(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    theirs = load_path(str(tmp_path / name), localfs)
+    assert json.dumps(parse_mapping(content.encode(), name)) == json.dumps(theirs)
+
+
+def test_params_in_python_are_refused_in_capitals_too():
+    with pytest.raises(UsageError, match="params in Python are not read"):
+        parse_mapping(b"a: int = 1", "p.PY")
