@@ -17,7 +17,7 @@ from harness.config.structuring import structure
 from harness.data.batches import shuffled_steps
 from harness.data.rows import Row
 from harness.data.tokens import load_tokenizer
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.models.determinism import set_determinism
 from harness.models.families.decoder import Decoder
 from harness.models.heads import Heads

@@ -1,6 +1,6 @@
 """Every error of ours, each with the exit code that a command gives for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -55,6 +55,15 @@ def require_train_extra() -> None:
             f"the `train` extra is not installed (no {', '.join(missing)}): "
             "install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[train]'`"
         )
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def printable(text: str) -> str:

@@ -12,9 +12,9 @@ from harness.adapters.naming import Naming, find_backbone
 from harness.adapters.refusal import Reasons
 from harness.adapters.selection import HEAD_NAMES, output_embeddings
 from harness.adapters.settings import Settings
+from harness.identity.adapter import Note
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import digest_value
-from harness.identity.note import Note
 from harness.identity.weights import StoredTensor, TensorEntry, locate_tensors, safetensors_in
 from harness.models.loading import identify_parts
 from harness.models.precision import own_tensors

@@ -12,11 +12,12 @@ from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    Note,
     adapter_digest,
     read_adapter_config,
+    read_note,
 )
 from harness.identity.files import unreadable
-from harness.identity.note import Note, read_note
 from harness.identity.weights import digest_tensors, safetensors_in
 from harness.models.heads import HEADS_FILE
 

@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache
 
 from harness.adapters.attach import DELTA
 from harness.adapters.layers import DeltaLayer, stamp_tensor
-from harness.errors import HarnessError
+from harness.errors import HarnessError, first_few
 from harness.identity.weights import TensorEntry, describe_tensor, describe_tensors
 from harness.models.precision import own_tensors
 
@@ -65,9 +65,8 @@ class Guard:
             if changed := [name for name in names if now.get(name) != self.entries.get(name)]:
                 self._drop(changed)
         if self.changed:
-            more = f" and {len(self.changed) - 3} more" if len(self.changed) > 3 else ""
             raise ModelChanged(
-                f"{', '.join(self.changed[:3])}{more} changed after the adapter was installed, so "
+                f"{first_few(self.changed, 3)} changed after the adapter was installed, so "
                 "no score is issued under its identity; load the base and install it again"
             )
 

@@ -12,8 +12,8 @@ from harness.adapters.layers import DeltaLayer
 from harness.adapters.selection import is_under
 from harness.adapters.sharding import from_every_rank
 from harness.errors import HarnessError, UsageError
+from harness.identity.adapter import Note
 from harness.identity.canonical import digest_value
-from harness.identity.note import Note
 from harness.identity.roles import Provenance
 from harness.identity.weights import TensorEntry
 from harness.models.heads import Heads

@@ -4,8 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from harness.config.structuring import Invalid
-from harness.config.validators import DISTINCT, NOT_EMPTY, must
+from harness.config.structuring import DISTINCT, NOT_EMPTY, Invalid, must
 
 BUILT_IN_DATA = "unicode"
 _BUILT_IN_LABELS = ("category", "bidirectional", "decomposition")

@@ -4,8 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from harness.config.structuring import Invalid
-from harness.config.validators import DISTINCT, NAMES, NOT_EMPTY
+from harness.config.structuring import DISTINCT, NAMES, NOT_EMPTY, Invalid
 
 Backend = Literal["torch", "fla"]
 Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta", "norm", "glu", "lora"]

@@ -4,8 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from harness.config.structuring import Invalid
-from harness.config.validators import NOT_EMPTY, SEED
+from harness.config.structuring import NOT_EMPTY, SEED, Invalid
 
 TINY, TINY_VOCABULARY = "tiny", 2048
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from harness.config.validators import POSITIVE
+from harness.config.structuring import POSITIVE
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "bf16"]

@@ -1,8 +1,9 @@
 """From params to an attrs class, and back. An unknown key or a wrong type is an error."""
 
 import difflib
+import math
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,25 @@ class Invalid(ValueError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
+
+
+def must(holds: Callable[[Any], bool], rule: str) -> Callable[[Any, Any, Any], None]:
+    """An attrs validator whose error names the param and its rule."""
+
+    def validate(_: Any, attribute: Any, value: Any) -> None:
+        if not holds(value):
+            shown = list(value) if isinstance(value, tuple) else value
+            raise Invalid(attribute.name, f"must be {rule}, found {shown!r}")
+
+    return validate
+
+
+POSITIVE = must(lambda value: 0 < value < math.inf, "above 0")
+SEED = must(lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
+FRACTION = must(lambda value: 0 <= value < 1, "at least 0 and under 1")
+DISTINCT = must(lambda value: 0 < len(value) == len(set(value)), "one or more distinct names")
+NAMES = must(lambda value: len(value) == len(set(value)), "distinct names")
+NOT_EMPTY = must(lambda value: value != "", "some text")
 
 
 def structure(values: Mapping[str, Any], config_type: type[T]) -> T:

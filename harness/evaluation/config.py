@@ -5,8 +5,7 @@ from typing import Literal
 from attrs import field, frozen
 
 from harness.config import Arithmetic, Data, Runtime
-from harness.config.structuring import Invalid
-from harness.config.validators import POSITIVE, must
+from harness.config.structuring import POSITIVE, Invalid, must
 
 
 @frozen

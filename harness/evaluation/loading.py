@@ -12,7 +12,7 @@ from harness.adapters.folder import AdapterFolder
 from harness.adapters.naming import choose_naming
 from harness.adapters.selection import HEAD_NAMES, embedding_layers
 from harness.errors import AdapterRefused
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.models.architecture import load_config
 from harness.models.heads import PEFT_PREFIX
 from harness.models.loading import NotBF16, load_pretrained

@@ -9,9 +9,8 @@ from attrs import frozen
 from harness.config import TINY, Model
 from harness.data.tokens import TOKENIZER_FILE, has_tokenizer, identify_tokenizer
 from harness.errors import UsageError
-from harness.identity.adapter import read_adapter_config
+from harness.identity.adapter import read_adapter_config, read_note
 from harness.identity.base import CONFIG
-from harness.identity.note import read_note
 from harness.project.hub import fetch_snapshot
 from harness.receipts import external_inputs
 from harness.receipts.results import BaseName

@@ -2,7 +2,7 @@
 
 from attrs import field, frozen
 
-from harness.config.validators import SEED
+from harness.config.structuring import SEED
 
 
 @frozen

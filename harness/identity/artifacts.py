@@ -3,14 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness.identity.adapter import (
-    ADAPTER_CONFIG,
-    ADAPTER_NOTE,
-    ADAPTER_WEIGHTS,
-    digest_adapter,
-    is_adapter,
-    read_adapter_note,
-)
+from harness.identity import adapter
 from harness.identity.base import TOKENIZER_FILES, digest_tokenizer
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
@@ -19,6 +12,7 @@ from harness.identity.weights import digest_weights, safetensors_in, weight_file
 
 Digests = dict[str, str]
 """`sha256`, with `weights` for safetensors; for an adapter, `adapter`, `note` and `tokenizer`."""
+_BESIDE_AN_ADAPTER = (adapter.ADAPTER_CONFIG, adapter.ADAPTER_NOTE, *TOKENIZER_FILES)
 
 
 def identify(path: Path) -> Digests:
@@ -34,14 +28,14 @@ def identify(path: Path) -> Digests:
 def identify_tensors(path: Path) -> Digests:
     digests = {"weights": digest_weights(path)}
     if folder := adapter_folder(path):
-        digests |= {"adapter": digest_adapter(folder), **identify_meaning(folder)}
+        digests |= {"adapter": adapter.digest_adapter(folder), **identify_meaning(folder)}
     return digests
 
 
 def identify_meaning(folder: Path) -> Digests:
     """Those of an adapter's files that say what its inputs and its logits stand for."""
     digests = {}
-    if (note := read_adapter_note(folder)) is not None:
+    if (note := adapter.read_adapter_note(folder)) is not None:
         digests["note"] = digest_value(note)
     if any((folder / name).is_file() for name in TOKENIZER_FILES):
         digests["tokenizer"] = digest_tokenizer(folder)
@@ -52,7 +46,7 @@ def identify_cached(path: Path) -> Digests:
     """As `identify`, without reading again what has not been written since."""
     files = list_files(path)
     if has_weights(path) and (folder := adapter_folder(path)):
-        beside = (folder / name for name in (ADAPTER_CONFIG, ADAPTER_NOTE, *TOKENIZER_FILES))
+        beside = (folder / name for name in _BESIDE_AN_ADAPTER)
         files += [*filter(Path.is_file, beside), *weight_files(folder)]
     return remembered(f"digests {path.absolute()}", files, lambda: identify(path))
 
@@ -71,5 +65,5 @@ def has_weights(path: Path) -> bool:
 
 
 def adapter_folder(path: Path) -> Path | None:
-    folder = path.parent if path.name == ADAPTER_WEIGHTS else path
-    return folder if is_adapter(folder) else None
+    folder = path.parent if path.name == adapter.ADAPTER_WEIGHTS else path
+    return folder if adapter.is_adapter(folder) else None

@@ -26,8 +26,8 @@ from harness.evaluation.loading import (
     require_same_base,
 )
 from harness.evaluation.source import BaseSource, find_base, find_tokenizer
+from harness.identity.adapter import read_note
 from harness.identity.base import identify_base_cached
-from harness.identity.note import read_note
 from harness.integrations.prompting import Prompter
 from harness.models.families import family_of
 from harness.receipts.results import LmEvalResults

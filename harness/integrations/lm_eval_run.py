@@ -14,7 +14,7 @@ from lm_eval.tasks import TaskManager
 
 from harness.adapters.folder import require_adapter_files
 from harness.config import Arithmetic, Runtime
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError, UsageError, one_line
 from harness.evaluation.source import find_base
 from harness.identity.canonical import digest_value, jsonable
 from harness.identity.files import write_atomically
@@ -154,7 +154,7 @@ def _run_tasks(model: AdaptedLM, config: Config, manager: Any) -> Results:
     except HarnessError:
         raise
     except Exception as error:  # a task is a program, and may raise anything
-        cause = " ".join(str(error).split())[:400]
+        cause = one_line(error)[:400]
         raise UsageError(f"lm-eval stopped: {type(error).__name__}: {cause}") from error
 
 

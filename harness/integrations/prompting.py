@@ -15,7 +15,7 @@ from harness.data.tokens import (
 )
 from harness.errors import HarnessError, UsageError
 from harness.evaluation.loading import require_same_format
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.tasks.generate import GenerateFormat, wrote_note
 
 _GIVE_IT = (

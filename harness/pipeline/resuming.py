@@ -6,8 +6,8 @@ from attrs import asdict, evolve
 
 from harness.errors import HarnessError
 from harness.gates.require import GATE_STAGES
+from harness.identity.adapter import Note
 from harness.identity.canonical import digest_value
-from harness.identity.note import Note
 from harness.kernels.binding import Usage
 from harness.models.distributed import Team
 from harness.pipeline.inputs import require_checked_launches

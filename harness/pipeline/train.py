@@ -12,8 +12,7 @@ from harness.data.batches import micro_batches, shuffled_steps
 from harness.data.rows import Row, require_rows_fit
 from harness.errors import UsageError
 from harness.gates.require import require_gated
-from harness.identity.adapter import digest_adapter
-from harness.identity.note import Note
+from harness.identity.adapter import Note, digest_adapter
 from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
 from harness.kernels.transformers_path import hide_fla

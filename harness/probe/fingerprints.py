@@ -12,17 +12,12 @@ from harness.identity.files import write_atomically
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
 from harness.identity.runtime import measure_runtime
 from harness.probe.params import read_params
-from harness.probe.rerun_warning import warn_of_retraining
+from harness.probe.retraining import warn_of_retraining
 from harness.project.dvc_yaml import FINGERPRINTS, RECEIPTS, Declaration, Project, is_within
 from harness.project.lockfile import LOCK_FILE
 from harness.project.paths import origin_of
-from harness.receipts.external_inputs import (
-    base_folder,
-    chat_template_file,
-    data_files,
-    identify_external,
-    plan_file,
-)
+from harness.receipts import external_inputs
+from harness.receipts.external_inputs import identify_external
 from harness.recording.imports import belongs_to
 from harness.recording.upstream import require_frozen_to_hold
 
@@ -33,10 +28,11 @@ def write_fingerprints(project: Project) -> dict[str, Any]:
     """All params are checked here, before DVC deletes the outputs of any later stage."""
     params = read_params(project)
     fingerprints: dict[str, Any] = {}
+    data = external_inputs.data_files(params.data) | external_inputs.chat_template_file(params.data)
     for name, inputs in (
-        ("data", data_files(params.data) | chat_template_file(params.data)),
-        ("base", base_folder(params.model)),
-        ("plan", plan_file(params.kernels)),
+        ("data", data),
+        ("base", external_inputs.base_folder(params.model)),
+        ("plan", external_inputs.plan_file(params.kernels)),
     ):
         for role, path in inputs.items():
             require_safe_from_dvc(project, role, path)

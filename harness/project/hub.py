@@ -13,17 +13,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from harness.config import Model
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
+from harness.identity import base
 from harness.identity.adapter import ADAPTER_CONFIG
-from harness.identity.base import (
-    CONFIG,
-    TOKENIZER_CONFIG,
-    VOCABULARIES,
-    BaseIncomplete,
-    named_code,
-    names_needed,
-    require_base_files,
-)
 from harness.identity.cache import cache_folder
 from harness.identity.canonical import digest_value
 
@@ -39,7 +31,7 @@ def cached_snapshot(name: str, revision: str, *, code: bool = False) -> Path | N
     if snapshot is None:
         return None
     try:
-        needed = names_needed(snapshot, _listing(name, snapshot) or _held(snapshot), code=code)
+        needed = base.names_needed(snapshot, _listing(name, snapshot) or _held(snapshot), code=code)
     except UsageError:  # it is damaged, which its reader will say
         return snapshot
     if _lacking(snapshot, needed):
@@ -68,7 +60,7 @@ def fetch_snapshot(model: Model, revision: str) -> Path:
     except UsageError:
         raise
     except Exception as error:  # its HTTP and Xet clients raise types of their own
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = one_line(error)[:300] or type(error).__name__
         raise UsageError(
             f"model.base: cannot fetch {name!r:.100} at revision {revision!r:.100}: {cause}"
         ) from error
@@ -77,9 +69,9 @@ def fetch_snapshot(model: Model, revision: str) -> Path:
 def has_weights_and_config(folder: Path) -> bool:
     """A damaged base has them: what is wrong with it is told when it is read."""
     try:
-        require_base_files(folder)
+        base.require_base_files(folder)
     except UsageError as error:
-        return not isinstance(error, BaseIncomplete)
+        return not isinstance(error, base.BaseIncomplete)
     return True
 
 
@@ -88,16 +80,16 @@ def _download(name: str, revision: str, *, code: bool) -> Path:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     # Offline, this gives the folder that the cache has.
-    snapshot = Path(hub.snapshot_download(name, revision=revision, allow_patterns=[CONFIG]))
+    snapshot = Path(hub.snapshot_download(name, revision=revision, allow_patterns=[base.CONFIG]))
     listing = _listing(name, snapshot)
     if not hasattr(hub, "get_cached_repo_tree"):  # an older client keeps no listing
         with contextlib.suppress(Exception):  # offline, which `_unconfirmed` says
             listing = hub.list_repo_files(name, revision=snapshot.name)
     if not listing:
         return _unconfirmed(name, snapshot, code=code)
-    if CONFIG not in listing:
-        raise UsageError(f"model.base: {name} is not a model: it has no {CONFIG}")
-    while lacking := _lacking(snapshot, needed := names_needed(snapshot, listing, code=code)):
+    if base.CONFIG not in listing:
+        raise UsageError(f"model.base: {name} is not a model: it has no {base.CONFIG}")
+    while lacking := _lacking(snapshot, needed := base.names_needed(snapshot, listing, code=code)):
         patterns = [glob.escape(file) for file in lacking]
         cause: object = "the hub did not send it"
         try:
@@ -110,9 +102,9 @@ def _download(name: str, revision: str, *, code: bool) -> Path:
 
 
 def _unconfirmed(name: str, snapshot: Path, *, code: bool) -> Path:
-    needed = names_needed(snapshot, _held(snapshot), code=code)
+    needed = base.names_needed(snapshot, _held(snapshot), code=code)
     folder = _without_strays(snapshot, needed)
-    has_tokenizer = TOKENIZER_CONFIG in needed and not needed.isdisjoint(VOCABULARIES)
+    has_tokenizer = base.TOKENIZER_CONFIG in needed and not needed.isdisjoint(base.VOCABULARIES)
     if not (has_tokenizer and has_weights_and_config(folder)):
         raise FileNotFoundError("the hub cannot be reached, and the cache has only a part of it")
     logger.warning(
@@ -128,7 +120,7 @@ def _snapshot(name: str, revision: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, CONFIG, revision=revision)
+        config = try_to_load_from_cache(name, base.CONFIG, revision=revision)
     except (OSError, ValueError):
         return None
     return Path(config).parent if isinstance(config, str) else None
@@ -158,7 +150,7 @@ def _lacking(snapshot: Path, names: Collection[str]) -> list[str]:
 def _without_strays(snapshot: Path, needed: Collection[str]) -> Path:
     """The snapshot, or a folder of links to the base's files, where others would change it."""
     strays = set(_held(snapshot)).difference(needed)
-    has_code = any(name.endswith(".py") for name in strays) and named_code(snapshot)
+    has_code = any(name.endswith(".py") for name in strays) and base.named_code(snapshot)
     if not has_code and strays.isdisjoint(_NOT_IGNORED):
         return snapshot
     folder = cache_folder().absolute() / "bases" / digest_value([str(snapshot), sorted(needed)])

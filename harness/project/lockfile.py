@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.identity.files import read_limited
 
 LOCK_FILE = "dvc.lock"
@@ -101,6 +101,6 @@ def _loaded(content: bytes, name: str) -> Iterator[Any]:
     try:
         yield yaml.load(content, loader) or {}
     except yaml.YAMLError as error:
-        raise UsageError(f"{name} is not YAML: {' '.join(str(error).split())}") from error
+        raise UsageError(f"{name} is not YAML: {one_line(error)}") from error
     except (AttributeError, KeyError, TypeError) as error:
         raise UsageError(f"{name} is not as DVC writes it: {error!r}") from error

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.identity.files import read_limited
 from harness.identity.strict_json import MAX_DEPTH, load_object
 
@@ -43,11 +43,11 @@ def parse_mapping(content: bytes, name: str) -> dict[str, Any]:
         json.dumps(values, default=str, skipkeys=True)  # refuses an alias that contains itself
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise UsageError(f"{name}, line {mark.line + 1}: {_one_line(error.problem)}") from error
+        raise UsageError(f"{name}, line {mark.line + 1}: {one_line(error.problem)}") from error
     except RecursionError as error:
         raise UsageError(f"{name} is nested more than {MAX_DEPTH} levels deep") from error
     except (YAMLError, ValueError, TypeError, LookupError) as error:  # as for `!!bool maybe`
-        raise UsageError(f"cannot read {name}: {_one_line(error)}") from error
+        raise UsageError(f"cannot read {name}: {one_line(error)}") from error
     if not isinstance(values, dict | None):
         raise UsageError(f"{name} must hold keys and values")
     return values or {}
@@ -107,7 +107,3 @@ def _look_up(value: Any, key: str) -> Any:
         else:
             raise KeyError(key)
     return value
-
-
-def _one_line(message: object) -> str:
-    return " ".join(str(message).split())

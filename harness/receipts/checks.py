@@ -5,9 +5,9 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from harness.errors import UsageError
 from harness.identity.artifacts import digest_bytes, identify_cached
@@ -16,26 +16,14 @@ from harness.identity.canonical import digest_value
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
 from harness.project.params import flatten, select_params
 from harness.project.paths import stands_for
-from harness.receipts.external_inputs import (
-    BASE,
-    comparable_parts,
-    external_roles,
-    find_external,
-    identity_of,
-)
+from harness.receipts import external_inputs, frozen
+from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding, differences
-from harness.receipts.frozen import (
-    check_kept_chain,
-    check_segments,
-    is_frozen_training,
-    judge_frozen,
-)
 from harness.receipts.omissions import ignored_outs, leftovers_of
 from harness.receipts.receipt import Receipt
 
 
-@frozen
-class Reader:
+class Reader(NamedTuple):
     """Digests, each worked out once however many receipts name the path."""
 
     sha256: Callable[[Path], str]
@@ -57,19 +45,19 @@ def check_receipt(
     """A finding of the kind `frozen` is only a remark."""
     yield from check_verdict(receipt)
     declared = declaration_of(project, receipt)
-    finished = is_frozen_training(project, receipt)
+    finished = frozen.is_frozen_training(project, receipt)
     if finished:
-        yield from check_kept_chain(project, receipt)
+        yield from frozen.check_kept_chain(project, receipt)
     else:
         yield from _check_chain(receipt, declared, others)
-    yield from check_segments(project, receipt)
+    yield from frozen.check_segments(project, receipt)
     for finding in (
         *_check_declaration(project, receipt),
         *_check_params(project, receipt, declared),
         *_check_files(project, receipt, declared, read.sha256),
         *check_external(project, receipt, declared, read),
     ):
-        yield judge_frozen(receipt, declared, finding) if finished else finding
+        yield frozen.judge_frozen(receipt, declared, finding) if finished else finding
 
 
 def check_verdict(receipt: Receipt) -> Iterator[Finding]:
@@ -138,11 +126,11 @@ def changed_params(
 def check_external(
     project: Project, receipt: Receipt, declared: Declaration, read: Reader
 ) -> Iterator[Finding]:
-    for role in sorted({*external_roles(receipt)} - declared.outside_deps.keys()):
+    for role in sorted({*external_inputs.external_roles(receipt)} - declared.outside_deps.keys()):
         recorded, value = receipt.inputs.artifacts[role], None
-        expected = identity_of(recorded)
+        expected = external_inputs.identity_of(recorded)
         try:
-            value, path = find_external(project, declared, role, recorded)
+            value, path = external_inputs.find_external(project, declared, role, recorded)
             found = path and (read.base(path) if role == BASE else {"sha256": read.sha256(path)})
         except UsageError as error:
             # A base that no longer parses is not the one that was recorded.
@@ -150,14 +138,14 @@ def check_external(
             kind = "artifact" if damaged else "unreadable"
             yield Finding(kind, receipt.stage, role, expected, str(error), {"path": value})
             continue
-        found = found and comparable_parts(receipt, role, found)
+        found = found and external_inputs.comparable_parts(receipt, role, found)
         if not found:
             kind = "artifact" if value is None else "absent"
             yield Finding(kind, receipt.stage, role, expected, None, {"path": value})
-        elif identity_of(found) != expected:
+        elif (identity := external_inputs.identity_of(found)) != expected:
             parts = [part for part in found if role == BASE and found[part] != recorded.get(part)]
             details = {"path": value, "parts": parts}
-            yield Finding("artifact", receipt.stage, role, expected, identity_of(found), details)
+            yield Finding("artifact", receipt.stage, role, expected, identity, details)
 
 
 def _check_files(

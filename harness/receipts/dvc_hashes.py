@@ -9,16 +9,10 @@ from attrs import frozen
 
 from harness.identity.cache import remembered
 from harness.identity.files import digest_file, read_limited
+from harness.project import lockfile
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.dvcignore import dvc_root
-from harness.project.lockfile import (
-    LOCK_FILE,
-    POINTER_SUFFIX,
-    Lock,
-    Tracked,
-    parse_pointer,
-    with_parents,
-)
+from harness.project.lockfile import LOCK_FILE, POINTER_SUFFIX, Lock, Tracked
 
 
 @frozen
@@ -61,12 +55,12 @@ class Tracking:
         return Lock.read(self.project.root)
 
     def _near(self, path: str) -> Iterator[Tracked]:
-        root, parents = self.project.root, with_parents(path)
+        root, parents = self.project.root, lockfile.with_parents(path)
         below = (root / path).rglob(f"?*{POINTER_SUFFIX}")
         names = [*(name + POINTER_SUFFIX for name in parents), *map(self.project.relative, below)]
         for name in names:
             if (root / name).is_file():
-                yield from parse_pointer(read_limited(root / name), name)
+                yield from lockfile.parse_pointer(read_limited(root / name), name)
         yield from self._outs(self.project, self.lock)
         for folder in parents:
             if folder != "." and (root / folder / LOCK_FILE).is_file():

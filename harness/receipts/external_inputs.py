@@ -8,11 +8,7 @@ from typing import Any
 from harness.config import BUILT_IN_DATA, TINY, Data, Kernels, Model
 from harness.errors import UsageError
 from harness.identity.artifacts import identify_cached
-from harness.identity.base import (
-    SMALL_PARTS,
-    identify_base_cached,
-    identify_small_files,
-)
+from harness.identity.base import SMALL_PARTS, identify_base_cached, identify_small_files
 from harness.identity.canonical import digest_value
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.hub import cached_snapshot, fetch_snapshot, has_weights_and_config, is_listed

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from harness.project.dvc_yaml import is_within
 from harness.project.params import flatten
-from harness.receipts.command import OUTSIDE, altered_arguments
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
-from harness.receipts.redaction import REDACTED
+from harness.receipts.redaction import OUTSIDE, REDACTED, altered_arguments
 
 SENTENCES = {
     "hidden": "the receipt hides or shortens {found}, so a change there would not show; "

@@ -1,16 +1,21 @@
-"""The receipts on disk: the current one of each stage, and those that `harness keep` has kept."""
+"""The receipts on disk, current or kept by `harness keep`; and which of them made an adapter."""
 
+import posixpath
 import re
 from pathlib import Path
 
+from attrs import frozen
+
 from harness.errors import HarnessError
-from harness.identity.files import write_atomically
+from harness.identity.adapter import ADAPTER_NOTE
+from harness.identity.artifacts import digest_bytes, identify_meaning
+from harness.identity.files import digest_file, write_atomically
 from harness.project.dvc_yaml import RECEIPTS, Project
-from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.codec import encode, is_stage_name, read_receipt
 from harness.receipts.receipt import Receipt
 
 KEPT = f"{RECEIPTS}/kept"
+_NO_NOTE = "none"
 
 
 def current_paths(project: Project) -> list[Path]:
@@ -47,6 +52,52 @@ def find_cited(project: Project, stage: str, cited: str) -> Receipt | None:
     if receipt is None and is_stage_name(stage):
         receipt = read_if_intact(project.receipt_path(stage))
     return receipt if receipt and (receipt.stage, receipt.id) == (stage, cited) else None
+
+
+@frozen
+class AdapterMetadata:
+    """An adapter's tensors give other scores under other class names, or with another tokenizer.
+
+    Digests, each None where it is not known. An older receipt has only those of the bytes.
+    """
+
+    note: str | None = None
+    note_bytes: str | None = None
+    folder_bytes: str | None = None
+    tokenizer: str | None = None
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "AdapterMetadata":
+        digests = identify_meaning(folder)
+        stored = digest_file(folder / ADAPTER_NOTE) if "note" in digests else _NO_NOTE
+        note = digests.get("note", _NO_NOTE)
+        return cls(note, stored, digest_bytes(folder), digests.get("tokenizer"))
+
+    @classmethod
+    def in_receipt(cls, receipt: Receipt, adapter: str) -> "AdapterMetadata":
+        files = {**receipt.inputs.artifacts, **receipt.outputs}
+        entries = [name for name in files if files[name].get("adapter") == adapter]
+        if not entries:
+            return cls()
+        name = min(entries, key=lambda name: "outside" in files[name])
+        note, tokenizer = (files[name].get(kind) for kind in ("note", "tokenizer"))
+        if "outside" in files[name]:
+            return cls(note, None, files[name].get("sha256"), tokenizer)
+        beside = files.get(posixpath.join(posixpath.dirname(name), ADAPTER_NOTE))
+        if note is None and beside is None:
+            return cls(_NO_NOTE, _NO_NOTE, None, tokenizer)
+        return cls(note, (beside or {}).get("sha256"), None, tokenizer)
+
+    def agrees_with(self, other: "AdapterMetadata") -> bool | None:
+        """None if that cannot be told."""
+        if self.tokenizer and other.tokenizer and self.tokenizer != other.tokenizer:
+            return False
+        for ours, theirs in ((self.note, other.note), (self.note_bytes, other.note_bytes)):
+            if ours and theirs:
+                return ours == theirs
+        if self.folder_bytes and self.folder_bytes == other.folder_bytes:
+            return True
+        return True if {self.note, other.note} <= {None, _NO_NOTE} else None
 
 
 def find_maker(project: Project, adapter: str, folder: Path | None = None) -> Receipt | None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
+from harness.errors import first_few
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.project.params import flatten
 from harness.receipts.omissions import SENTENCES, leftovers_of, omissions
@@ -62,7 +63,6 @@ def _say_skipped(project: Project, declared: Declaration, paths: Sequence[str]) 
 
 
 def _say(stage: str, sentence: str, names: Sequence[str]) -> None:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     # Quoted, so that a control character in a name stays text.
-    listed = ", ".join(repr(name[:200]) for name in names[:_MOST_NAMED]) + more
+    listed = first_few([repr(name[:200]) for name in names], _MOST_NAMED)
     logger.warning(f"{stage}: note: {sentence.format(found=listed)}")

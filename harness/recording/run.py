@@ -1,7 +1,10 @@
-"""A run that is being recorded, and the way from its work to its receipt."""
+"""A run that is being recorded. Its receipt claims the files that it wrote, and no others."""
 
 import contextlib
+import glob
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -9,23 +12,19 @@ from typing import Any, Generic, TypeVar
 from attrs import define, evolve, field
 
 from harness.config.structuring import upgrade_advice
-from harness.errors import UsageError
+from harness.errors import HarnessError, UsageError
 from harness.identity.artifacts import identify_cached
 from harness.identity.canonical import jsonable
+from harness.identity.files import digest_file
 from harness.project.dvc_yaml import Declaration, Project, is_within
 from harness.receipts.codec import MAX_RECEIPT_BYTES, encode, write_receipt
 from harness.receipts.dvc_hashes import dvc_hashes
 from harness.receipts.metrics_files import read_figures
 from harness.receipts.receipt import Digests, Inputs, Receipt
 from harness.receipts.redaction import redact
+from harness.receipts.store import read_if_intact
 from harness.recording.notices import say_after
-from harness.recording.outputs import (
-    digest_outputs,
-    find_outputs,
-    require_complete,
-    require_writable,
-)
-from harness.recording.snapshot import require_plain_names, too_many_files
+from harness.recording.snapshot import require_plain_names, stamp_each, too_many_files
 
 ConfigT = TypeVar("ConfigT")
 MeasureRuntime = Callable[[], dict[str, Any]]
@@ -86,12 +85,40 @@ def require_room(run: Run[Any], outs: Sequence[str]) -> None:
     """What would keep the receipt from being written is found before the work is done."""
     project, declared = run._project, run._declared
     for name in (declared.receipt, *outs):
-        require_writable(project, name)
+        path = project.root / name
+        folder = next(above for above in (path, *path.parents) if above.is_dir())
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            where = project.relative(folder)
+            raise UsageError(f"cannot write {name}: the folder {where}: {error.strerror}") from None
     present = project.output_files(declared)
     require_plain_names(present)
     draft = Receipt(declared.name, "pass", run.inputs, {}, {"leftovers": present})
     if len(encode(draft)) > MAX_RECEIPT_BYTES:
         raise too_many_files(len(run.inputs.sources) + len(run.inputs.artifacts) + len(present))
+
+
+def clear_outputs(project: Project, declared: Declaration, *, waited: bool) -> dict[str, str]:
+    """Remove the last run's receipt. Gives the stamps of the files that lie among the outs.
+
+    `waited`: another run of the stage was still at work when this one began.
+    """
+    receipt = project.receipt_path(declared.name)
+    last = read_if_intact(receipt)
+    receipt.unlink(missing_ok=True)
+    for draft in receipt.parent.glob(f".{glob.escape(receipt.name)}.*.tmp"):
+        draft.unlink()  # of a run that was killed as it wrote
+    # DVC has removed these already, but a run that it lost track of may have written them since.
+    # Any other file there was made by the stage's own command line, as `tee` would.
+    removed = [out for out in declared.file_outs if out not in declared.persisted]
+    for name in project.files_under(removed) if declared.address else ():
+        if waited or (last and name in last.outputs):
+            _remove(project, name, removed)
+    paths = {name: project.root / name for name in project.output_files(declared)}
+    # A file that the shell has just emptied for the command is the run's, even if it stays empty.
+    emptied = {n for n, path in paths.items() if is_redirected(path) and not path.stat().st_size}
+    return stamp_each(project, paths.keys() - emptied)
 
 
 def report_metrics(run: Run[Any], names: Sequence[str]) -> None:
@@ -106,7 +133,7 @@ def report_metrics(run: Run[Any], names: Sequence[str]) -> None:
 def declared_metrics(run: Run[Any]) -> list[str]:
     """The `metrics` files of dvc.yaml that this run wrote. One with no figure is left out."""
     project, declared = run._project, run._declared
-    written = find_outputs(project, declared, run._old)[0] if declared.metrics else []
+    written = _find_outputs(run)[0] if declared.metrics else []
     names = [name for name in written if is_within(name, declared.metrics)]
     readable = []
     for name in names:
@@ -121,10 +148,10 @@ def declared_metrics(run: Run[Any]) -> list[str]:
 
 def finish(run: Run[Any], inputs: Inputs, roles: Mapping[str, Path], *, passed: bool) -> None:
     project, declared = run._project, run._declared
-    written, leftovers = find_outputs(project, declared, run._old)
+    written, leftovers = _find_outputs(run)
     results = dict(run.results)
     if passed:
-        require_complete(project, declared, written, leftovers)
+        _require_complete(run, written, leftovers)
         results |= {"leftovers": leftovers} if leftovers else {}
         if results.keys().isdisjoint(("scores", "metrics")) and (names := declared_metrics(run)):
             # No key is listed as left out, for these files are compared by their bytes as well.
@@ -136,10 +163,57 @@ def finish(run: Run[Any], inputs: Inputs, roles: Mapping[str, Path], *, passed: 
     # Before the digests, for an output may be the log that these notes go to.
     say_after(project, declared, receipt)
     sys.stdout.flush()
-    outputs = digest_outputs(project, written, complete=passed)
+    paths = {name: project.root / name for name in written}
+    if passed:
+        outputs = {name: identify_cached(path) for name, path in paths.items()}
+    else:  # a file may be cut short, and is evidence all the same
+        outputs = {n: {"sha256": digest_file(path)} for n, path in paths.items() if path.is_file()}
     for name, annotations in run.annotated.items():
         outputs[name] = annotations | outputs.get(name, {})
     hashes = dvc_hashes(project, declared, roles, outputs) if passed else {}
     receipt = evolve(receipt, outputs=outputs, dvc=hashes)
     write_receipt(project.receipt_path(declared.name), receipt)
     run.receipt = receipt
+
+
+def is_redirected(path: Path, descriptors: tuple[int, ...] = (1, 2)) -> bool:
+    """Has the shell opened it as the command's standard output or error?"""
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return True
+    return False
+
+
+def _find_outputs(run: Run[Any]) -> tuple[list[str], list[str]]:
+    """The files that it wrote, and the older ones among its outs, which it left alone."""
+    names = run._project.output_files(run._declared)
+    require_plain_names(names)
+    now = stamp_each(run._project, (name for name in names if name in run._old))
+    leftovers = {name for name in now if now[name] == run._old[name]}
+    return [name for name in names if name not in leftovers], sorted(leftovers)
+
+
+def _require_complete(run: Run[Any], written: list[str], leftovers: list[str]) -> None:
+    for out in run._declared.file_outs:
+        if run._declared.ignores(out) or any(is_within(name, [out]) for name in written):
+            continue
+        if any(is_within(name, [out]) for name in leftovers):
+            raise HarnessError(
+                f"it did not write {out}, which is among its outputs: what is there is older "
+                "than this run. Remove it and run again, or do not declare it if it is a cache"
+            )
+        if not (run._project.root / out).exists():
+            raise HarnessError(f"it did not write {out}, which is among its outputs")
+
+
+def _remove(project: Project, name: str, outs: list[str]) -> None:
+    path = project.root / name
+    # A link leads to files that are not the stage's, and an empty file may be open in a pipeline.
+    if path.resolve() != path or not path.stat().st_size or is_redirected(path):
+        return
+    path.unlink()
+    with contextlib.suppress(OSError):  # it ends at the first folder that holds more
+        for folder in path.parents:
+            if is_within(project.relative(folder), outs):
+                folder.rmdir()

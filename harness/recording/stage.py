@@ -19,24 +19,16 @@ from harness.project.dvc_yaml import Declaration, Project
 from harness.project.params import flatten, nest, select_params
 from harness.project.paths import portable
 from harness.receipts.codec import is_stage_name, read_receipt
-from harness.receipts.command import describe_command
 from harness.receipts.external_inputs import roles_on_record
 from harness.receipts.findings import differences
 from harness.receipts.frozen import require_kept
 from harness.receipts.receipt import Inputs
-from harness.receipts.redaction import redact
-from harness.recording.child_imports import logging_imports, record_child_imports
-from harness.recording.imports import (
-    belongs_to,
-    modules_from_elsewhere,
-    require_declared_imports,
-    require_loaded_as_on_disk,
-)
+from harness.receipts.redaction import describe_command, redact
+from harness.recording import imports
 from harness.recording.locking import claim_outputs, is_running, locked
 from harness.recording.notices import say_before
-from harness.recording.outputs import clear_outputs
 from harness.recording.process import exiting_on_error
-from harness.recording.run import ConfigT, MeasureRuntime, Run, finish, require_room
+from harness.recording.run import ConfigT, MeasureRuntime, Run, clear_outputs, finish, require_room
 from harness.recording.snapshot import Snapshot, require_paths, take_snapshot
 from harness.recording.upstream import require_upstream
 
@@ -70,9 +62,9 @@ def stage(
             if getattr(config_type, "__module__", "").startswith("harness."):
                 yield run
                 return
-            with logging_imports(project) as log, log.in_environment():
+            with imports.logging_imports(project) as log, log.in_environment():
                 yield run
-                record_child_imports(run, log)
+                imports.record_child_imports(run, log)
 
 
 def find_declaration(project: Project, dvc_stage: str, advice: str = "") -> Declaration:
@@ -130,7 +122,7 @@ def record(
         require_paths(project, declared, roles)
         before = take_snapshot(project, declared, roles)
         if child_runtime is None:
-            require_loaded_as_on_disk(project, before.sources)
+            imports.require_loaded_as_on_disk(project, before.sources)
         on_record = {*roles, *roles_on_record(run.config)}
         run.lock, written = lock, run.inputs.params
         run.inputs = evolve(
@@ -161,9 +153,9 @@ def record(
         _require_unchanged(run, written, inputs, before, take_snapshot(project, declared, roles))
         if child_runtime is None:
             watched = inputs.runtime["packages"]
-            require_declared_imports(project, declared, inputs.sources, watched)
-            require_loaded_as_on_disk(project, inputs.sources)
-            if code := modules_from_elsewhere(project, watched):
+            imports.require_declared_imports(project, declared, inputs.sources, watched)
+            imports.require_loaded_as_on_disk(project, inputs.sources)
+            if code := imports.modules_from_elsewhere(project, watched):
                 run.omitted["code"] = [*code, *run.omitted.get("code", ())]
         if leads:
             finish(run, inputs, roles, passed=failure is None)
@@ -190,7 +182,7 @@ def _prepare(
     if settings:
         require_device(settings.device)
     upstream = require_upstream(project, declared.upstream)
-    is_source = declared.address and belongs_to(project, Path(__file__).resolve())
+    is_source = declared.address and imports.belongs_to(project, Path(__file__).resolve())
     watched = (*packages, *(() if is_source else ("harness",)))
     measure = child_runtime or (lambda: measure_runtime(settings, watched))
     inputs = Inputs(

@@ -16,9 +16,9 @@ from harness.evaluation.report import write_metrics, write_predictions
 from harness.evaluation.scorers.interface import Job
 from harness.evaluation.scoring import score_adapter
 from harness.evaluation.source import find_base, find_tokenizer
+from harness.identity.adapter import read_note
 from harness.identity.base import require_base_files
 from harness.identity.files import write_atomically
-from harness.identity.note import read_note
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.models.determinism import set_determinism

@@ -18,8 +18,8 @@ from harness.data.splits import Splits, make_splits
 from harness.data.tokens import tokenize
 from harness.data.unicode import unicode_rows
 from harness.errors import UsageError
+from harness.identity.adapter import Note
 from harness.identity.canonical import digest_value
-from harness.identity.note import Note
 from harness.tasks.interface import ReadmeParts, Task
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from harness.config import Data
 from harness.data.examples import Example
 from harness.data.rows import Encoded
 from harness.data.splits import Splits, make_splits
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 
 if TYPE_CHECKING:
     from harness.models.heads import Head

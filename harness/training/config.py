@@ -7,8 +7,7 @@ from attrs import field, frozen
 from attrs.validators import optional
 
 from harness.config import Precision, Runtime
-from harness.config.structuring import Invalid
-from harness.config.validators import FRACTION, POSITIVE, SEED, must
+from harness.config.structuring import FRACTION, POSITIVE, SEED, Invalid, must
 
 
 @frozen

@@ -11,9 +11,8 @@ from attrs import frozen
 from safetensors.torch import load_file, save
 
 from harness.data.tokens import save_tokenizer
-from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS
+from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS, Note
 from harness.identity.files import write_atomically
-from harness.identity.note import Note
 from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
 from harness.tasks.interface import Format

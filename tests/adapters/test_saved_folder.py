@@ -13,9 +13,8 @@ import transformers as hf
 from harness.adapters.folder import read_adapter
 from harness.data.tokens import identify_tokenizer, load_tokenizer, train_tokenizer
 from harness.errors import UsageError
-from harness.identity.adapter import digest_adapter
+from harness.identity.adapter import digest_adapter, read_note
 from harness.identity.base import identify_base
-from harness.identity.note import read_note
 from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
 from harness.models.shapes import Shapes
 from harness.tasks.classify import ClassifyFormat, LabelledText

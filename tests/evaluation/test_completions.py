@@ -12,7 +12,7 @@ from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import score_head
 from harness.evaluation.scorers.generate import CUT, Completion
 from harness.evaluation.scorers.interface import Adapted
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.models.families.decoder import Decoder
 from harness.models.heads import NextToken
 from harness.models.loading import load_base

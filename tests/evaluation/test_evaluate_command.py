@@ -11,9 +11,9 @@ from peft import PeftModel
 from harness.errors import AdapterRefused, HarnessError, UsageError
 from harness.evaluation.loading import load_for_scoring
 from harness.evaluation.scorers import classify
+from harness.identity.adapter import Note
 from harness.identity.base import identify_base
 from harness.identity.files import digest_file
-from harness.identity.note import Note
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.models.heads import Heads
 from harness.models.loading import Base

@@ -15,8 +15,8 @@ from harness.evaluation.scorers.interface import Adapted
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import run_job
 from harness.gates.engine.suite import MODEL, plan
+from harness.identity.adapter import Note
 from harness.identity.base import identify_base
-from harness.identity.note import Note
 from harness.identity.weights import digest_tensors
 from harness.models.families import family_of
 from harness.models.heads import Heads

@@ -14,7 +14,7 @@ from harness.errors import HarnessError, UsageError
 from harness.identity.artifacts import identify
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.params import read_mapping
-from harness.receipts.command import describe_command
+from harness.receipts.redaction import describe_command
 from harness.receipts.store import find_maker
 from harness.recording.stage import record
 from tests.toy.project import ADAPTER, WEIGHTS

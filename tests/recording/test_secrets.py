@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness.project.dvc_yaml import Project
-from harness.receipts.command import describe_command
-from harness.receipts.redaction import redact
+from harness.receipts.redaction import describe_command, redact
 
 
 def described(words):

@@ -4,7 +4,7 @@ from transformers import PreTrainedTokenizerFast
 from harness.config import Data
 from harness.errors import AdapterRefused, UsageError
 from harness.evaluation.loading import require_same_format
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.tasks import TASKS
 from harness.tasks.classify import ClassifyFormat, LabelledText
 from harness.tasks.generate import Exchange, GenerateFormat

@@ -5,7 +5,7 @@ from harness.data.examples import read_examples, write_examples
 from harness.data.rows import MISSING
 from harness.data.tokens import END, load_tokenizer, train_tokenizer
 from harness.errors import UsageError
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.tasks.classify import ClassifyFormat, LabelledText, unicode_splits
 
 

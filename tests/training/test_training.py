@@ -7,7 +7,7 @@ from attrs import asdict, evolve
 from harness.data.batches import shuffled_steps
 from harness.data.rows import MISSING, Row
 from harness.errors import HarnessError, UsageError
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from harness.errors import printable
+from harness.errors import first_few, printable
 
 Row = tuple[str, ...]
 
@@ -43,9 +43,7 @@ def count(number: int, noun: str) -> str:
 
 
 def some(names: Iterable[Any], most: int = 5) -> str:
-    listed = [shown(name) for name in names]
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
+    return first_few([shown(name) for name in names], most)
 
 
 def aligned(rows: Sequence[Row]) -> list[str]:

@@ -19,7 +19,7 @@ from harness.gates.model.setup import (
     same_bits,
     tiny_base,
 )
-from harness.identity.note import Note
+from harness.identity.adapter import Note
 from harness.models.heads import ModelWithHead, NextToken
 from harness.training.lora import load_adapter, save_adapter
 from harness.training.step import make_optimizer, train_step

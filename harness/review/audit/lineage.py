@@ -7,7 +7,6 @@ from typing import Any
 from attrs import asdict, frozen
 
 from harness.errors import HarnessError
-from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.checks import check_verdict
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
 from harness.receipts.findings import Finding
@@ -15,7 +14,7 @@ from harness.receipts.graph import LookUp, ancestors, in_order
 from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
 from harness.receipts.results import SplitScores
-from harness.receipts.store import adapters_made, has_made
+from harness.receipts.store import AdapterMetadata, adapters_made, has_made
 from harness.review import scores
 from harness.review.audit import run_details
 from harness.review.audit.run_details import describe_gates, input_names, is_gate, nearest

@@ -12,10 +12,9 @@ from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
 from harness.identity.artifacts import adapter_folder, has_weights, identify, identify_tensors
 from harness.identity.weights import digest_weights
 from harness.project.dvc_yaml import RECEIPTS, Project
-from harness.receipts.adapter_metadata import AdapterMetadata
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
-from harness.receipts.store import adapters_made
+from harness.receipts.store import AdapterMetadata, adapters_made
 from harness.review.audit.lineage import Tracer, summarise
 from harness.review.audit.seeds import group_by_seed
 from harness.review.audit.trace import RunSummary, SeedGroup, Trace

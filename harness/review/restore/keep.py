@@ -1,6 +1,6 @@
 """Keeping receipts by id, so that they outlive reruns, squash merges and dropped experiments."""
 
-from harness.probe.backup import backed_up_receipts, put_back
+from harness.probe.retraining import backed_up_receipts, put_back
 from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
 from harness.receipts.graph import in_order

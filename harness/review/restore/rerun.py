@@ -14,10 +14,9 @@ from attrs import evolve
 from harness.project.dvc_yaml import Declaration, Project, is_within, receipt_name
 from harness.project.paths import origin_of
 from harness.receipts.checks import declaration_of
-from harness.receipts.command import OUTSIDE, altered_arguments
 from harness.receipts.metrics_files import without_timestamp
 from harness.receipts.receipt import Receipt
-from harness.receipts.redaction import REDACTED
+from harness.receipts.redaction import OUTSIDE, REDACTED, altered_arguments
 from harness.review.diff.sides import Side
 from harness.review.restore.checkout import Steps, inside_checkout
 from harness.review.storage.git import plain_environment

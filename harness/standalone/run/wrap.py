@@ -5,9 +5,11 @@ import glob
 import logging
 import os
 import signal
+import subprocess
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from types import FrameType
 
 from attrs import evolve, frozen
 
@@ -15,17 +17,18 @@ from harness.errors import GateFailed, HarnessError, UsageError
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
 from harness.project.params import PARAMS_FILE
 from harness.receipts.metrics_files import require_readable
-from harness.recording.child_imports import logging_imports, record_child_imports
+from harness.recording.imports import logging_imports, record_child_imports
 from harness.recording.locking import HELD_BY_PARENT, lock_path
-from harness.recording.outputs import is_redirected
-from harness.recording.run import declared_metrics, report_metrics
+from harness.recording.run import declared_metrics, is_redirected, report_metrics
 from harness.recording.snapshot import stamp_each
 from harness.recording.stage import Run, find_declaration, record
-from harness.standalone.run.child import run_child
 from harness.standalone.run.environment import describe_environment, find_python
 from harness.standalone.run.scripts import files_in_command, find_scripts
 
 logger = logging.getLogger(__name__)
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_STOPPING = (*_FROM_THE_KEYBOARD, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @frozen
@@ -63,7 +66,7 @@ def wrap(project: Project, command: Sequence[str], options: Options) -> int:
     ):
         before = stamp_each(project, _matching(project, options.metrics))
         held = {HELD_BY_PARENT: str(lock_path(project, declared.name))}
-        status = _execute(log.command(command), run.lock, held | log.variables)
+        status = _run_child(log.command(command), run.lock, held | log.variables)
         if status:
             # A real-time signal has no name.
             name = {one.value: one.name for one in signal.Signals}.get(-status, -status)
@@ -76,19 +79,48 @@ def wrap(project: Project, command: Sequence[str], options: Options) -> int:
         names = _new_files(project, options, before) if options.metrics else declared_metrics(run)
         if names:
             report_metrics(run, names)
-        if files := _undeclared_files(project, declared, command, run):
+        if files := _undeclared_files(run, command):
             run.omitted["files"] = files
     return status
 
 
-def _execute(command: Sequence[str], lock: int | None, variables: dict[str, str]) -> int:
+def _run_child(command: Sequence[str], lock: int | None, variables: dict[str, str]) -> int:
+    """As if we were not in between. Gives its status, negative for a signal."""
+    child: subprocess.Popen[bytes] | None = None
+    received: list[int] = []
+
+    def forward(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        # The terminal has sent it to the child too, and a second Ctrl-C often means "do not save".
+        if child and not (number in _FROM_THE_KEYBOARD and _in_foreground()):
+            child.send_signal(number)
+
+    # One that is ignored, as under nohup, stays so for the child.
+    handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in handled}
     try:
-        status, stopped_by = run_child(command, lock, variables)
+        if lock is not None:
+            os.set_inheritable(lock, True)
+        started = subprocess.Popen(command, close_fds=False, env=os.environ | variables)
+        early, child = list(received), started
+        for number in early:
+            child.send_signal(number)
+        status = child.wait()
     except OSError as error:
         logger.error(f"harness: cannot run {command[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     # A trainer that saves a checkpoint and exits 0 when it is told to stop has not finished.
-    return status or -(stopped_by or 0)
+    return status or -next((number for number in received if number in _STOPPING), 0)
+
+
+def _in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
 
 
 def _declare(project: Project, options: Options) -> Declaration:
@@ -118,10 +150,9 @@ def _declare(project: Project, options: Options) -> Declaration:
     )
 
 
-def _undeclared_files(
-    project: Project, declared: Declaration, command: Sequence[str], run: Run[None]
-) -> list[str]:
+def _undeclared_files(run: Run[None], command: Sequence[str]) -> list[str]:
     """A folder counts as declared if anything in it is."""
+    project, declared = run._project, run._declared
     params = [key.rpartition(":")[0] or PARAMS_FILE for key in declared.params]
     known = [*declared.deps, *declared.outs, *run.inputs.sources, *run.annotated, *params]
     return [

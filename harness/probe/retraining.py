@@ -1,21 +1,36 @@
-"""Saying so first, when nothing but the runtime is about to cost a finished adapter."""
+"""A finished training that DVC is about to run again, when nothing but the runtime has changed.
 
+The probe says so first, and backs it up before DVC deletes it. `harness keep` can put it back.
+"""
+
+import shutil
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from harness.errors import UsageError
-from harness.probe import backup
-from harness.project.dvc_yaml import FINGERPRINTS, Declaration, Project, is_within
+from harness.errors import HarnessError, UsageError
+from harness.identity.files import digest_file, write_atomically
+from harness.project.dvc_yaml import (
+    FINGERPRINTS,
+    RECEIPTS,
+    Declaration,
+    Project,
+    is_within,
+    receipt_name,
+)
 from harness.project.lockfile import Lock, md5_of
 from harness.project.params import flatten
 from harness.project.paths import origin_of
 from harness.receipts.checks import Reader, check_receipt
+from harness.receipts.codec import encode
 from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import TINY_MODEL, is_runtime_param
 from harness.receipts.receipt import Receipt
-from harness.receipts.store import adapters_made, read_if_intact
+from harness.receipts.store import adapters_made, current_paths, read_if_intact
+from harness.recording.locking import is_running
 
+_BACKUPS = ".harness/aside"
 _OF_THE_RUNTIME = (f"{FINGERPRINTS}/runtime.json", f"{FINGERPRINTS}/kernels.json")
 _MOST_SHOWN = 6
 
@@ -26,22 +41,87 @@ def warn_of_retraining(project: Project, runtime: Mapping[str, Any]) -> Iterator
         return
     for declared in project.stages.values():
         receipt = read_if_intact(project.receipt_path(declared.name))
-        earlier = backup.backed_up_run(project, declared.name)
-        if earlier and backup.was_displaced(project, earlier):
+        earlier = _backed_up_run(project, declared.name)
+        if earlier and _was_displaced(project, earlier):
             yield (
                 f"{declared.name} began again and did not finish. To go back to its last adapter, "
                 f"stop this run, then: {_commands(declared)}"
             )
             continue
         if earlier and (declared.frozen or not receipt or receipt.id != earlier.id):
-            backup.discard(project, declared.name)
+            _discard(project, declared.name)
             earlier = None
         if declared.frozen or not (receipt and adapters_made(receipt)):
             continue
         if changes := _runtime_alone(project, declared, receipt, runtime, begun=bool(earlier)):
             if not earlier:
-                backup.back_up(project, receipt)
+                _back_up(project, receipt)
             yield _warning(declared, changes)
+
+
+def backed_up_receipts(project: Project) -> list[Path]:
+    return sorted((project.root / _BACKUPS).glob(f"*/{RECEIPTS}/*.json"))
+
+
+def put_back(project: Project) -> list[Receipt]:
+    """Only over a rerun that has no receipt, so nothing finished is ever replaced."""
+    stages = sorted(folder.name for folder in (project.root / _BACKUPS).glob("*"))
+    runs = [run for stage in stages if (run := _backed_up_run(project, stage))]
+    displaced = [run for run in runs if _was_displaced(project, run)]
+    for run in displaced:
+        _put_back(project, run)
+    return displaced
+
+
+def _back_up(project: Project, receipt: Receipt) -> None:
+    """Its outputs, and the current receipts. Its own comes last, and marks the copy as whole."""
+    _discard(project, receipt.stage)
+    project.scratch()
+    folder, own = _folder(project, receipt.stage), receipt_name(receipt.stage)
+    others = {project.relative(path) for path in current_paths(project)} - {own}
+    for name in (*receipt.outputs, *others):
+        _copy(project.root / name, folder / name)
+    write_atomically(folder / own, encode(receipt))
+
+
+def _discard(project: Project, stage: str) -> None:
+    shutil.rmtree(_folder(project, stage), ignore_errors=True)
+
+
+def _backed_up_run(project: Project, stage: str) -> Receipt | None:
+    return read_if_intact(_folder(project, stage) / receipt_name(stage))
+
+
+def _was_displaced(project: Project, run: Receipt) -> bool:
+    """Has DVC begun to run the stage again, and not finished?"""
+    path = project.receipt_path(run.stage)
+    if not path.exists():
+        return True
+    current = read_if_intact(path)
+    gone = not all((project.root / name).exists() for name in run.outputs)
+    return gone and current is not None and current.id == run.id
+
+
+def _put_back(project: Project, run: Receipt) -> None:
+    if is_running(project, run.stage):
+        raise HarnessError(f"{run.stage} is running: stop it, and its last run can be put back")
+    folder = _folder(project, run.stage)
+    for name, digests in run.outputs.items():
+        if not (folder / name).is_file() or digest_file(folder / name) != digests["sha256"]:
+            raise HarnessError(f"{folder / name} is not as it was set aside: remove {folder}")
+    for name in run.outputs:
+        _copy(folder / name, project.root / name)
+    write_atomically(project.receipt_path(run.stage), encode(run))
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)  # it may be a link into DVC's cache
+    shutil.copyfile(source, target)
+
+
+def _folder(project: Project, stage: str) -> Path:
+    return project.root / _BACKUPS / stage
 
 
 def _runtime_alone(
