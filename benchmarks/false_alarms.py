@@ -8,8 +8,8 @@ import sys
 
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench
+from harness.gates.engine.jobs import MODEL, plan, run_jobs
 from harness.gates.engine.results import blocking, check_command, describe
-from harness.gates.engine.suite import MODEL, plan, run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS

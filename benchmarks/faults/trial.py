@@ -13,9 +13,8 @@ from benchmarks.faults.catalogue import FAULTS
 from harness.config import Runtime
 from harness.gates import parity
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import Job, Outcome, run_job, run_once
+from harness.gates.engine.jobs import Job, Outcome, plan, run_job, run_once, with_fresh_run
 from harness.gates.engine.report import Figure, relative_difference
-from harness.gates.engine.suite import plan, with_fresh_run
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels.launch.interpreter import ENVIRONMENT
 from harness.models.families import PRESETS

@@ -2,19 +2,23 @@
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
 import torch
 from attrs import frozen
+from blake3 import blake3
 from joblib.externals.loky.process_executor import BrokenProcessPool
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from harness.errors import NotRun, UsageError
 from harness.gates.engine.execution import Function, Inputs, Workload, run_function
 from harness.gates.engine.report import Figure, Report, fault
-from harness.gates.engine.tracing import Trace, first_parting, traced_modules
 from harness.gates.engine.workers import fresh_processes, other_hash_seeds
+from harness.identity.weights import tensor_bytes
 
 REPEATS = 3
 FRESH = "a fresh process"
@@ -26,6 +30,8 @@ _BACKEND_FLAGS = (
     "cudnn.deterministic",
     "cudnn.conv.fp32_precision",
 )
+Trace = list[tuple[str, str]]
+"""What was computed, and its BLAKE3, in order."""
 
 
 @frozen
@@ -67,7 +73,7 @@ def repeat_here(work: Workload) -> tuple[Observation, list[Figure]]:
 
 
 def observe(work: Workload) -> Observation:
-    with traced_modules() as trace:
+    with _traced_modules() as trace:
         tensors = run_function(work)
     # Copied, since a function may hand back one buffer that it writes over at every call.
     copies = {name: x.to("cpu", copy=True) for name, x in tensors.items() if x is not None}
@@ -75,8 +81,10 @@ def observe(work: Workload) -> Observation:
 
 
 def compare_bits(first: Observation, second: Observation, run: str) -> Iterator[Figure]:
-    if module := first_parting(first.trace, second.trace):
-        yield fault("modules", f"in {run}, the runs first part at {module}")
+    for step, again in zip_longest(first.trace, second.trace):
+        if step != again:
+            yield fault("modules", f"in {run}, the runs first part at {(step or again)[0]}")
+            break
     for name in first.tensors | second.tensors:
         one, other = first.tensors.get(name), second.tensors.get(name)
         if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
@@ -131,3 +139,30 @@ def _observe_with(settings: tuple[int, int, torch.dtype, list[Any]], work: Workl
         owner, _, name = path.rpartition(".")
         setattr(attrgetter(owner)(torch.backends), name, value)
     return observe(work)
+
+
+@contextmanager
+def _traced_modules() -> Iterator[Trace]:
+    """Fingerprint every module's output and its gradient, to find where two runs first part."""
+    trace: Trace = []
+    names: dict[nn.Module, str] = {}
+
+    def note(what: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            trace.append((what, blake3(tensor_bytes(tensor)).hexdigest()))
+
+    def learn_names(module: nn.Module, _: Any) -> None:
+        if module not in names:
+            for name, child in module.named_modules():
+                names.setdefault(child, name or type(module).__name__)
+
+    def note_output(module: nn.Module, _: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(output, Tensor):
+            note(f"the output of {names[module]}", output)
+            if output.requires_grad:
+                what = f"the gradient that arrives at {names[module]}"
+                output.register_hook(lambda gradient: note(what, gradient))
+
+    with register_module_forward_pre_hook(learn_names), register_module_forward_hook(note_output):
+        yield trace

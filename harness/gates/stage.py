@@ -7,9 +7,8 @@ from typing import Any
 from harness.config import Kernels
 from harness.errors import GateFailed
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import Mode
+from harness.gates.engine.jobs import MODEL, Mode, plan, run_jobs
 from harness.gates.engine.results import check_command, summarise, write_table
-from harness.gates.engine.suite import MODEL, plan, run_jobs
 from harness.kernels.launch.plan import read_plan
 from harness.models.determinism import set_determinism
 from harness.models.families import family_of

@@ -10,7 +10,7 @@ from attrs import asdict, evolve, frozen
 from harness.config import Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import Job
+from harness.gates.engine.jobs import MODEL, Job, plan, run_jobs
 from harness.gates.engine.results import (
     Outcomes,
     blocking,
@@ -19,7 +19,6 @@ from harness.gates.engine.results import (
     summarise,
     write_table,
 )
-from harness.gates.engine.suite import MODEL, plan, run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device

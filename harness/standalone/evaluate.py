@@ -114,8 +114,8 @@ def _gate_fused_delta(run: Run[Config]) -> None:
     if (run.config.evaluate.delta, run.config.runtime.device) != ("fused", "cuda"):
         return
     from harness.gates.engine.gate import Bench
+    from harness.gates.engine.jobs import plan, run_jobs
     from harness.gates.engine.results import summarise
-    from harness.gates.engine.suite import plan, run_jobs
 
     bench = Bench(run.config.runtime)
     jobs = plan("parity", bench, ["delta"], ["fla"]) + plan("repeat", bench, ["delta"], ["fla"])

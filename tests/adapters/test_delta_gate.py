@@ -11,8 +11,7 @@ import torch
 
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
-from harness.gates.engine.jobs import Job, run_job
-from harness.gates.engine.suite import plan
+from harness.gates.engine.jobs import Job, plan, run_job
 from harness.gates.kernels import delta as gate
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors, composed

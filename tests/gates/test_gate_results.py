@@ -9,10 +9,9 @@ import pytest
 
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import Outcome, could_not_run
+from harness.gates.engine.jobs import Outcome, could_not_run, plan
 from harness.gates.engine.report import Figure, Report
 from harness.gates.engine.results import summarise
-from harness.gates.engine.suite import plan
 from harness.models.families import PRESETS
 from harness.receipts.codec import read_receipt
 

@@ -9,8 +9,8 @@ from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.workers import fresh_processes
 from harness.gates.model import scored
-from harness.gates.model.gradients import gradient_parity
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
+from harness.gates.model.step import gradient_parity
 from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS

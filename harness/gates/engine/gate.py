@@ -8,7 +8,7 @@ from attrs import field, frozen
 from torch import Tensor
 
 from harness.config import Model, Runtime
-from harness.gates.engine.execution import Function, Inputs, Workload
+from harness.gates.engine.execution import Inputs, Workload
 from harness.gates.engine.report import Report
 from harness.models.families import family_of_preset
 from harness.models.families.interface import ModelFamily
@@ -64,17 +64,13 @@ ParityCases = Mapping[str, Callable[[Variant], Report]]
 RepeatCases = Mapping[str, Callable[[Variant], Workload]]
 
 
-def _no_cases(_: Variant) -> dict[str, Function]:
-    return {}
-
-
 @frozen
 class Gate:
     name: str
     variants: Callable[[str, Sequence[str]], list[tuple[str, str]]]
     """From the device and `kernels.backends`, each (back end, precision) to run."""
-    parity: Callable[[Variant], ParityCases] = _no_cases
-    repeat: Callable[[Variant], RepeatCases] = _no_cases
+    parity: Callable[[Variant], ParityCases] = lambda _: {}
+    repeat: Callable[[Variant], RepeatCases] = lambda _: {}
     triton: Mapping[str, tuple[str, ...]] = field(factory=dict)
     """For each back end that is written in Triton, parts of the names of kernels that every case
     must launch. Such a back end runs with pinned configs, and on a CPU in the interpreter."""

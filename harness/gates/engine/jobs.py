@@ -1,21 +1,28 @@
-"""One case of one gate, as a worker process runs it."""
+"""The gates' cases: plan them, and run each in a worker process."""
 
 import gc
 import re
-from collections.abc import Callable
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Literal
 
+import joblib
 import torch
 from attrs import evolve, field, frozen
+from tqdm import tqdm
 
 from harness.errors import GateFailed, HarnessError, KernelDidNotRun
 from harness.gates.engine.execution import Workload, fresh_memory_as_nan
-from harness.gates.engine.gate import Gate, Variant
+from harness.gates.engine.gate import Bench, Gate, Variant
 from harness.gates.engine.report import Report, fault
+from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model import MODEL_GATES
-from harness.gates.repeat import Observation, observe, repeat_here
+from harness.gates.repeat import FRESH, Observation, compare_bits, observe, repeat_here
+from harness.kernels.launch import interpreter
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.packages import require_triton
 from harness.models.determinism import set_determinism
@@ -26,6 +33,12 @@ Status = Literal["pass", "fail", "not run", "refused"]
 GATES: dict[str, Gate] = KERNEL_GATES | {gate.name: gate for gate in MODEL_GATES}
 _REFUSES_FP32 = re.compile(r"No available kernel|not support\w* (torch\.)?(float32|fp32)", re.I)
 _FOLDERS = re.compile(r"(?<![\w.])/(?:[\w.@+-]+/)+")
+MODEL = "model"
+"""Stands for all the model gates, where kernels are named."""
+
+# A worker holds about 1 GB of host memory, and on a GPU up to 4.5 GB of the card's.
+_MOST_WORKERS = {"cpu": 4, "cuda": 16}
+_CARD_BYTES_A_WORKER = 6 << 30
 
 
 @frozen
@@ -43,6 +56,10 @@ class Job:
     @property
     def name(self) -> str:
         return f"{self.mode}/{self.title}/{self.case}"
+
+    @property
+    def is_triton(self) -> bool:
+        return self.variant.backend in GATES[self.gate].triton
 
     def workload(self) -> Workload:
         return GATES[self.gate].repeat(self.variant)[self.case](self.variant)
@@ -68,14 +85,13 @@ class Outcome:
 
 
 def run_job(job: Job) -> Outcome:
-    def parity() -> Outcome:
-        return Outcome(GATES[job.gate].parity(job.variant)[job.case](job.variant))
-
-    def repeat() -> Outcome:
+    def work() -> Outcome:
+        if job.mode == "parity":
+            return Outcome(GATES[job.gate].parity(job.variant)[job.case](job.variant))
         first, figures = repeat_here(job.workload())
         return Outcome(Report(figures), observation=first)
 
-    return _witnessed(job, parity if job.mode == "parity" else repeat)
+    return _witnessed(job, work)
 
 
 def run_once(job: Job) -> Outcome:
@@ -92,16 +108,15 @@ def could_not_run(error: BaseException) -> Outcome:
 
 def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     """Run the work, with proof that the back end's Triton kernels were the ones that did it."""
-    variant = job.variant
-    expected = GATES[job.gate].triton.get(variant.backend, ())
+    gate, variant = GATES[job.gate], job.variant
     launches = Launches()
     try:
         set_determinism(variant.bench.runtime, variant.bench.seed)
         with ExitStack() as stack:
             stack.enter_context(fresh_memory_as_nan())
-            if variant.precision == "bf16" and GATES[job.gate].follows_plan:
+            if variant.precision == "bf16" and gate.follows_plan:
                 stack.enter_context(planned(dict(variant.bench.plan)))
-            if variant.backend in GATES[job.gate].triton:
+            if job.is_triton:
                 require_triton(variant.device)
                 launches = stack.enter_context(pinned_launches())
             outcome = work()
@@ -120,8 +135,81 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
             torch.cuda.empty_cache()
     unseen = [
         fault("back end", f"silent fallback: no Triton kernel named *{name}* was launched")
-        for name in expected
+        for name in gate.triton.get(variant.backend, ())
         if not launches.matching(name)
     ]
     report = evolve(outcome.report, figures=(*outcome.report.figures, *unseen))
     return evolve(outcome, report=report, launches=launches)
+
+
+def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[str]) -> list[Job]:
+    gates = [gate for name in kernels for gate in (MODEL_GATES if name == MODEL else [GATES[name]])]
+    jobs = []
+    for gate in gates:
+        # A decoder of attention alone has no kernel of fla's, whatever is asked for.
+        is_plain = gate in MODEL_GATES and not bench.family.has_own_kernels
+        wanted = list(dict.fromkeys(["torch", *backends])) if is_plain else backends
+        for backend, precision in gate.variants(bench.runtime.device, wanted):
+            if is_plain and backend == "fla":
+                continue
+            variant = Variant(bench, backend, precision)
+            cases = gate.parity(variant) if mode == "parity" else gate.repeat(variant)
+            jobs += [Job(mode, gate.name, case, variant, case in gate.advisory) for case in cases]
+    return jobs
+
+
+def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
+    """The outcomes in the order of the jobs, whichever worker ran them and whenever."""
+    device = jobs[0].variant.device
+    environment = GATE_ENVIRONMENT | (interpreter.ENVIRONMENT if device == "cpu" else {})
+    repeats = [job for job in jobs if job.mode == "repeat"]
+    workers, hash_seeds = _worker_count(device), other_hash_seeds()
+    interval = 0.1 if sys.stderr.isatty() else 20
+    progress = tqdm(total=len(jobs) + len(repeats), desc="gates", unit="case", mininterval=interval)
+
+    def run_all(
+        task: Callable[[Job], Outcome], jobs: Sequence[Job], hash_seed: str
+    ) -> dict[Job, Outcome]:
+        with fresh_processes(min(workers, len(jobs)), hash_seed, environment) as pool:
+            futures = {job: pool.submit(task, job) for job in _slowest_first(jobs)}
+            for future in futures.values():
+                future.add_done_callback(lambda _: progress.update())
+            return {job: _outcome(futures[job]) for job in jobs}
+
+    with progress:
+        outcomes = run_all(run_job, jobs, hash_seeds[0])
+        if started := [job for job in repeats if outcomes[job].observation]:
+            for job, fresh in run_all(run_once, started, hash_seeds[1]).items():
+                outcomes[job] = with_fresh_run(outcomes[job], fresh)
+    return outcomes
+
+
+def with_fresh_run(outcome: Outcome, fresh: Outcome) -> Outcome:
+    figures = [*outcome.report.figures, *fresh.report.figures]
+    if outcome.observation and fresh.observation:
+        figures += compare_bits(outcome.observation, fresh.observation, FRESH)
+    report = evolve(outcome.report, figures=tuple(figures))
+    obstacle = fresh.obstacle and f"in {FRESH}: {fresh.obstacle}"
+    return evolve(outcome, report=report, obstacle=obstacle, observation=None)
+
+
+def _outcome(future: "Future[Outcome]") -> Outcome:
+    error = future.exception()  # the worker died, as when a kernel writes out of bounds
+    return could_not_run(error) if error else future.result()
+
+
+def _slowest_first(jobs: Sequence[Job]) -> list[Job]:
+    """Triton cases first, a gate at a time in turn, so that workers compile different kernels."""
+    seen: Counter[str] = Counter()
+    order = {}
+    for job in jobs:
+        order[job] = (not job.is_triton, seen[job.title])
+        seen[job.title] += 1
+    return sorted(jobs, key=order.__getitem__)
+
+
+def _worker_count(device: str) -> int:
+    count = min(joblib.cpu_count(), _MOST_WORKERS[device])
+    if device == "cuda":
+        count = min(count, max(1, torch.cuda.mem_get_info()[0] // _CARD_BYTES_A_WORKER))
+    return count

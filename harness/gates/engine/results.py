@@ -21,7 +21,10 @@ _FIGURES_NAMED = 8
 
 
 def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> GateResults:
-    groups = _by_gate(outcomes)
+    groups: dict[str, dict[Job, Outcome]] = defaultdict(dict)
+    for job, outcome in outcomes.items():
+        if not job.advisory:
+            groups[job.title][job] = outcome
     gates = {title: _summarise_gate(group) for title, group in groups.items()}
     passed: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     launches = Launches()
@@ -53,14 +56,6 @@ def check_command(runtime: Runtime, seed: int, **paths: Path | None) -> str:
     for flag, path in paths.items():
         words += [f"--{flag}", str(path)] if path else []
     return shlex.join(words)
-
-
-def _by_gate(outcomes: Outcomes) -> dict[str, dict[Job, Outcome]]:
-    groups: dict[str, dict[Job, Outcome]] = defaultdict(dict)
-    for job, outcome in outcomes.items():
-        if not job.advisory:
-            groups[job.title][job] = outcome
-    return groups
 
 
 def blocking(outcomes: Outcomes) -> list[Job]:
@@ -113,7 +108,6 @@ def _worst_of_each_tensor(outcome: Outcome) -> list[Figure]:
 
 def _summarise_gate(group: Outcomes) -> GateResult:
     first, outcomes = next(iter(group)), group.values()
-    is_triton = first.variant.backend in GATES[first.gate].triton
     how = "interpreted" if first.variant.device == "cpu" else "compiled"
     figures = [(job.case, one.report.worst) for job, one in group.items() if one.report.figures]
     worst = max(figures, key=lambda pair: pair[1].share_of_bound, default=None)
@@ -124,8 +118,8 @@ def _summarise_gate(group: Outcomes) -> GateResult:
         status=max((outcome.status for outcome in outcomes), key=_SEVERITY.index),
         cases=len(group),
         tensors=sum(outcome.report.tensors for outcome in outcomes),
-        launches=sum(one.launches.counts.total() for one in outcomes) if is_triton else None,
-        triton=how if is_triton else None,
+        launches=sum(one.launches.counts.total() for one in outcomes) if first.is_triton else None,
+        triton=how if first.is_triton else None,
         cause=next((outcome.obstacle for outcome in outcomes if outcome.obstacle), None),
         worst=WorstFigure(case=worst[0], **_plain(worst[1])) if worst else None,
         extra=dict(notes),

@@ -1,14 +1,14 @@
-"""The gates on single kernels, one module each. CONTRIBUTING.md shows how to add one."""
+"""The gates on single kernels. CONTRIBUTING.md shows how to add one."""
 
-from harness.gates.kernels import attention, conv, delta, gdn, kda, lora, mamba3, pointwise
+from harness.gates.kernels import attention, conv, delta, delta_rules, lora, mamba3, pointwise
 
 KERNEL_GATES = {
     gate.name: gate
     for gate in (
-        gdn.GATE,
+        delta_rules.GDN_GATE,
         conv.GATE,
         attention.GATE,
-        kda.GATE,
+        delta_rules.KDA_GATE,
         mamba3.GATE,
         delta.GATE,
         pointwise.NORM_GATE,

@@ -4,19 +4,65 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from harness.gates.engine.execution import Function, Layout, Workload, relayout
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant
 from harness.gates.engine.report import Figure, Report
-from harness.gates.kernels import decoder
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
 from harness.kernels import backends, references
 from harness.kernels.packing import Packing
 
+_VOCABULARY, _HEADS, _KV_HEADS, _HEAD_SIZE = 256, 8, 2, 32
+_WIDTH, _LAYERS = _HEADS * _HEAD_SIZE, 2
 _AXES = dict.fromkeys(("q", "k", "v", "output"), "bht.")
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(_WIDTH, 1e-6), nn.RMSNorm(_WIDTH, 1e-6)
+        self.q_proj = nn.Linear(_WIDTH, _WIDTH, bias=False)
+        self.k_proj = nn.Linear(_WIDTH, _KV_HEADS * _HEAD_SIZE, bias=False)
+        self.v_proj = nn.Linear(_WIDTH, _KV_HEADS * _HEAD_SIZE, bias=False)
+        self.o_proj = nn.Linear(_WIDTH, _WIDTH, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH))
+
+    def forward(self, x: Tensor, attention: Function) -> Tensor:
+        normed = self.attention_norm(x)
+        q, k, v = (
+            projection(normed).unflatten(-1, (-1, _HEAD_SIZE)).transpose(1, 2)
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        x = x + self.o_proj(attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class _Decoder(nn.Module):
+    """Its attention can be swapped. The temperature scales the logits, and no loss or gradient."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self.temperature = temperature
+        self.embedding = nn.Embedding(_VOCABULARY, _WIDTH)
+        self.blocks = nn.ModuleList(_Block() for _ in range(_LAYERS))
+        self.norm = nn.RMSNorm(_WIDTH, 1e-6)
+        self.head = nn.Linear(_WIDTH, _VOCABULARY, bias=False)
+
+    def logits_loss_and_gradients(self, tokens: Tensor, attention: Function) -> dict[str, Tensor]:
+        x = self.embedding(tokens[:, :-1])
+        for block in self.blocks:
+            x = block(x, attention)
+        logits = self.head(self.norm(x)) * self.temperature
+        scores = logits.flatten(0, 1).float() / self.temperature
+        loss = nn.functional.cross_entropy(scores, tokens[:, 1:].flatten())
+        parameters = dict(self.named_parameters())
+        gradients = torch.autograd.grad(loss, list(parameters.values()))
+        return {"logits": logits.detach(), "loss": loss.detach()} | {
+            f"d{name}": gradient for name, gradient in zip(parameters, gradients, strict=True)
+        }
 
 
 def _variants(device: str, _wanted: Sequence[str]) -> list[tuple[str, str]]:
@@ -111,8 +157,8 @@ def _check_packed(variant: Variant, lengths: tuple[int, ...]) -> Report:
 def _check_decoder(variant: Variant, length: int) -> Report:
     # Near zero, FP32's bound allows a logit 1e-7, which two right sums of size 1 do not meet.
     temperature = 1 / 16 if variant.precision == "fp32" else 1.0
-    model = decoder.Decoder(temperature).to(variant.device, variant.dtype)
-    tokens = torch.randint(decoder.VOCABULARY, (2, length + 1)).to(variant.device)
+    model = _Decoder(temperature).to(variant.device, variant.dtype)
+    tokens = torch.randint(_VOCABULARY, (2, length + 1)).to(variant.device)
     found = model.logits_loss_and_gradients(tokens, backends.flash_attention)
     expected = model.logits_loss_and_gradients(tokens, backends.composed_attention)
     judge = _fp32_figures if variant.precision == "fp32" else _bf16_figures
@@ -121,7 +167,7 @@ def _check_decoder(variant: Variant, length: int) -> Report:
     ]
     for name, gradient in found.items():
         if name.endswith(("k_proj.weight", "v_proj.weight")):
-            extra = abs(len(gradient) - decoder.KV_HEADS * decoder.HEAD_SIZE)
+            extra = abs(len(gradient) - _KV_HEADS * _HEAD_SIZE)
             figures.append(Figure(name, "rows beyond the KV heads' width", extra, 0))
     return Report(figures)
 
@@ -155,7 +201,7 @@ def _check_against_multi_head(variant: Variant) -> Report:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
             return scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    shape = (2, decoder.HEADS, 150, decoder.HEAD_SIZE)
+    shape = (2, _HEADS, 150, _HEAD_SIZE)
     inputs = {name: variant.put(torch.randn(shape)) for name in "qkv"}
     grouped, plain = (
         observe(Workload(function, inputs)).tensors

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
+from typing import Any
 
 import torch
 from attrs import frozen
@@ -12,11 +13,13 @@ from torch import Tensor
 from harness.gates.engine.execution import Function, Layout, Workload, relayout
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend, present, with_triton
 from harness.gates.engine.report import Report
-from harness.gates.kernels import split_conv
 from harness.gates.parity import check_parity
 from harness.kernels import backends, references
+from harness.kernels.ops import conv_fused
+from harness.kernels.packing import Packing
 
 _OUTPUTS = ("output", "final_state")
+_PARTS = ("q", "k", "v")
 _AXES = {
     "x": "btc",
     "output": "btc",
@@ -36,6 +39,9 @@ class _Case:
     through_state: bool = False
     """Whether a gradient arrives at the final state too."""
     layout: Layout = "dense"
+    wide_weight: bool = False
+    widths: tuple[int, ...] = ()
+    """Of the fused conv's parts, in place of the model's."""
 
 
 _CASES = {
@@ -52,6 +58,19 @@ _CASES = {
     "non-contiguous": _Case((70,), rows=2, layout="sliced"),
     "non-contiguous-transposed": _Case((70,), layout="transposed"),
 }
+# Our fused conv has a frozen weight and no bias, and its output is split.
+_split = partial(_Case, bias=False)
+_SPLIT_CASES = {
+    "packed": _split((2, 31, 1, 3, 30)),
+    "length-1": _split((1,), rows=2),
+    "under-window": _split((2,), rows=2),
+    "on-boundary": _split((32,)),
+    "past-boundary": _split((37,), rows=2),
+    "non-contiguous": _split((9,), rows=2, layout="sliced"),
+    "non-contiguous-transposed": _split((9,), layout="transposed"),
+    "fp32-weight": _split((9,), wide_weight=True),
+    "narrow-parts": _split((9,), widths=(48, 48, 144)),
+}
 
 
 def _variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
@@ -61,7 +80,7 @@ def _variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
 
 def _cases(variant: Variant) -> ParityCases:
     if variant.backend == "fused":
-        return split_conv.cases()
+        return {name: partial(_check_split, case) for name, case in _SPLIT_CASES.items()}
     return {
         name: partial(_check, case)
         for name, case in _CASES.items()
@@ -71,11 +90,12 @@ def _cases(variant: Variant) -> ParityCases:
 
 def _draw(case: _Case, variant: Variant) -> dict[str, Tensor]:
     shapes, put = variant.bench.shapes, variant.put
-    window = (shapes.conv_channels, shapes.linear_conv_kernel_dim)
-    x = put(torch.randn(case.rows, sum(case.lengths), shapes.conv_channels))
-    inputs = {"x": relayout(x, case.layout), "weight": put(0.5 * torch.randn(window))}
+    channels = sum(case.widths) or shapes.conv_channels
+    window = (channels, shapes.linear_conv_kernel_dim)
+    x = relayout(put(torch.randn(case.rows, sum(case.lengths), channels)), case.layout)
+    inputs = {"x": x, "weight": put(0.5 * torch.randn(window), wide=case.wide_weight)}
     if case.bias:
-        inputs["bias"] = put(0.5 * torch.randn(shapes.conv_channels))
+        inputs["bias"] = put(0.5 * torch.randn(channels))
     if case.state:
         inputs["initial_state"] = put(torch.randn(case.rows, *window))
     if len(case.lengths) > 1:
@@ -106,9 +126,36 @@ def _with_state_detached(function: Function) -> Function:
     return run
 
 
+def _draw_split(case: _Case, variant: Variant) -> dict[str, Any]:
+    shapes, inputs = variant.bench.shapes, _draw(case, variant)
+    keys = shapes.linear_num_key_heads * shapes.linear_key_head_dim
+    inputs["x"].requires_grad_()
+    return inputs | {"widths": case.widths or (keys, keys, shapes.conv_channels - 2 * keys)}
+
+
+def _split_conv(
+    x: Tensor, weight: Tensor, widths: list[int], cu_seqlens: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    packing = None if cu_seqlens is None else Packing.of(cu_seqlens.diff().tolist(), x.device)
+    return conv_fused.split_conv(x, weight, widths, packing.positions if packing else None)
+
+
+def _check_split(case: _Case, variant: Variant) -> Report:
+    return check_parity(
+        _split_conv,
+        lambda widths, **given: references.causal_conv(**given)[0].split(widths, dim=-1),
+        _draw_split(case, variant),
+        axes=dict.fromkeys(("x", *_PARTS), "btc"),
+        chunk=1,
+        outputs=_PARTS,
+        gradient_layouts=[case.layout],
+    )
+
+
 def _workload(variant: Variant) -> Workload:
     if variant.backend == "fused":
-        return split_conv.workload(variant)
+        case = _split((1000, 3, 700) if variant.device == "cuda" else (30, 3))
+        return Workload(_split_conv, _draw_split(case, variant), _PARTS)
     case = _Case((1000 if variant.device == "cuda" else 70,), rows=2)
     return Workload(backends.conv(variant.backend, variant.device), _draw(case, variant), _OUTPUTS)
 

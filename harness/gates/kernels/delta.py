@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.gates.engine.execution import Layout, Workload, fresh_memory_as_nan, relayout
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, fused_product
 from harness.gates.engine.report import Figure, Report, fault
-from harness.gates.engine.tiles import tiling, worst_tile
+from harness.gates.parity import tiling, worst_tile
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors, composed
 

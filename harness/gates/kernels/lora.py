@@ -138,19 +138,17 @@ def _parity(variant: Variant) -> ParityCases:
     return {**adapted, "output-layer": _check_output_layer, **losses}
 
 
-def _workload(case: _Case, variant: Variant) -> Workload:
-    return Workload(lora.adapted_linear, _draw(case, variant))
-
-
-def _loss_workload(vocabulary: int, spread: float, variant: Variant) -> Workload:
-    return Workload(loss.linear_cross_entropy, _draw_loss(vocabulary, spread, variant))
-
-
 def _repeat(variant: Variant) -> RepeatCases:
-    names = ("large", "large-narrow") if variant.device == "cuda" else ("few-tokens",)
-    adapted = {name: partial(_workload, _cases(variant)[name]) for name in names}
-    name = "loss-wide" if variant.device == "cuda" else "loss"
-    return {**adapted, name: partial(_loss_workload, *_losses(variant)[name])}
+    def adapted(name: str, variant: Variant) -> Workload:
+        return Workload(lora.adapted_linear, _draw(_cases(variant)[name], variant))
+
+    def with_loss(name: str, variant: Variant) -> Workload:
+        return Workload(loss.linear_cross_entropy, _draw_loss(*_losses(variant)[name], variant))
+
+    chosen = {"few-tokens": adapted, "loss": with_loss}
+    if variant.device == "cuda":
+        chosen = {"large": adapted, "large-narrow": adapted, "loss-wide": with_loss}
+    return {name: partial(workload, name) for name, workload in chosen.items()}
 
 
 GATE = Gate("lora", fused_product, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})

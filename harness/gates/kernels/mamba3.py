@@ -38,6 +38,7 @@ class Case:
 
 LARGE = Case(512, 16, 1, 64, 128, 4, 16, rows=1)
 GROUPED = Case(256, 8, 2, 32, 64, 2, 32, rows=1)
+_REPEATED = {"large": LARGE, "grouped-heads": GROUPED}
 _CASES = {
     "large": evolve(LARGE, length=150),  # the recurrence keeps a state for each step
     "grouped-heads": GROUPED,
@@ -101,8 +102,5 @@ GATE = Gate(
     "mamba3",
     lambda _device, _wanted: [("torch", "fp32"), ("torch", "bf16")],
     parity=lambda _: {name: partial(_check, case) for name, case in _CASES.items()},
-    repeat=lambda _: {
-        "large": partial(_workload, LARGE),
-        "grouped-heads": partial(_workload, GROUPED),
-    },
+    repeat=lambda _: {name: partial(_workload, case) for name, case in _REPEATED.items()},
 )

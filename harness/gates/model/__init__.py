@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
-from harness.gates.model.gradients import gradient_parity, loss_split
 from harness.gates.model.rows import completion_loss, packing, padding, recomputing
 from harness.gates.model.scored import same_as_scored, save_and_load
-from harness.gates.model.step import against_formulas, training_steps
+from harness.gates.model.step import against_formulas, gradient_parity, loss_split, training_steps
 
 
 def _gradient_cases(variant: Variant) -> ParityCases:
     stepwise = {"against-references": partial(gradient_parity, stepwise=True)}
-    return {"against-transformers": gradient_parity} | (
-        stepwise if variant.backend == "torch" else {}
-    )
+    is_plain = variant.backend == "torch"
+    return {"against-transformers": gradient_parity} | (stepwise if is_plain else {})
 
 
 def _completion_cases(variant: Variant) -> ParityCases:

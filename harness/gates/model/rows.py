@@ -9,15 +9,8 @@ from harness.data.batches import collate
 from harness.data.rows import COMPLETION, Row
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault, relative_difference
-from harness.gates.model.setup import (
-    BOUNDS,
-    adapted_model,
-    all_logits,
-    bound_kernels,
-    draw_rows,
-    same_bits,
-    tiny_base,
-)
+from harness.gates.model import setup
+from harness.gates.model.setup import BOUNDS, adapted_model, bound_kernels, draw_rows
 from harness.models.heads import PLACES_AT_ONCE
 from harness.training.lora import trainable
 from harness.training.recompute import layers_of, recompute_layers, set_recomputing
@@ -30,7 +23,7 @@ _ROW_LENGTH = 110
 def padding(variant: Variant) -> Report:
     model, rows = adapted_model(variant), draw_rows(71, 23, 5)
     with bound_kernels(variant, backward=False), torch.no_grad():
-        alone, padded = all_logits(model, rows[1:2])[0], all_logits(model, rows)[1]
+        alone, padded = setup.all_logits(model, rows[1:2])[0], setup.all_logits(model, rows)[1]
         tokens = collate(rows[1:2], variant.device).tokens
         last = model.backbone(input_ids=tokens, use_cache=False).last_hidden_state[0, -1]
         unpooled = torch.cat(list(model.heads(last).values()))
@@ -47,8 +40,8 @@ def packing(variant: Variant) -> Report:
     rows = draw_rows(23, 2, 71, 1, 5)
     with bound_kernels(variant):
         with torch.no_grad():
-            alone = torch.cat([all_logits(model, [row]) for row in rows])
-            together = all_logits(model, rows, packed=True)
+            alone = torch.cat([setup.all_logits(model, [row]) for row in rows])
+            together = setup.all_logits(model, rows, packed=True)
         padded, packed = (
             loss_and_gradient(model, [rows], packed=each)[1][: _count_factors(model)]
             for each in (False, True)
@@ -74,12 +67,12 @@ def recomputing(variant: Variant) -> Report:
     if torch.equal(kept, other):
         return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
     pairs = {"gradients": (kept, again), "gradients under a budget": (kept, budgeted)}
-    return same_bits(pairs, "the recomputed layers")
+    return setup.same_bits(pairs, "the recomputed layers")
 
 
 def completion_loss(variant: Variant) -> Report:
     """Against the language model's own logits and loss: some scale or cap their output layer's."""
-    base, bounds = tiny_base(variant, head=True), BOUNDS[variant.precision]
+    base, bounds = setup.tiny_base(variant, head=True), BOUNDS[variant.precision]
     model = adapted_model(variant, base=base)
     # Enough tokens that the loss is taken in pieces.
     drawn = draw_rows(*(_ROW_LENGTH - index for index in range(PLACES_AT_ONCE // 90)))
@@ -87,7 +80,7 @@ def completion_loss(variant: Variant) -> Report:
     with bound_kernels(variant):
         loss, gradient = loss_and_gradient(model, [rows], packed=True)
         with torch.no_grad():
-            logits = all_logits(model, rows[:1])
+            logits = setup.all_logits(model, rows[:1])
     tokens, labels = _for_transformers(rows, variant.device)
     with base.family.as_shipped(base.model):
         own = base.model(input_ids=tokens, labels=labels, use_cache=False)

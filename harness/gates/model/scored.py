@@ -10,16 +10,9 @@ from torch import Tensor
 from harness.data.rows import Row
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault
-from harness.gates.model.setup import (
-    CLASSES,
-    adapted_model,
-    all_logits,
-    bound_kernels,
-    draw_rows,
-    same_bits,
-    tiny_base,
-)
-from harness.identity.adapter import Note
+from harness.gates.model import setup
+from harness.gates.model.setup import CLASSES, adapted_model, bound_kernels, draw_rows
+from harness.identity.note import Note
 from harness.models.heads import ModelWithHead, NextToken
 from harness.training.lora import load_adapter, save_adapter
 from harness.training.step import make_optimizer, train_step
@@ -32,21 +25,21 @@ _LR = 1e-3
 def save_and_load(variant: Variant) -> Report:
     model, rows = adapted_model(variant), draw_rows(37, 9)
     with tempfile.TemporaryDirectory() as folder:
-        base = tiny_base(variant, head=True)
+        base = setup.tiny_base(variant, head=True)
         save_adapter(model, Path(folder), Note(root=base.root))
         try:
             loaded = load_adapter(base, Path(folder), CLASSES)
         except RuntimeError as error:
             return Report([fault("adapter", " ".join(str(error).split()))])
     with bound_kernels(variant, backward=False), torch.no_grad():
-        logits = all_logits(model, rows), all_logits(loaded, rows)
-    return same_bits({"logits": logits}, "the loaded adapter")
+        logits = setup.all_logits(model, rows), setup.all_logits(loaded, rows)
+    return setup.same_bits({"logits": logits}, "the loaded adapter")
 
 
 def same_as_scored(variant: Variant, *, generates: bool) -> Report:
     """With the fused layer in training and in scoring."""
     batches = [_draw(lengths, generates) for lengths in _BATCHES]
-    base = tiny_base(variant, head=True) if generates else None
+    base = setup.tiny_base(variant, head=True) if generates else None
     trained = adapted_model(variant, base=base)
     optimizer = make_optimizer(trained, _LR)
     with bound_kernels(variant):
@@ -57,7 +50,7 @@ def same_as_scored(variant: Variant, *, generates: bool) -> Report:
     scored = _installed(variant, trained, generates)
     with bound_kernels(variant, chosen, backward=False), torch.no_grad():
         expected = _logits(scored, batches)
-    return same_bits(
+    return setup.same_bits(
         {name: (found[name], expected[name]) for name in found}, "the installed adapter"
     )
 
@@ -70,7 +63,7 @@ def _draw(lengths: tuple[int, ...], generates: bool) -> list[Row]:
 def _logits(model: ModelWithHead, batches: list[list[Row]]) -> dict[str, Tensor]:
     return {
         f"logits of {len(rows)} {'packed' if packed else 'padded'} rows": (
-            all_logits(model, rows, packed=packed).detach().cpu()
+            setup.all_logits(model, rows, packed=packed).detach().cpu()
         )
         for rows in batches
         for packed in (False, True)
@@ -81,7 +74,7 @@ def _installed(variant: Variant, trained: ModelWithHead, generates: bool) -> Mod
     """Through the saved folder and onto a fresh base, as `evaluate` does it."""
     from harness.adapters import install_adapter  # with PEFT, which a kernel's gate never needs
 
-    base = tiny_base(variant, head=generates)
+    base = setup.tiny_base(variant, head=generates)
     output: Any = base.model.get_output_embeddings() if generates else None
     wide = [name for name, module in base.model.named_modules() if module is output]
     labels = {} if generates else {head: [*map(str, range(n))] for head, n in CLASSES.items()}

@@ -1,4 +1,4 @@
-"""The gates on the optimizer step: against the formulas, and against itself."""
+"""The model gates on a training step: its gradients, its update, and that it repeats."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -10,21 +10,78 @@ from harness.data.batches import micro_batches
 from harness.data.rows import Row
 from harness.gates.engine.execution import Workload
 from harness.gates.engine.gate import Variant
-from harness.gates.engine.report import Report, relative_difference
-from harness.gates.model.setup import (
-    BOUNDS,
-    CLASSES,
-    adapted_model,
-    all_logits,
-    bound_kernels,
-    draw_rows,
-)
+from harness.gates.engine.report import Figure, Report, relative_difference
+from harness.gates.model import setup
+from harness.gates.model.setup import BOUNDS, CLASSES, adapted_model, bound_kernels, draw_rows
 from harness.models.heads import ModelWithHead
 from harness.training.lora import trainable
-from harness.training.step import make_optimizer, train_step, weights_of
+from harness.training.step import loss_and_gradient, make_optimizer, train_step, weights_of
 
+_NEGLIGIBLE = 1e-6
 _LR, _BETAS, _EPSILON = 1e-3, (0.9, 0.999), 1e-8
 _UPDATE_BOUND = 1e-4
+
+
+def gradient_parity(variant: Variant, *, stepwise: bool = False) -> Report:
+    """The bound kernels against transformers' own PyTorch path, or the step-by-step references."""
+    model, rows = adapted_model(variant), draw_rows(37, 64, 9, 120)
+    bounds = BOUNDS[variant.precision]
+    family = variant.bench.family
+    slow = {"attention": "composed"} | dict.fromkeys(family.kernels("torch"), "stepwise")
+    with bound_kernels(variant):
+        logits, gradients = _logits_and_gradients(model, [rows])
+    with bound_kernels(variant, slow) if stepwise else family.as_shipped(model.backbone):
+        expected_logits, expected = _logits_and_gradients(model, [rows])
+
+    figures = [relative_difference("logits", logits, expected_logits, bounds.logits)]
+    largest = max(float(gradient.norm()) for gradient in expected.values())
+    skipped = 0
+    for name, reference in expected.items():
+        found = gradients[name]
+        if max(found.norm(), reference.norm()) < _NEGLIGIBLE * largest:
+            skipped += 1
+            continue
+        ratio_gap = abs(float(found.norm() / reference.norm()) - 1)
+        figures.append(Figure(name, "1 - cosine", _cosine_gap(found, reference), bounds.cosine_gap))
+        figures.append(Figure(name, "norm ratio off 1 by", ratio_gap, bounds.norm_ratio_gap))
+        if bounds.gradient is not None:
+            figures.append(relative_difference(name, found, reference, bounds.gradient))
+    return Report(figures, {"negligible_gradients": skipped})
+
+
+def loss_split(variant: Variant) -> Report:
+    model, rows = adapted_model(variant), draw_rows(30, 31, 60, 12)
+    bounds = BOUNDS[variant.precision]
+    with bound_kernels(variant):
+        whole, split = (
+            torch.cat([*_logits_and_gradients(model, parts)[1].values()])
+            for parts in ([rows], [rows[:2], rows[2:]])
+        )
+    name = "LoRA gradients"
+    angle = Figure(name, "1 - cosine", _cosine_gap(split, whole), bounds.split_cosine_gap)
+    return Report([angle, relative_difference(name, split, whole, bounds.split)])
+
+
+def _logits_and_gradients(
+    model: ModelWithHead, parts: Sequence[Sequence[Row]]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The LoRA gradients only: those of the heads would swamp them."""
+    seen: list[Tensor] = []
+    with model.heads.register_forward_hook(
+        lambda *call: seen.append(torch.cat([*call[2].values()], 1))
+    ):
+        _, gradient = loss_and_gradient(model, parts)
+    tensors = trainable(model)
+    pieces = gradient.double().split([tensor.numel() for tensor in tensors.values()])
+    return torch.cat(seen), {
+        name.removeprefix("backbone.base_model.model.").replace(".default.weight", ""): piece
+        for name, piece in zip(tensors, pieces, strict=True)
+        if "lora_" in name
+    }
+
+
+def _cosine_gap(found: Tensor, expected: Tensor) -> float:
+    return abs(1 - float(found @ expected / (found.norm() * expected.norm())))
 
 
 def against_formulas(variant: Variant) -> Report:
@@ -73,7 +130,7 @@ def training_steps(variant: Variant) -> Workload:
 
 
 def _loss_by_row(model: ModelWithHead, rows: Sequence[Row]) -> Tensor:
-    logits = all_logits(model, rows).double().split(list(CLASSES.values()), dim=1)
+    logits = setup.all_logits(model, rows).double().split(list(CLASSES.values()), dim=1)
     means = []
     for head, by_row in zip(CLASSES, logits, strict=True):
         labelled = [(x, row.labels[head]) for x, row in zip(by_row, rows, strict=True)]
