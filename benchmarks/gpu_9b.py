@@ -27,21 +27,18 @@ from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
 from harness.kernels.launch.launches import planned
 from harness.kernels.launch.plan import read_plan
-from harness.kernels.transformers_path import hide_fla, qwen_module
+from harness.kernels.packages import hide_fla, qwen_module
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35
-from harness.models.families.qwen3_5.tiny import tiny_config
+from harness.models.families.qwen3_5 import Qwen35, tiny_config
 from harness.models.heads import NextToken
 from harness.models.loading import Base
 from harness.recording.process import spare_the_collector
-from harness.training.budget import GIB, describe_choice, fit_budget
 from harness.training.chain import Chain
 from harness.training.config import Train
 from harness.training.lora import add_lora
-from harness.training.precompile import precompile
-from harness.training.recompute import recompute_layers
-from harness.training.step import make_optimizer, train_step, weights_of
+from harness.training.recompute import GIB, describe_choice, fit_budget, recompute_layers
+from harness.training.step import make_optimizer, precompile, train_step, weights_of
 
 VOCABULARY, ROWS, LENGTH, CARD_GIB = 248_320, 8, 2048, 78
 BUDGETS = (24.7, 48, CARD_GIB)

@@ -19,16 +19,14 @@ from harness.identity.weights import tensor_bytes
 from harness.kernels.binding import route_attention
 from harness.kernels.launch import launches
 from harness.kernels.launch.plan import read_plan
-from harness.kernels.transformers_path import qwen_module
+from harness.kernels.packages import qwen_module
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35
-from harness.models.families.qwen3_5.tiny import tiny_config
+from harness.models.families.qwen3_5 import Qwen35, tiny_config
 from harness.models.heads import Heads
 from harness.models.loading import Base
 from harness.training.lora import add_lora
-from harness.training.precompile import precompile
-from harness.training.step import make_optimizer, train_step, weights_of
+from harness.training.step import make_optimizer, precompile, train_step, weights_of
 
 MODELS = {
     "tiny": {},

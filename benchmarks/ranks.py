@@ -21,8 +21,7 @@ from harness.data.rows import Row
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35
-from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
+from harness.models.families.qwen3_5 import Qwen35, build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, summed_loss
 from harness.models.loading import load_base
 from harness.training.lora import add_lora, trainable

@@ -59,7 +59,7 @@ RECOMPUTE = Site("harness.training.recompute", "checkpoint", "model", "torch")
 BUDGET = Site("harness.kernels.recomputing", "checkpoint", "model", "torch")
 DROPOUT = Site("torch.nn.functional", "dropout", "model", "torch")
 WIRING = Site("harness.models.families.qwen3_5.layers", "_attention", "model", "fla")
-SAVING = Site("harness.gates.model.scored", "save_adapter", "model", "torch")
+SAVING = Site("harness.gates.model.rows", "save_adapter", "model", "torch")
 STEP = Site("harness.gates.model.step", "train_step", "model", "torch")
 
 

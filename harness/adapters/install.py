@@ -29,7 +29,7 @@ from harness.config import Arithmetic
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
 from harness.identity.weights import TensorEntry, describe_tensors
-from harness.kernels.launch.packages import require_triton
+from harness.kernels.packages import require_triton
 from harness.models.heads import Heads
 
 

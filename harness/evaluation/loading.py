@@ -13,9 +13,8 @@ from harness.adapters.naming import choose_naming
 from harness.adapters.selection import HEAD_NAMES, embedding_layers
 from harness.errors import AdapterRefused
 from harness.identity.adapter import Note
-from harness.models.architecture import load_config
 from harness.models.heads import PEFT_PREFIX
-from harness.models.loading import NotBF16, load_pretrained
+from harness.models.loading import NotBF16, load_config, load_pretrained
 from harness.models.precision import widen_where_needed
 from harness.project.params import flatten
 from harness.receipts.findings import differences

@@ -53,7 +53,7 @@ def check_repeat(
     if not isinstance(inputs, Mapping):
         raise UsageError("inputs must map argument names to tensors")
     work = Workload(function, inputs, tuple(outputs), backward)
-    first, figures = repeat_here(work)
+    first, figures = repeat_in_process(work)
     with fresh_processes(1, other_hash_seeds()[0]) as pool:
         task = pool.submit(_observe_with, _settings(), work)
         try:
@@ -64,7 +64,7 @@ def check_repeat(
     return Report([*figures, *compare_bits(first, fresh, FRESH)]).required()
 
 
-def repeat_here(work: Workload) -> tuple[Observation, list[Figure]]:
+def repeat_in_process(work: Workload) -> tuple[Observation, list[Figure]]:
     first = observe(work)
     figures = list(_emptiness(first))
     for number in range(1, REPEATS + 1):

@@ -11,9 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from harness.errors import KernelDidNotRun, NotRun
 from harness.kernels import references
-from harness.kernels.launch.packages import fla_function
+from harness.kernels.packages import fla_function, transformers_torch_path
 from harness.kernels.packing import Packing
-from harness.kernels.transformers_path import transformers_torch_path
 
 Function = Callable[..., Any]
 

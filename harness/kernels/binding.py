@@ -16,8 +16,8 @@ from harness.errors import HarnessError, KernelDidNotRun
 from harness.kernels import backends
 from harness.kernels.backends import Function
 from harness.kernels.launch.launches import Launches, pinned_launches
-from harness.kernels.launch.packages import require_triton
 from harness.kernels.ops import lora, loss
+from harness.kernels.packages import require_triton
 from harness.kernels.packing import Packing
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import is_recomputing_for_a_budget

@@ -1,6 +1,7 @@
-"""Load a base exactly: in BF16, with any tensor that is stored wider kept as it is."""
+"""Read a base's config, and load it exactly: in BF16, with any wider tensor kept as it is."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,66 @@ import torch
 from attrs import frozen
 
 from harness.errors import UsageError
-from harness.identity.base import base_weight_files
+from harness.identity.base import base_weight_files, named_code, read_config
 from harness.identity.canonical import digest_value
 from harness.identity.weights import describe_tensors, locate_tensors
 from harness.kernels.binding import route_attention
-from harness.kernels.transformers_path import silence_cpu_warning
-from harness.models.architecture import declared_root, read_text_config
+from harness.kernels.packages import silence_cpu_warning
 from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
 
+_LIMITS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
 _WIDER = (torch.float32, torch.float16)
+
+
+def load_config(folder: Path, *, remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+    except Exception as error:  # its validators raise types of their own
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
+
+
+def read_text_config(folder: Path, *, remote_code: bool) -> Any:
+    """transformers' config of the text model, if the pipeline can gate and train that."""
+    from transformers import CONFIG_MAPPING
+
+    stored: Mapping[str, Any] = read_config(folder)
+    kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
+    if own_code and not remote_code and kind not in CONFIG_MAPPING:
+        raise UsageError(
+            f"the base is a {kind}, which needs the Python code that comes with it: "
+            "read that code, then set model.remote_code: true"
+        )
+    if remote_code and "--" in str(named_code(folder)):
+        raise UsageError("the base takes its code from another repository, so no digest covers it")
+    if stored.get("quantization_config"):
+        raise UsageError("the base is quantized: give its BF16 checkpoint")
+    config = load_config(folder, remote_code=remote_code)
+    family_of(folder).require_trainable(config)
+    text = config.get_text_config()
+    # A wrapper ties by its own setting, whatever its text config has.
+    text.tie_word_embeddings = stored.get(
+        "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)
+    )
+    return text
+
+
+def _declared_root(folder: Path, prefix: str) -> str:
+    """The text model's path in the class that the checkpoint declares. `prefix` is a head's."""
+    config: Mapping[str, Any] = read_config(folder)
+    declared = str(next(iter(config.get("architectures") or ()), ""))
+    has_head = not declared.endswith("Model") or declared.endswith("HeadModel")
+    return f"{prefix}." * has_head + "language_model." * ("text_config" in config)
+
+
+def longest_row(config: Any) -> int:
+    """The bound attention has no window, so a row must fit inside the base's."""
+    limits = [getattr(config, name, None) for name in _LIMITS]
+    return min((limit for limit in limits if limit), default=1 << 30)
 
 
 @frozen
@@ -102,7 +152,7 @@ def load_base(
     stored = locate_tensors(base_weight_files(folder))
     owners = (bare(name, whole).partition(".")[0] for name in stored)
     left_out = Counter(owner for owner in owners if owner not in used)
-    root = declared_root(folder, whole.base_model_prefix)
+    root = _declared_root(folder, whole.base_model_prefix)
     return Base(model.requires_grad_(False), root, dict(left_out))
 
 

@@ -7,10 +7,10 @@ from attrs import asdict, frozen
 from harness.config import Model, Runtime
 from harness.identity.packages import MODEL_PACKAGES
 from harness.identity.weights import locate_tensors, weight_files
-from harness.kernels.transformers_path import hide_fla
-from harness.models.architecture import read_text_config
+from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS, family_of, family_of_preset
+from harness.models.loading import read_text_config
 from harness.receipts.external_inputs import BASE, base_folder
 from harness.recording.stage import stage
 

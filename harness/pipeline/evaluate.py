@@ -11,7 +11,7 @@ from harness.evaluation.scorers.interface import Job
 from harness.evaluation.scoring import score_adapter
 from harness.gates.require import require_gated
 from harness.kernels.launch.launches import planned
-from harness.kernels.transformers_path import hide_fla
+from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.recording.stage import Run, stage

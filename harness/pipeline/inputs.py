@@ -17,8 +17,6 @@ from harness.recording.stage import Run
 from harness.tasks import TASKS
 from harness.tasks.interface import Format
 
-TINY_BASE = "artifacts/build"
-
 
 def named_inputs(config: Any) -> external_inputs.PathsByRole:
     template = external_inputs.chat_template_file(config.data)
@@ -27,9 +25,8 @@ def named_inputs(config: Any) -> external_inputs.PathsByRole:
 
 
 def base_folder(run: Run[Any]) -> Path:
-    return (
-        run.input(TINY_BASE) if run.config.model.base == TINY else run.outside[external_inputs.BASE]
-    )
+    is_tiny = run.config.model.base == TINY
+    return run.input("artifacts/build") if is_tiny else run.outside[external_inputs.BASE]
 
 
 def tokenizer_place(run: Run[Any]) -> Path:

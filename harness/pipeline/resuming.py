@@ -1,5 +1,9 @@
-"""The train stage's checkpoints: what keys them, and what its receipt says of a resumed run."""
+"""The train stage's checkpoints: what keys them, and what its receipt says of a resumed run.
 
+A segment is the steps that were trained on one runtime, with the same kernels.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import asdict, evolve
@@ -23,7 +27,6 @@ from harness.recording.checkpoint_dir import checkpoint_root
 from harness.recording.stage import Run
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
-from harness.training.segments import combine, extend, is_alike
 
 
 class Resumable:
@@ -56,7 +59,7 @@ class Resumable:
         shares = self._team.gather((self._segment(len(state.steps)), state.steps[-1].link))
         if len({link for _, link in shares}) > 1:
             raise HarnessError(f"by step {len(state.steps)} the ranks hold different weights")
-        self._segments = extend(self._earlier, combine([segment for segment, _ in shares]))
+        self._segments = _extend(self._earlier, _combine([segment for segment, _ in shares]))
         if self._team.leads:
             stored = [segment.as_json() for segment in self._segments]
             history = {"stretches": stored, "receipts": self._receipts}
@@ -66,7 +69,7 @@ class Resumable:
         """Gives those fields of `TrainingResults` that say where and on which kernels it ran."""
         run, segments = self._run, self._segments
         last = {"backends": segments[-1].backends, "launch_configs": segments[-1].launch_configs}
-        if len(segments) == 1 and is_alike(segments[0], self._segment(0)):
+        if len(segments) == 1 and _is_alike(segments[0], self._segment(0)):
             return last
         # An input, so that this `input_id` is not that of an unbroken run with other bits.
         resumed = {"sha256": digest_value([one.as_json() for one in segments]), "outside": True}
@@ -98,3 +101,33 @@ class Resumable:
                     f"rank {rank} has another {change.name} than rank 0: "
                     f"{change.found!r}, not {change.expected!r}"
                 )
+
+
+def _extend(earlier: Sequence[Segment], new: Segment) -> list[Segment]:
+    """A segment that goes on in the same way leaves no mark, so the receipt has the same bytes."""
+    if not earlier or not _is_alike(earlier[-1], new):
+        return [*earlier, new]
+    return [*earlier[:-1], evolve(_combine([earlier[-1], new]), gates=new.gates)]
+
+
+def _is_alike(one: Segment, other: Segment) -> bool:
+    """In all that decides a step's bits, beyond the checkpoint's key."""
+    backends = [{k: used.backend for k, used in each.backends.items()} for each in (one, other)]
+    return (one.runtime, one.plan, backends[0]) == (other.runtime, other.plan, backends[1])
+
+
+def _combine(segments: Sequence[Segment]) -> Segment:
+    """Those of several ranks, or that follow each other, all alike."""
+    launches: dict[str, set[str]] = {}
+    for segment in segments:
+        for kernel, configs in segment.launch_configs.items():
+            launches.setdefault(kernel, set()).update(configs)
+    return evolve(
+        segments[0],
+        last=segments[-1].last,
+        backends={
+            kernel: evolve(used, calls=sum(each.backends[kernel].calls for each in segments))
+            for kernel, used in segments[0].backends.items()
+        },
+        launch_configs={kernel: sorted(launches[kernel]) for kernel in sorted(launches)},
+    )

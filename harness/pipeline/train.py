@@ -15,13 +15,12 @@ from harness.gates.require import require_gated
 from harness.identity.adapter import Note, digest_adapter
 from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
-from harness.kernels.transformers_path import hide_fla
-from harness.models.architecture import longest_row
+from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.families import family_of
 from harness.models.heads import ModelWithHead
-from harness.models.loading import Base
+from harness.models.loading import Base, longest_row
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
 from harness.project.dvc_yaml import Project
@@ -30,14 +29,13 @@ from harness.recording.checkpoint_dir import receipt_md5, settle_finished
 from harness.recording.process import exiting_on_error
 from harness.recording.stage import Run, stage
 from harness.tasks import TASKS
-from harness.training.budget import describe_choice, fit_budget
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.config import Train
 from harness.training.loop import train_lora
-from harness.training.lora import TrainedOn, add_lora, save_adapter
-from harness.training.precompile import precompile
-from harness.training.recompute import recompute_layers
+from harness.training.lora import add_lora, save_adapter
+from harness.training.recompute import describe_choice, fit_budget, recompute_layers
+from harness.training.step import precompile
 
 logger = logging.getLogger(__name__)
 
@@ -99,8 +97,10 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
         )
     if team.leads:
         adapter = run.output("artifacts/train/adapter")
-        trained_on = TrainedOn(form, inputs.tokenizer_place(run))
-        save_adapter(model, adapter, note, _on_hub(config.model), trained_on)
+        hub = {}
+        if revision := config.model.revision:
+            hub = {"base_model_name_or_path": config.model.base, "revision": revision}
+        save_adapter(model, adapter, note, hub, (form, inputs.tokenizer_place(run)))
         write_steps(run.output("artifacts/train/steps.csv"), steps)
         results = TrainingResults(
             **job.record_segments(),
@@ -122,18 +122,18 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
 def _bound(
     run: Run[Config], team: Team, model: ModelWithHead, rows: Sequence[Row]
 ) -> Iterator[Usage]:
-    train = run.config.train
+    train, device, family = run.config.train, run.config.runtime.device, family_of(model.backbone)
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     with planned(inputs.planned_configs(run, train.precision)):
         first = shuffled_steps(rows, train.batch, train.seed)(1)
         part, *_ = micro_batches(first, train.micro_batch, packed=train.packing)
         precompile(model, part, backends, packed=train.packing)
         if train.memory_gib:
-            with family_of(model.backbone).bind(backends, run.config.runtime.device):
+            with family.bind(backends, device):
                 choice = fit_budget(model, rows, train, train.memory_gib)
             if team.leads:
                 logger.info(f"train: in {train.memory_gib:g} GiB, {describe_choice(choice)}")
-        with family_of(model.backbone).bind(backends, run.config.runtime.device) as usage:
+        with family.bind(backends, device) as usage:
             yield usage
 
 
@@ -146,11 +146,3 @@ def _adapt(base: Base, note: Note, config: Config) -> ModelWithHead:
     if train.gradient_checkpointing or train.memory_gib:  # a budget starts from the least
         recompute_layers(model)
     return model
-
-
-def _on_hub(model: Model) -> dict[str, str]:
-    return (
-        {"base_model_name_or_path": model.base, "revision": model.revision}
-        if model.revision
-        else {}
-    )

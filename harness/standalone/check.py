@@ -9,16 +9,10 @@ from attrs import asdict, evolve, frozen
 
 from harness.config import Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
+from harness.gates.engine import results
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import MODEL, Job, plan, run_jobs
-from harness.gates.engine.results import (
-    Outcomes,
-    blocking,
-    check_command,
-    describe,
-    summarise,
-    write_table,
-)
+from harness.gates.engine.results import Outcomes
 from harness.gates.kernels import KERNEL_GATES
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
@@ -70,42 +64,23 @@ def check(request: Request, *, receipt: bool) -> Checked:
     config = _resolve(request)
     set_determinism(request.runtime, request.seed)
     jobs = _select(request, config)
+    paths = {"model": request.model, "tiny": request.tiny, "plan": request.plan}
     if not receipt:
-        return _conclude(run_jobs(jobs), request, config)
+        return _conclude(run_jobs(jobs), config, paths)
     project, declared = Project.find(), Declaration("check", outs=(TABLE,))
     command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
-    outside = {
-        role: path for role, path in (("tiny", request.tiny), ("plan", request.plan)) if path
-    }
+    outside = {role: path for role in ("tiny", "plan") if (path := paths[role])}
     recording = record(project, declared, None, command, packages, config=config, outside=outside)
     with suppress(GateFailed), recording as run:
         outcomes = run_jobs(jobs)
-        write_table(run.output(project.root / TABLE), outcomes)
-        checked = _conclude(outcomes, request, config)
-        run.report(**_without_places(checked.results, request).as_json())
+        results.write_table(run.output(project.root / TABLE), outcomes)
+        # A receipt holds no path from outside the project.
+        hidden = {flag: path and Path("<outside>", path.name) for flag, path in paths.items()}
+        run.report(**_conclude(outcomes, config, hidden).results.as_json())
+        checked = _conclude(outcomes, config, paths)
         if checked.exit_code:
             raise GateFailed("the gates did not pass")
     return checked
-
-
-def _without_places(results: GateResults, request: Request) -> GateResults:
-    """A receipt holds no path from outside the project."""
-    model, tiny, plan = (
-        path and Path("<outside>", path.name)
-        for path in (request.model, request.tiny, request.plan)
-    )
-    commands = _command(request), _command(evolve(request, model=model, tiny=tiny, plan=plan))
-    failures, warnings = (
-        [text.replace(*commands) for text in texts]
-        for texts in (results.failures, results.warnings)
-    )
-    return evolve(results, failures=failures, warnings=warnings)
-
-
-def _command(request: Request) -> str:
-    return check_command(
-        request.runtime, request.seed, model=request.model, tiny=request.tiny, plan=request.plan
-    )
 
 
 def _resolve(request: Request) -> _Config:
@@ -143,19 +118,19 @@ def _select(request: Request, config: _Config) -> list[Job]:
             raise UsageError(f"--case {pattern} matches no case; one is named {jobs[0].name}")
     if not request.cases:
         return jobs
-    named = (job for job in jobs if any(fnmatchcase(job.name, case) for case in request.cases))
-    return [evolve(job, advisory=False) for job in named]
+    chosen = (job for job in jobs if any(fnmatchcase(job.name, case) for case in request.cases))
+    return [evolve(job, advisory=False) for job in chosen]
 
 
-def _conclude(outcomes: Outcomes, request: Request, config: _Config) -> Checked:
-    command = _command(request)
-    results = evolve(summarise(outcomes, config.backends, command), shapes=asdict(config.shapes))
+def _conclude(outcomes: Outcomes, config: _Config, paths: dict[str, Path | None]) -> Checked:
+    command = results.check_command(config.runtime, config.seed, **paths)
+    summary = results.summarise(outcomes, config.backends, command)
     findings = []
-    for job in blocking(outcomes):
-        outcome, text = outcomes[job], describe(job, outcomes[job], command)
+    for job in results.blocking(outcomes):
+        outcome, text = outcomes[job], results.describe(job, outcomes[job], command)
         tensors = sorted({figure.tensor for figure in outcome.report.failures})
         kind = "gate-failed" if outcome.status == "fail" else "not-run"
         details = {"tensors": tensors, "message": text}
         findings.append(Finding(kind, job.mode, job.name, "pass", outcome.status, details))
     codes = (1 if finding.kind == "gate-failed" else 3 for finding in findings)
-    return Checked(results, findings, worst_exit_code(codes))
+    return Checked(evolve(summary, shapes=asdict(config.shapes)), findings, worst_exit_code(codes))

@@ -9,14 +9,13 @@ from harness.config import Runtime
 from harness.errors import UsageError
 from harness.identity.runtime import require_device
 from harness.kernels import backends
-from harness.kernels.launch import tuning
-from harness.kernels.launch.plan import write_plan
+from harness.kernels.launch import plan
 from harness.kernels.packing import Packing
 from harness.models.determinism import set_determinism
 from harness.models.shapes import Shapes, read_shapes
 
 
-def tune(output: Path, model: Path | None, rows: int, tokens: int) -> tuning.Timings:
+def tune(output: Path, model: Path | None, rows: int, tokens: int) -> plan.Timings:
     """Gated DeltaNet is the one kernel in training whose config fla would choose by timing."""
     shapes = read_shapes(model) if model else Shapes()
     if output.is_dir() or not output.parent.is_dir():
@@ -24,10 +23,10 @@ def tune(output: Path, model: Path | None, rows: int, tokens: int) -> tuning.Tim
     require_device("cuda")
     set_determinism(Runtime(device="cuda"), seed=0)
     work = _delta_net_step(shapes, rows, tokens)
-    tuning.compile_configs(work)
-    timings = tuning.time_configs(work)
+    plan.compile_configs(work)
+    timings = plan.time_configs(work)
     timed_on = {"rows": rows, "tokens": tokens, "value_heads": shapes.linear_num_value_heads}
-    write_plan(output, tuning.fastest(timings), timed_on)
+    plan.write_plan(output, plan.fastest(timings), timed_on)
     return timings
 
 

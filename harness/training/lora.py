@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from attrs import frozen
 from safetensors.torch import load_file, save
 
 from harness.data.tokens import save_tokenizer
@@ -15,20 +14,36 @@ from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGH
 from harness.identity.files import write_atomically
 from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
-from harness.tasks.interface import Format
-from harness.training.readme import make_readme
+from harness.tasks.interface import Format, ReadmeParts
 
 _WRAPPED_ROOT = "model.language_model."
 _WRAPPER = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
+# The README has the lines that load the adapter with transformers and PEFT alone.
+_PAGE = """\
+# A LoRA adapter, trained with harness
 
+{summary}
 
-@frozen
-class TrainedOn:
-    """What someone else needs, to prompt the adapter as training did."""
+Set these three. `harness.json` has the digests of the base, and the format of the rows.
 
-    format: Format
-    tokenizer: Path
-    """The file or folder that the format's tokenizer came from."""
+```python
+BASE = {base!a}
+ADAPTER = 'path/to/this/folder'
+TEXT = 'Your text'
+```
+
+These lines load it and run it. Its tensors are named for the class below, and with another class
+PEFT may find none of them.
+
+```python
+{lines}```
+"""
+_LOAD = """\
+{imports}
+tokenizer = transformers.AutoTokenizer.from_pretrained(ADAPTER)
+model = transformers.{auto_class}.from_pretrained(BASE, dtype=torch.bfloat16{revision})
+peft.PeftModel.from_pretrained({adapted}, ADAPTER)  # it adapts the model in place
+"""
 
 
 def add_lora(
@@ -63,12 +78,13 @@ def save_adapter(
     folder: Path,
     note: Note,
     hub: Mapping[str, str] | None = None,
-    trained_on: TrainedOn | None = None,
+    trained_on: tuple[Format, Path] | None = None,
 ) -> None:
     """A standard PEFT folder whose bytes depend on nothing but the adapter.
 
     The keys go under the note's `root`. `hub` has PEFT's fields for a base's name and revision.
-    With `trained_on`, the folder also gets the tokenizer, the chat template and a README.
+    `trained_on` is the format, and the place that its tokenizer came from. With it the folder also
+    gets the tokenizer, the chat template and a README, so that others can prompt as training did.
     """
     import peft
 
@@ -95,9 +111,9 @@ def save_adapter(
     if root == _WRAPPED_ROOT and model.heads.peft_task_type:
         config["auto_mapping"] = _WRAPPER  # what PEFT's Auto classes load, given no task type
     if trained_on:
-        form = trained_on.format
-        save_tokenizer(form.tokenizer, trained_on.tokenizer, folder, form.chat_template)
-        readme = make_readme(form.readme(note), root, hub or {}, head_prefix)
+        form, tokenizer = trained_on
+        save_tokenizer(form.tokenizer, tokenizer, folder, form.chat_template)
+        readme = _make_readme(form.readme(note), root, hub or {}, head_prefix)
         (folder / "README.md").write_bytes(readme.encode())
     for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note.as_json())):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
@@ -125,3 +141,16 @@ def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> ModelW
     heads.restore(load_file(folder / HEADS_FILE))
     peft.PeftModel.from_pretrained(base.model, folder)
     return ModelWithHead(base.backbone, heads.to(base.model.device))
+
+
+def _make_readme(parts: ReadmeParts, root: str, hub: Mapping[str, str], head_prefix: str) -> str:
+    """`head_prefix` is where a model with a head keeps its backbone. A name is only ever quoted."""
+    revision, is_wrapped = hub.get("revision"), root.endswith("language_model.")
+    lines = _LOAD.format(
+        imports=parts.imports,
+        auto_class="AutoModelForImageTextToText" if is_wrapped else "AutoModelForCausalLM",
+        revision=f", revision={revision!a}" if revision else "",
+        adapted="model" if root.startswith(head_prefix) else "model.base_model",
+    )
+    base = hub.get("base_model_name_or_path") or "path/to/the/base"
+    return _PAGE.format(summary=parts.summary, base=base, lines=lines + parts.lines)

@@ -1,7 +1,7 @@
 """One training step. The gates run this very code."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from blake3 import blake3
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from harness.data.batches import Batch, collate
 from harness.data.rows import MISSING, Row
+from harness.kernels.binding import uses_triton
+from harness.kernels.launch.compiling import compiling_only
 from harness.models.distributed import ALONE, Team
+from harness.models.families import family_of
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead
 from harness.training.lora import trainable
 
@@ -85,3 +88,17 @@ def _batch_loss(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Ten
         labels = {head: each[places] for head, each in batch.labels.items()}
         losses.append(model.heads.loss(piece, labels, counts))
     return torch.stack(losses).sum()
+
+
+def precompile(
+    model: ModelWithHead, rows: Sequence[Row], backends: Mapping[str, str], *, packed: bool
+) -> None:
+    """Compile the kernels of one micro-batch side by side. It leaves the model as it was."""
+    if not uses_triton(backends):
+        return
+    with (
+        torch.random.fork_rng([torch.cuda.current_device()]),
+        compiling_only(),
+        family_of(model.backbone).bind(backends, "cuda"),
+    ):
+        loss_and_gradient(model, [rows], packed=packed)

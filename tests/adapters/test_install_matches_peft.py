@@ -11,7 +11,7 @@ from peft import PeftModel
 from harness import install_adapter
 from harness.identity.adapter import digest_adapter
 from harness.identity.weights import digest_tensors
-from harness.kernels.transformers_path import qwen_module, transformers_torch_path
+from harness.kernels.packages import qwen_module, transformers_torch_path
 from tests.adapters.zoo import adapt, base, distance, edit_config, edit_tensors, run
 
 QV = {"target_modules": ["q_proj", "v_proj"]}

@@ -15,7 +15,7 @@ from harness.data.tokens import identify_tokenizer, load_tokenizer, train_tokeni
 from harness.errors import UsageError
 from harness.identity.adapter import digest_adapter, read_note
 from harness.identity.base import identify_base
-from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
+from harness.models.families.qwen3_5 import build_tiny, save_tiny
 from harness.models.shapes import Shapes
 from harness.tasks.classify import ClassifyFormat, LabelledText
 from harness.tasks.generate import Exchange, GenerateFormat

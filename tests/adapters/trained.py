@@ -11,7 +11,7 @@ from harness.tasks import TASKS
 from harness.tasks.classify import ClassifyFormat
 from harness.training.config import Train
 from harness.training.loop import train_lora
-from harness.training.lora import TrainedOn, add_lora, save_adapter
+from harness.training.lora import add_lora, save_adapter
 
 # As the larger Qwen3.5 models' template does, it opens a thought unless it is told not to.
 THINKS = (
@@ -37,4 +37,4 @@ def train(base, folder, form, examples, *, steps, tokenizer=None, hub=None):
         settings = Train(steps=steps, batch=len(rows), micro_batch=len(rows), lr=0.01)
         with family_of(base).bind(family_of(base).backends("torch", "cpu", "fp32"), "cpu"):
             train_lora(model, rows, settings)
-    save_adapter(model, folder, note, hub, TrainedOn(form, tokenizer))
+    save_adapter(model, folder, note, hub, (form, tokenizer))

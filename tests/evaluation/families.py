@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from harness.evaluation.scorers import classify
-from harness.kernels.transformers_path import hide_fla
+from harness.kernels.packages import hide_fla
 from tests.evaluation.bench import ROWS, WORDS, evaluate, tokens_of, word_tokenizer
 
 _SMALL = {

@@ -7,7 +7,7 @@ import torch
 import harness
 from harness.errors import NotRun
 from harness.gates.engine.execution import Workload
-from harness.gates.repeat import bit_difference, repeat_here
+from harness.gates.repeat import bit_difference, repeat_in_process
 
 INPUTS = {"x": torch.linspace(1, 2, 8)}
 
@@ -54,17 +54,17 @@ def test_the_first_module_where_runs_part_is_named():
             return x + next(calls)
 
     model = torch.nn.Sequential(torch.nn.Tanh(), Drifting(), torch.nn.Tanh())
-    _, figures = repeat_here(Workload(lambda x: model(x), INPUTS, backward=True))
+    _, figures = repeat_in_process(Workload(lambda x: model(x), INPUTS, backward=True))
     assert figures[0].detail == "in repeat 1, the runs first part at the output of 1"
 
 
 def test_a_reused_buffer_does_not_hide_a_difference():
     buffer = torch.zeros(8)
-    _, figures = repeat_here(Workload(lambda x: buffer.add_(x), INPUTS, backward=False))
+    _, figures = repeat_in_process(Workload(lambda x: buffer.add_(x), INPUTS, backward=False))
     assert not any(figure.passed for figure in figures)
 
 
 @pytest.mark.parametrize("factor", [0.0, torch.nan])
 def test_zeros_and_nan_repeat_without_passing(factor):
-    _, figures = repeat_here(Workload(lambda x: x * factor, INPUTS, backward=True))
+    _, figures = repeat_in_process(Workload(lambda x: x * factor, INPUTS, backward=True))
     assert not figures[0].passed

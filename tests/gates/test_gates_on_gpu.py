@@ -8,15 +8,14 @@ import torch
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.workers import fresh_processes
-from harness.gates.model import scored
+from harness.gates.model.rows import same_as_scored
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.gates.model.step import gradient_parity
 from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS
 from harness.models.families.qwen3_5 import Qwen35
-from harness.training.precompile import precompile
-from harness.training.step import loss_and_gradient
+from harness.training.step import loss_and_gradient, precompile
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -38,7 +37,7 @@ def afresh():
 def test_the_fused_layer_trains_what_is_scored_and_pefts_does_not(afresh, generates):
     def failures():
         variants = FUSED, Variant(BENCH, "fla", "bf16")
-        return [len(scored.same_as_scored(each, generates=generates).failures) for each in variants]
+        return [len(same_as_scored(each, generates=generates).failures) for each in variants]
 
     assert afresh(failures) == [0, 6]
 
@@ -49,7 +48,7 @@ def test_logits_that_training_rounds_are_not_those_scored(afresh):
 
     def failures():
         with patch.object(lora, "fused_logits", rounded):
-            return len(scored.same_as_scored(FUSED, generates=True).failures)
+            return len(same_as_scored(FUSED, generates=True).failures)
 
     assert afresh(failures) == 6
 

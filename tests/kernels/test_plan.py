@@ -13,7 +13,7 @@ from harness.gates.engine import jobs
 from harness.gates.engine.gate import Bench, Gate, Variant
 from harness.gates.engine.report import Figure, Report
 from harness.gates.require import require_planned_launches
-from harness.kernels.launch import plan, tuning
+from harness.kernels.launch import plan
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.models.families import PRESETS
 from harness.standalone.tune import tune
@@ -127,13 +127,13 @@ def test_tuning_takes_the_fastest_config_that_fits_every_launch(tuner, monkeypat
         return warps / tile
 
     monkeypatch.setattr("triton.testing.do_bench", clock)
-    timings = tuning.time_configs(lambda: [tuner.run(None, size) for size in (1, 2)])
+    timings = plan.time_configs(lambda: [tuner.run(None, size) for size in (1, 2)])
     assert timings["kernel"]["TILE=64 warps=2 stages=3"] == math.inf
-    assert tuning.fastest(timings) == CONFIGS
+    assert plan.fastest(timings) == CONFIGS
     with pytest.raises(NotRun, match="none of the launch configs"):
-        tuning.fastest(tuning.time_configs(lambda: tuner.run(None, 9)))
+        plan.fastest(plan.time_configs(lambda: tuner.run(None, 9)))
     with pytest.raises(NotRun, match="nothing to plan"):
-        tuning.fastest({})
+        plan.fastest({})
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

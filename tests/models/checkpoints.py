@@ -7,8 +7,8 @@ import transformers as hf
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from harness.models.architecture import read_text_config
 from harness.models.families import family_of
+from harness.models.loading import read_text_config
 
 SPECIAL = ["<end>", "<turn>", "</turn>"]
 TEMPLATE = (

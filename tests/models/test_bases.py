@@ -14,6 +14,7 @@ from harness.evaluation.scorers.classify import OwnHeads
 from harness.evaluation.scorers.interface import Adapted
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import MODEL, plan, run_job
+from harness.identity.adapter import Note
 from harness.identity.base import identify_base
 from harness.identity.weights import digest_tensors
 from harness.models.families import family_of

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from harness.kernels.transformers_path import hide_fla
+from harness.kernels.packages import hide_fla
 
 for name in ("harness.pipeline.train", "harness.pipeline.evaluate", "peft"):
     import_module(name)

@@ -13,17 +13,22 @@ from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
 from harness.kernels.launch import interpreter
 from harness.kernels.ops.loss import linear_cross_entropy
-from harness.models.families.qwen3_5 import Qwen35
-from harness.models.families.qwen3_5.tiny import build_tiny
+from harness.models.families.qwen3_5 import Qwen35, build_tiny
 from harness.models.heads import Heads, NextToken
 from harness.models.loading import Base
 from harness.models.shapes import Shapes
 from harness.training import step
-from harness.training.budget import GIB, choose, fit_budget, peak_bytes
 from harness.training.config import Train
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, trainable
-from harness.training.recompute import recompute_layers, set_recomputing
+from harness.training.recompute import (
+    GIB,
+    choose,
+    fit_budget,
+    peak_bytes,
+    recompute_layers,
+    set_recomputing,
+)
 
 SMALL = Shapes(2, 1, 32, 1, 2, 16, 16, 4, hidden_size=32)
 TORCH = Qwen35().backends("torch", "cpu", "fp32")

@@ -10,8 +10,7 @@ from harness.errors import HarnessError, UsageError
 from harness.identity.adapter import Note
 from harness.identity.weights import digest_tensors, digest_weights
 from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35
-from harness.models.families.qwen3_5.tiny import build_tiny, save_tiny
+from harness.models.families.qwen3_5 import Qwen35, build_tiny, save_tiny
 from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.models.shapes import Shapes, read_shapes

@@ -92,7 +92,7 @@ def tune(
 ) -> None:
     """Time this GPU's launch configs once, and pin the fastest in a kernel plan."""
     require_train_extra()
-    from harness.kernels.launch.tuning import fastest
+    from harness.kernels.launch.plan import fastest
     from harness.standalone import tune as tuning
 
     timings = tuning.tune(output, model, rows, tokens)

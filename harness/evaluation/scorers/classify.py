@@ -23,8 +23,8 @@ from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
 from harness.identity.base import read_config
 from harness.identity.weights import digest_tensors
 from harness.kernels.binding import is_routed
-from harness.models.architecture import longest_row
 from harness.models.heads import Heads, ModelWithHead, last_places
+from harness.models.loading import longest_row
 from harness.tasks.classify import ClassifyFormat, LabelledText, class_names, majority_labels
 
 Forward = Callable[[Tensor, Tensor], dict[str, Tensor]]

@@ -15,8 +15,8 @@ from harness.errors import HarnessError
 from harness.evaluation.metrics import DECIMALS
 from harness.evaluation.scorers.interface import Adapted, Job, Predicted, Scorer
 from harness.identity.weights import digest_tensors
-from harness.models.architecture import longest_row
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
+from harness.models.loading import longest_row
 from harness.tasks.generate import GenerateFormat
 
 CUT = "…"

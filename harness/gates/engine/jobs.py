@@ -21,10 +21,10 @@ from harness.gates.engine.report import Report, fault
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model import MODEL_GATES
-from harness.gates.repeat import FRESH, Observation, compare_bits, observe, repeat_here
+from harness.gates.repeat import FRESH, Observation, compare_bits, observe, repeat_in_process
 from harness.kernels.launch import interpreter
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
-from harness.kernels.launch.packages import require_triton
+from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
 
 Mode = Literal["parity", "repeat"]
@@ -88,7 +88,7 @@ def run_job(job: Job) -> Outcome:
     def work() -> Outcome:
         if job.mode == "parity":
             return Outcome(GATES[job.gate].parity(job.variant)[job.case](job.variant))
-        first, figures = repeat_here(job.workload())
+        first, figures = repeat_in_process(job.workload())
         return Outcome(Report(figures), observation=first)
 
     return _witnessed(job, work)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
-from harness.gates.model.rows import completion_loss, packing, padding, recomputing
-from harness.gates.model.scored import same_as_scored, save_and_load
+from harness.gates.model import rows
 from harness.gates.model.step import against_formulas, gradient_parity, loss_split, training_steps
 
 
@@ -16,12 +15,12 @@ def _gradient_cases(variant: Variant) -> ParityCases:
 
 
 def _completion_cases(variant: Variant) -> ParityCases:
-    return {"against-transformers": completion_loss} if variant.bench.output_layer else {}
+    return {"against-transformers": rows.completion_loss} if variant.bench.output_layer else {}
 
 
 def _scored_cases(variant: Variant) -> ParityCases:
     kinds = {"heads": False} | ({"output-layer": True} if variant.bench.output_layer else {})
-    return {name: partial(same_as_scored, generates=kind) for name, kind in kinds.items()}
+    return {name: partial(rows.same_as_scored, generates=kind) for name, kind in kinds.items()}
 
 
 def _fused(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
@@ -41,12 +40,12 @@ def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str
 _model_gate = partial(Gate, variants=_those_that_train, triton={"fla": (), "fused": ()})
 MODEL_GATES = (
     _model_gate("gradient-parity", variants=_all, parity=_gradient_cases),
-    _model_gate("padding", parity=lambda _: {"padding": padding}),
+    _model_gate("padding", parity=lambda _: {"padding": rows.padding}),
     _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
-    _model_gate("packing", parity=lambda _: {"packing": packing}),
-    _model_gate("recompute", parity=lambda _: {"recompute": recomputing}),
+    _model_gate("packing", parity=lambda _: {"packing": rows.packing}),
+    _model_gate("recompute", parity=lambda _: {"recompute": rows.recomputing}),
     _model_gate("completion", parity=_completion_cases),
-    _model_gate("save-load", parity=lambda _: {"save-load": save_and_load}),
+    _model_gate("save-load", parity=lambda _: {"save-load": rows.save_and_load}),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
         "training",

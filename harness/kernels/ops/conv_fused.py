@@ -3,15 +3,14 @@
 fla's conv always sums a weight gradient, and its one output would be copied apart and back again.
 """
 
-import functools
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from harness.kernels import ops
 from harness.kernels.ops.pointwise import as_rows, require_frozen
 
 _ROWS, _COLUMNS = 32, 128
@@ -45,7 +44,7 @@ class _SplitConv(torch.autograd.Function):
         rows, taps, positions = ctx.saved_tensors
         dsum, dx = rows.new_empty(rows.shape), rows.new_empty(ctx.shape)
         _windows(rows, taps, positions, [as_rows(dy) for dy in dys], dsum.split(ctx.widths, 1))
-        _kernels().conv_spread[_grid(rows)](
+        ops.conv_triton.conv_spread[_grid(rows)](
             dsum, taps, positions, dx, *rows.shape, len(taps), _ROWS, _COLUMNS
         )
         return dx, None, None, None
@@ -56,7 +55,7 @@ def _windows(
 ) -> None:
     first = 0
     for dy, out in zip(dys, outs, strict=True):
-        _kernels().conv_window[_grid(out)](
+        ops.conv_triton.conv_window[_grid(out)](
             *(x, taps, positions, dy, out, *out.shape, first, x.shape[1]),
             *(x.stride(0), 0 if dy is None else dy.stride(0), out.stride(0)),
             *(len(taps), _ROWS, _COLUMNS),
@@ -66,8 +65,3 @@ def _windows(
 
 def _grid(matrix: Tensor) -> tuple[int]:
     return (-(-matrix.shape[0] // _ROWS) * -(-matrix.shape[1] // _COLUMNS),)
-
-
-@functools.cache
-def _kernels() -> Any:
-    return import_module("harness.kernels.ops.conv_triton")

@@ -6,7 +6,6 @@ of them at the speed of the BF16 matrix units. The launch config follows from th
 """
 
 import functools
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import pad
 
+from harness.kernels import ops
 from harness.kernels.ops.delta import Factors
 
 _RANK_BLOCK = 32
@@ -77,7 +77,7 @@ def pack_in_one_launch(factors: Factors, dtype: torch.dtype) -> Factors:
     (rank, depth), width, blocks = a.shape, len(b), _blocks(len(a), _RANK_BLOCK)
     packed_a = a.new_empty((2 * blocks * _RANK_BLOCK, depth), dtype=dtype)
     packed_b = b.new_empty((width, 2 * blocks * _RANK_BLOCK), dtype=dtype)
-    _kernels().delta_pack[_blocks(max(depth, width), _PACK_BLOCK), blocks](
+    ops.delta_triton.delta_pack[_blocks(max(depth, width), _PACK_BLOCK), blocks](
         a, b, packed_a, packed_b, rank, depth, width, _RANK_BLOCK, _PACK_BLOCK
     )
     return Factors(packed_a, packed_b, factors.scale)
@@ -218,7 +218,7 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def _launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    kernels = _kernels()
+    kernels = ops.delta_triton
     kernels.launch_with_scratch(getattr(kernels, kernel), grid, *arguments, **options)
 
 
@@ -229,8 +229,3 @@ def _describe(device: torch.device) -> tuple[bool, int]:
         return True, 2
     properties = torch.cuda.get_device_properties(device)
     return properties.major == _HOPPER, properties.multi_processor_count
-
-
-@functools.cache
-def _kernels() -> Any:
-    return import_module("harness.kernels.ops.delta_triton")

@@ -4,7 +4,6 @@ The gradient is taken in the forward, so the logits are neither held nor made ag
 """
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy
 
+from harness.kernels import ops
 from harness.kernels.ops import lora
 from harness.kernels.ops.pointwise import require_frozen
 
@@ -49,7 +49,7 @@ def linear_cross_entropy(
         losses, dlogits = logits.new_empty(len(x)), weight.new_empty(logits.shape)
         # A small vocabulary is cut into blocks too, so that every gate runs the loop.
         columns = min(_MOST_COLUMNS, 1 << (len(weight) // 8).bit_length())
-        import_module("harness.kernels.ops.loss_triton").cross_entropy[len(x),](
+        ops.loss_triton.cross_entropy[len(x),](
             *(logits, labels.contiguous(), losses, dlogits, 1 / count, len(weight), columns),
             num_warps=16,
         )

@@ -1,7 +1,5 @@
 """Qwen3.5's norms, rotation and gates, each in one pass over memory, for frozen weights."""
 
-import functools
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from harness.errors import UsageError
+from harness.kernels import ops
 
 _TILE = 2048
 _GLU_COLUMNS = 256
@@ -61,7 +60,7 @@ class _Norm(torch.autograd.Function):
         ctx.epsilon = epsilon
         out = x.new_empty(x.shape)
         grid, tiling = _norm_tiling(rows, cos)
-        _kernels().norm_forward[grid](
+        ops.pointwise_triton.norm_forward[grid](
             rows, weight, gates, cos, sin, out, *ctx.sizes, epsilon, **tiling
         )
         return out
@@ -73,7 +72,7 @@ class _Norm(torch.autograd.Function):
         dx, dgate = (None if x is None else x.new_empty(dy.shape) for x in (rows, gates))
         dy = as_rows(dy)
         grid, tiling = _norm_tiling(rows, cos)
-        _kernels().norm_backward[grid](
+        ops.pointwise_triton.norm_backward[grid](
             *saved, dy, dx, dgate, *ctx.sizes, dy.stride(0), ctx.epsilon, **tiling
         )
         return dx, dgate, None, None, None, None
@@ -86,7 +85,7 @@ class _Glu(torch.autograd.Function):
         ctx.save_for_backward(gates, rows)
         ctx.sizes, ctx.silu = (*rows.shape, gates.stride(0), rows.stride(0)), silu
         grid, tiling = _glu_tiling(rows)
-        _kernels().glu_forward[grid](gates, rows, out, *ctx.sizes, silu, *tiling)
+        ops.pointwise_triton.glu_forward[grid](gates, rows, out, *ctx.sizes, silu, *tiling)
         return out
 
     @staticmethod
@@ -96,7 +95,7 @@ class _Glu(torch.autograd.Function):
         dgate, dx = (x.new_empty(dy.shape) for x in saved)
         dy = as_rows(dy)
         grid, tiling = _glu_tiling(dy)
-        _kernels().glu_backward[grid](
+        ops.pointwise_triton.glu_backward[grid](
             *saved, dy, dgate, dx, *ctx.sizes, dy.stride(0), ctx.silu, *tiling
         )
         return dgate, dx, None
@@ -123,8 +122,3 @@ def _glu_tiling(rows: Tensor) -> tuple[tuple[int], tuple[int, int]]:
 
 def _step(rows: Tensor | None) -> int:
     return 0 if rows is None else rows.stride(0)
-
-
-@functools.cache
-def _kernels() -> Any:
-    return import_module("harness.kernels.ops.pointwise_triton")

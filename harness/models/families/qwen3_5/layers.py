@@ -12,9 +12,9 @@ from torch.nn.functional import softplus
 from harness.errors import HarnessError
 from harness.kernels.binding import Usage, bound_attention
 from harness.kernels.ops import conv_fused, pointwise
+from harness.kernels.packages import qwen_module
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import cheap_part
-from harness.kernels.transformers_path import qwen_module
 
 _NO_USE = ("attention_mask", "cache", "cache_params", "past_key_values", "cu_seq_lens_q")
 
