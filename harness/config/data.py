@@ -41,6 +41,10 @@ class Data:
     def is_chat(self) -> bool:
         return self.chat or self.messages is not None
 
+    @property
+    def has_completions(self) -> bool:
+        return self.task != "classify"
+
     def __attrs_post_init__(self) -> None:
         for name, task in _OF_ONE_TASK.items():
             if getattr(self, name) and self.task != task:

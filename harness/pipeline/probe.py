@@ -41,7 +41,8 @@ def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> Non
         raise UsageError(
             f"model.base: there is no tokenizer in {base}: save it there with save_pretrained"
         )
-    if not (base or params.data.is_chat):
+    # The trial takes seconds, and only a template or a completion's ending is likely to fail it.
+    if not (params.data.is_chat or (base and params.data.has_completions)):
         return
 
     def try_it() -> bool:

@@ -86,6 +86,7 @@ def test_only_a_pass_is_remembered_and_only_for_the_same_inputs(project, monkeyp
 def test_to_classify_the_probe_only_looks_for_a_tokenizer(project):
     (project / "dvc.yaml").write_text("stages: {train: {cmd: python -m stages.train}}")
     (project / "params.yaml").write_text("model: {base: base}")
+    (project / "base/tokenizer.json").write_text("{")
     require_usable_format(Project(project), {})
     (project / "base/tokenizer.json").unlink()
     with pytest.raises(UsageError, match="there is no tokenizer"):
