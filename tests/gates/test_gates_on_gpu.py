@@ -64,12 +64,14 @@ def test_a_fused_layer_that_leaves_out_the_scale_fails_gradient_parity(afresh):
 
 
 def test_compiling_ahead_changes_no_bit(afresh):
+    # Out here, or cloudpickle would take `.backends` for torch's, which it cannot pickle.
+    backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
+
     def same():
         gradients = []
         for ahead in (True, False):
             model, rows = adapted_model(FUSED, dropout=0.1), draw_rows(70, 9)
             if ahead:
-                backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
                 precompile(model, rows, backends, packed=True)
             with bound_kernels(FUSED):
                 gradients.append(loss_and_gradient(model, [rows], packed=True)[1])
