@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 logger = logging.getLogger(__name__)
-# It warns of the characters that it replaces, in a file that we then refuse.
+# It takes an empty file for one that it could not decode, and warns of replaced characters.
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 # Sound files have such lines: in GBK, 女 has the bytes of Ů, and 谢谢 those of лл.
@@ -22,11 +22,11 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
     named = ["utf-8", encoding] if encoding else ["utf-8"]
     if b"\0" in raw:  # as in UTF-16 without a mark, which would pass for UTF-8
         named = named[-1:]
-    read = UnicodeDammit(raw, user_encodings=named)
+    # Any bytes fit Latin-1, so the library stops there and never guesses, which is slow.
+    read = UnicodeDammit(raw, user_encodings=[*named, "latin-1"])
     mark, used = read.detector.sniffed_encoding, read.original_encoding
     allowed = [mark] if mark else named
-    # Where no allowed encoding fits, the library goes on to guess, and then to replace bytes.
-    fits = used in map(read.find_codec, allowed) and not read.contains_replacement_characters
+    fits = used in map(read.find_codec, allowed)
     if encoding and not mark and not (fits and used == "utf-8") and raw:
         _require_known(encoding)
         _require_one_encoding(raw, encoding, str(path))

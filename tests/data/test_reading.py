@@ -278,3 +278,11 @@ def test_rows_survive_their_file_and_their_digest_is_the_canonical_one(tmp_path_
 def test_the_digest_of_many_rows_is_the_canonical_one():
     rows = ROWS * 700
     assert digest_rows(rows) == digest_value([asdict(row) for row in rows])
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_a_file_that_fits_no_encoding_is_refused_without_a_guess(tmp_path, monkeypatch, mark):
+    """A guess takes seconds for a large file."""
+    monkeypatch.setattr("bs4.dammit._chardet_dammit", lambda _: pytest.fail("it guessed"))
+    with pytest.raises(UsageError, match="line 2 is not UTF-8"):
+        read(tmp_path, mark + CLEAN.encode("cp1252"))
