@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.errors import HarnessError
 from harness.kernels.launch.launches import Launches
-from harness.project.params import flatten
+from harness.project.params import flatten_filled
 from harness.receipts.findings import differences
 from harness.receipts.receipt import Receipt
 
@@ -25,7 +25,7 @@ def require_gated(
             raise HarnessError(f"refused: add receipts/{stage}.json to this stage's deps")
         receipt = upstream[stage]
         changes = differences(
-            "runtime", stage, _settings(receipt.inputs.runtime), _settings(runtime)
+            "runtime", stage, flatten_filled(receipt.inputs.runtime), flatten_filled(runtime)
         )
         if change := next(changes, None):
             raise HarnessError(
@@ -68,7 +68,3 @@ def _remedy(stage: str, changed: str) -> str:
     if changed.startswith("gpu."):
         return f"rank {rank} needs a GPU like rank 0's: choose them with CUDA_VISIBLE_DEVICES"
     return f"rank {rank} needs the runtime of rank 0"
-
-
-def _settings(runtime: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flatten(runtime).items() if value != {}}

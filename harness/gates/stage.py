@@ -14,24 +14,23 @@ from harness.models.determinism import set_determinism
 from harness.models.families import family_of
 from harness.models.shapes import read_shapes
 from harness.receipts.external_inputs import PLAN
+from harness.receipts.frozen import TINY_MODEL
 from harness.recording.stage import Run
 from harness.tasks import TASKS
 
 logger = logging.getLogger(__name__)
-
-_TINY = Path("artifacts/build")
 
 
 def gate_stage(run: Run[Any], mode: Mode, seed: int) -> None:
     """Gate the kernels in use, any that the params add, and the model; raise unless all pass."""
     kernels: Kernels = run.config.kernels
     set_determinism(run.config.runtime, seed)
-    bench = _bench(run, seed, run.input(_TINY))
+    bench = _bench(run, seed, run.input(TINY_MODEL))
     outcomes = run_jobs(plan(mode, bench, _gated(kernels, bench), kernels.backends))
     write_table(run.output(f"artifacts/{mode}/figures.csv"), outcomes)
     # As the receipt has it, with no place outside the project.
     plan_file = run.inputs.config["kernels"]["plan"]
-    command = check_command(bench.runtime, seed, tiny=_TINY, plan=plan_file)
+    command = check_command(bench.runtime, seed, tiny=Path(TINY_MODEL), plan=plan_file)
     results = summarise(outcomes, kernels.backends, command)
     run.report(**results.as_json())
     for warning in results.warnings:

@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 from torch.distributed.distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from harness.errors import HarnessError, UsageError
+from harness.errors import HarnessError, UsageError, one_line
 from harness.identity.runtime import local_rank
 
 T = TypeVar("T")
@@ -161,4 +161,4 @@ def _together(collective: Callable[..., object], *arguments: Any) -> None:
 
 def _cause(error: RuntimeError) -> str:
     """NCCL gives its reason on the last line, and torch may add a C++ traceback."""
-    return " ".join(str(error).partition("Exception raised from")[0].split())[:600]
+    return one_line(str(error).partition("Exception raised from")[0])[:600]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from attrs import frozen
 
-from harness.errors import UsageError
+from harness.errors import UsageError, one_line
 from harness.identity.base import base_weight_files, named_code, read_config
 from harness.identity.canonical import digest_value
 from harness.identity.weights import describe_tensors, locate_tensors
@@ -28,7 +28,7 @@ def load_config(folder: Path, *, remote_code: bool) -> Any:
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
     except Exception as error:  # its validators raise types of their own
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error)[:200]
         raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
 
 

@@ -12,6 +12,7 @@ from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS, family_of, family_of_preset
 from harness.models.loading import read_text_config
 from harness.receipts.external_inputs import BASE, base_folder
+from harness.receipts.frozen import TINY_MODEL
 from harness.recording.stage import stage
 
 
@@ -28,7 +29,7 @@ def main() -> None:
         device, model = run.config.runtime.device, run.config.model
         set_determinism(run.config.runtime, model.seed)
         hide_fla()
-        folder = run.output("artifacts/build")
+        folder = run.output(TINY_MODEL)
         if base := run.outside.get(BASE):
             config = read_text_config(base, remote_code=model.remote_code)
             shapes = family_of(base).write_proxy(

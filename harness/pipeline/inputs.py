@@ -13,6 +13,7 @@ from harness.kernels.launch.plan import read_plan
 from harness.models.families import family_of
 from harness.models.loading import Base, load_base
 from harness.receipts import external_inputs
+from harness.receipts.frozen import TINY_MODEL
 from harness.recording.stage import Run
 from harness.tasks import TASKS
 from harness.tasks.interface import Format
@@ -26,7 +27,7 @@ def named_inputs(config: Any) -> external_inputs.PathsByRole:
 
 def base_folder(run: Run[Any]) -> Path:
     is_tiny = run.config.model.base == TINY
-    return run.input("artifacts/build") if is_tiny else run.outside[external_inputs.BASE]
+    return run.input(TINY_MODEL) if is_tiny else run.outside[external_inputs.BASE]
 
 
 def tokenizer_place(run: Run[Any]) -> Path:

@@ -1,5 +1,6 @@
 """This harness's own stages, and the params that an older dvc.yaml would silently not pass on."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +25,11 @@ def template_root() -> Path:
     raise UsageError(f"the harness at {package} has no templates: install it again with pip")
 
 
+@functools.cache
+def bundled_stages() -> Mapping[str, Declaration]:
+    return Project(template_root()).stages
+
+
 def runs_bundled_code(project: Project, stage: Declaration) -> bool:
     script = project.root / f"stages/{stage.name}.py"
     called = re.search(rf" (\./)?stages[./]{re.escape(stage.name)}\b", " ".join(stage.command))
@@ -44,7 +50,7 @@ def require_supported(project: Project, params: Params, fingerprints: Mapping[st
     defaults = flatten(unstructure(Params()))
     changed = [key for key, now in flatten(unstructure(params)).items() if now != defaults.get(key)]
     anywhere = tuple(key for stage in project.stages.values() for key in stage.params)
-    for name, wanted in Project(template_root()).stages.items():
+    for name, wanted in bundled_stages().items():
         stage, lacks = project.stages.get(name), {}
         read = [key for key in changed if covers(wanted.params, key)]
         removed = name in FIRST_STAGES or (project.root / f"stages/{name}.py").exists()

@@ -19,7 +19,7 @@ from harness.project.dvc_yaml import (
     receipt_name,
 )
 from harness.project.lockfile import Lock, md5_of
-from harness.project.params import flatten
+from harness.project.params import flatten_filled
 from harness.project.paths import origin_of
 from harness.receipts.checks import Reader, check_receipt
 from harness.receipts.codec import encode
@@ -159,10 +159,7 @@ def _will_be_mended(finding: Finding, *, begun: bool) -> bool:
 
 
 def _runtime_changes(receipt: Receipt, runtime: Mapping[str, Any]) -> list[Finding]:
-    recorded, current = (
-        {key: value for key, value in flatten(side).items() if value != {}}
-        for side in (receipt.inputs.runtime, runtime)
-    )
+    recorded, current = flatten_filled(receipt.inputs.runtime), flatten_filled(runtime)
     changes = list(differences("runtime", receipt.stage, recorded, current))
     versions = {c.name.removesuffix("version") for c in changes if c.name.endswith(".version")}
     seen = [

@@ -98,6 +98,11 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     }
 
 
+def flatten_filled(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As `flatten`, without the empty sections: in a runtime, one means the same as none."""
+    return {name: leaf for name, leaf in flatten(values).items() if leaf != {}}
+
+
 def _look_up(value: Any, key: str) -> Any:
     for part in key.split(".") if key else ():
         if isinstance(value, list) and part.isdigit():

@@ -10,7 +10,7 @@ from typing import Any
 from harness.errors import UsageError
 from harness.identity.packages import describe_packages, package_locations, package_version
 from harness.identity.runtime import describe_cpu, describe_gpu, numeric_environment
-from harness.project.params import flatten
+from harness.project.params import flatten, flatten_filled
 from harness.receipts.findings import Finding, differences
 from harness.receipts.receipt import Receipt
 from harness.review.scores import section
@@ -40,7 +40,7 @@ def runtime_differences(receipts: Iterable[Receipt]) -> Iterator[Finding]:
 
 def _compare(receipt: Receipt, current: dict[str, Any]) -> list[Finding]:
     recorded = flatten(receipt.inputs.runtime)
-    found = {key: value for key, value in flatten(current).items() if value != {}}
+    found = flatten_filled(current)
     return list(differences("runtime", receipt.stage, {k: recorded.get(k) for k in found}, found))
 
 

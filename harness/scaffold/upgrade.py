@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.probe.bundled import covers, runs_bundled_code, template_root
+from harness.probe.bundled import bundled_stages, covers, runs_bundled_code
 from harness.project.dvc_yaml import PIPELINE_FILE, Declaration, Project, is_receipt, is_within
 from harness.project.params import PARAMS_FILE, select_params
 from harness.receipts.findings import Finding
@@ -29,9 +29,9 @@ def upgrade_project(folder: Path, *, gpu: bool, dry_run: bool) -> tuple[list[Fin
     kept = {finding.stage: finding for finding in found if finding.kind == "kept"}
     found = [finding for finding in found if finding.kind != "kept"]
     files = {PIPELINE_FILE: dump_yaml(pipeline, like=old)} if found else {}
-    ours = [name for name in _bundled() if name not in kept]
+    ours = [name for name in bundled_stages() if name not in kept]
 
-    keys = list(dict.fromkeys(key for name in ours for key in _bundled()[name].params))
+    keys = list(dict.fromkeys(key for name in ours for key in bundled_stages()[name].params))
     if absent := [key for key in keys if key not in select_params(project.root, keys)]:
         files[PARAMS_FILE] = _with_params(project, absent, templates[PARAMS_FILE])
         found += [Finding("param", "", key) for key in absent]
@@ -56,7 +56,7 @@ def _upgrade_stages(
     made = [out for stage in project.stages.values() for out in stage.outs]
     unmade: list[str] = []
     for name, template in load_yaml(templates[PIPELINE_FILE])["stages"].items():
-        declared, wanted = project.stages.get(name), _bundled()[name]
+        declared, wanted = project.stages.get(name), bundled_stages()[name]
         if reason := _reason_to_keep(project, wanted, templates, made, unmade):
             lacks = []
             if declared and name in stages and runs_bundled_code(project, declared):
@@ -71,10 +71,6 @@ def _upgrade_stages(
             stages[name] = template
             yield Finding("stage", name, name)
         made += wanted.outs
-
-
-def _bundled() -> dict[str, Declaration]:
-    return Project(template_root()).stages
 
 
 def _reason_to_keep(

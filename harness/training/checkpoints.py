@@ -13,7 +13,7 @@ from blake3 import blake3
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from harness.errors import UsageError
+from harness.errors import UsageError, first_few
 from harness.identity.canonical import digest_value, same_value
 from harness.identity.files import write_atomically
 from harness.identity.weights import tensor_bytes
@@ -123,8 +123,7 @@ class Checkpoints:
         if not nearest:
             return ""
         _, changed, folder = min(nearest)
-        more = f" and {len(changed) - 3} more" if len(changed) > 3 else ""
-        return f"the checkpoints in {folder} are for another {', '.join(changed[:3])}{more}"
+        return f"the checkpoints in {folder} are for another {first_few(changed, 3)}"
 
 
 def _seal(tensors: Mapping[str, torch.Tensor]) -> bytes:

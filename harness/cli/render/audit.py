@@ -9,7 +9,7 @@ from typing import Any
 from harness.cli.render.scores import describe_score, places_in_tree
 from harness.cli.render.text import Row, count, inert, markdown_table, shown, some, without_repeats
 from harness.errors import printable
-from harness.project.params import flatten
+from harness.project.params import flatten, flatten_filled
 from harness.receipts.external_inputs import SPLITS
 from harness.receipts.findings import differences
 from harness.review.audit.trace import Ancestor, CitedGate, DoubtfulRows, Statuses, Trace
@@ -76,7 +76,7 @@ def trace_page(trace: Trace) -> list[str]:
     ]
     gates = [(by, name, str(how)) for by, ran in trace.gates.items() for name, how in ran.items()]
     files = [(*file, _PLACES[place]) for file, place in _files(trace).items()]
-    runtime = [(key, str(value)) for key, value in flatten(trace.runtime).items() if value != {}]
+    runtime = [(key, str(value)) for key, value in flatten_filled(trace.runtime).items()]
     sections = {
         "Digests": markdown_table(("of", "SHA-256"), digests),
         "Lineage": _mermaid(trace.lineage),
@@ -238,7 +238,7 @@ def _elsewhere(runtime: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     lines = _runtime(runtime)
     if lines != _runtime(own):
         return lines
-    sides = ({k: v for k, v in flatten(side).items() if v != {}} for side in (runtime, own))
+    sides = flatten_filled(runtime), flatten_filled(own)
     other = [f"{one.name} {shown(one.expected)}" for one in differences("", "", *sides)]
     return [*lines, f"but with {some(other)}"] if other else lines
 

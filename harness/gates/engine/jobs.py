@@ -14,7 +14,7 @@ import torch
 from attrs import evolve, field, frozen
 from tqdm import tqdm
 
-from harness.errors import GateFailed, HarnessError, KernelDidNotRun
+from harness.errors import GateFailed, HarnessError, KernelDidNotRun, one_line
 from harness.gates.engine.execution import Workload, fresh_memory_as_nan
 from harness.gates.engine.gate import Bench, Gate, Variant
 from harness.gates.engine.report import Report, fault
@@ -100,7 +100,7 @@ def run_once(job: Job) -> Outcome:
 
 
 def could_not_run(error: BaseException) -> Outcome:
-    message = " ".join(str(error).split())
+    message = one_line(error)
     cause = message if isinstance(error, HarnessError) else f"{type(error).__name__}: {message}"
     # This goes into a receipt, which holds no absolute path.
     return Outcome(obstacle=_FOLDERS.sub("", cause)[:400] or type(error).__name__)

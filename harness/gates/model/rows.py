@@ -13,6 +13,7 @@ from torch import Tensor
 
 from harness.data.batches import collate
 from harness.data.rows import COMPLETION, Row
+from harness.errors import one_line
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault, relative_difference
 from harness.gates.model import setup
@@ -128,7 +129,7 @@ def save_and_load(variant: Variant) -> Report:
         try:
             loaded = load_adapter(base, Path(folder), CLASSES)
         except RuntimeError as error:
-            return Report([fault("adapter", " ".join(str(error).split()))])
+            return Report([fault("adapter", one_line(error))])
     with bound_kernels(variant, backward=False), torch.no_grad():
         logits = setup.all_logits(model, rows), setup.all_logits(loaded, rows)
     return setup.same_bits({"logits": logits}, "the loaded adapter")
