@@ -15,15 +15,22 @@ _RULES = {
     "peft": "peft: round_bf16(round_bf16(x·Wᵀ) + scale·(x·Aᵀ)·Bᵀ), BF16 trained tensors",
     "merged": "merged: round_bf16(x·round_bf16(W + scale·B·A)ᵀ), BF16 trained tensors",
 }
+_ROUTED_RULES = {
+    "native": "routed experts likewise, one by one in torch kernels",
+    "peft": "routed experts: x·round_bf16(W + scale·round_bf16(B)·round_bf16(A))ᵀ",
+    "merged": "routed experts: x·round_bf16(W + round_bf16(scale·B·A))ᵀ",
+}
 _QUANTISES = re.compile(r"quant|qdq", re.IGNORECASE)
 
 
 def name_arithmetic(
-    arithmetic: Arithmetic, fused: bool, ranks: int, base_steps: Iterable[str]
+    arithmetic: Arithmetic, fused: bool, ranks: int, base_steps: Iterable[str], routed: bool = False
 ) -> str:
     parts = [_RULES[arithmetic]]
     if arithmetic == "native":
         parts.append("fused kernel" if fused else "torch kernels")
+    if routed:
+        parts.append(_ROUTED_RULES[arithmetic])
     if ranks > 1:
         parts.append(f"FP32 sums over {ranks} ranks")
     if steps := list(base_steps):

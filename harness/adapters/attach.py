@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from harness.adapters.kinds import Substitution, has_own_forward, kind_of
 from harness.adapters.layers import LAYER_FOR, DeltaLayer
-from harness.adapters.plan import Plan
+from harness.adapters.plan import Delta, Plan
+from harness.adapters.routed import DeltaStack, RoutedDeltas, StackOf
 from harness.adapters.sharding import Split, sharded_forward
 from harness.config import Arithmetic
 from harness.errors import HarnessError
@@ -25,14 +26,18 @@ def attach(
     arithmetic: Arithmetic,
     fused: bool,
 ) -> dict[str, DeltaLayer]:
-    layers, native = {}, arithmetic == "native"
+    layers: dict[str, DeltaLayer] = {}
+    native = arithmetic == "native"
     for name, module in list(model.named_modules()):
         whole, is_head = plan.whole.get(module, {}), native and module in plan.fp32_outputs
         is_linear = kind_of(module) not in (None, "embedding")
         for attribute, tensor in whole.items():
             _shadow(module, attribute, tensor, native)
         needs_fp32_sum = native and is_linear and (whole or is_head)
-        if module in plan.deltas or module in splits or needs_fp32_sum:
+        if module in plan.routed:
+            stacks = _adapt_experts(module, plan.routed[module], arithmetic)
+            layers |= {f"{name}.{parameter}": stack for parameter, stack in stacks.items()}
+        elif module in plan.deltas or module in splits or needs_fp32_sum:
             factors = asdict(plan.deltas[module], recurse=False) if module in plan.deltas else {}
             layers[name] = LAYER_FOR[kind_of(module)](
                 module, **factors, arithmetic=arithmetic, fused=fused, fp32_output=is_head
@@ -41,6 +46,19 @@ def attach(
         elif native and whole and not any(module.children()):
             compute_in_fp32(module, keep=is_head)
     return layers
+
+
+def _adapt_experts(
+    module: nn.Module, deltas: Mapping[str, Delta], arithmetic: Arithmetic
+) -> dict[str, DeltaStack]:
+    stacks = {
+        name: DeltaStack(StackOf(module, name), own.a, own.b, own.scale, arithmetic=arithmetic)
+        for name, own in deltas.items()
+    }
+    routed = RoutedDeltas(stacks).eval()
+    module.add_module(DELTA, routed)
+    vars(module)["forward"] = partial(routed.run, module)
+    return stacks
 
 
 def _shadow(module: nn.Module, attribute: str, tensor: Tensor, native: bool) -> None:

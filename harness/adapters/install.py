@@ -23,6 +23,7 @@ from harness.adapters.kinds import computes_plain_product, kind_of
 from harness.adapters.naming import choose_naming, text_part, tower_modules
 from harness.adapters.plan import Ledger, Plan, make_plan
 from harness.adapters.refusal import Reasons
+from harness.adapters.routed import with_bare_names_read
 from harness.adapters.selection import HEAD_NAMES, output_embeddings, select
 from harness.adapters.settings import read_settings
 from harness.config import Arithmetic
@@ -65,7 +66,7 @@ def install_adapter(
     reasons.raise_if_any()
     if splits:
         sharding.require_agreement("adapter and base", (digest, base_weights))
-    if all(delta.is_zero for delta in plan.deltas.values()):
+    if all(delta.is_zero for delta in plan.all_deltas):
         warnings.warn(
             "the adapter's delta is all zero: it may never have been trained", stacklevel=4
         )
@@ -85,7 +86,7 @@ def install_adapter(
     return InstalledAdapter(
         digest=digest,
         base_weights=base_weights,
-        arithmetic=name_arithmetic(arithmetic, fused, layout["ranks"], steps),
+        arithmetic=name_arithmetic(arithmetic, fused, layout["ranks"], steps, bool(plan.routed)),
         details=details | {"layout": layout},
         layers=layers,
         heads=heads,
@@ -137,7 +138,7 @@ def _check(
     reasons: Reasons,
 ) -> tuple[Plan, dict[str, TensorEntry], dict[str, Any]]:
     """Gives the plan, the digests of the base's tensors, and the details for a receipt."""
-    settings = read_settings(adapter.config, reasons)
+    settings = with_bare_names_read(model, read_settings(adapter.config, reasons), reasons)
     naming = choose_naming(model, adapter.tensors, adapter.note.root)
     modules = naming.modules(model)
     settings, tensors, left_out = text_part(model, naming, settings, adapter.tensors)
@@ -158,7 +159,7 @@ def _check(
         "key_mapping": asdict(naming),
         "base_recognised_by": recognised,
         "tensors": len(adapter.tensors) + len(adapter.heads),
-        "adapted_layers": len(plan.deltas),
+        "adapted_layers": len(plan.all_deltas),
         "whole_tensors": sum(map(len, plan.whole.values())) + len(adapter.heads),
         "copies_of_base": plan.copies_of_base,
     } | ({"left_out": left_out} if left_out else {})

@@ -31,6 +31,7 @@ class InstalledAdapter:
     details: dict[str, Any]
     """For a receipt: the key mapping, how the base was recognised, counts and the layout."""
     layers: dict[str, DeltaLayer]
+    """By the name of the module. A stack of routed experts is `<its module>.<its parameter>`."""
     heads: Heads | None
     """Those of `heads.safetensors`."""
     note: Note

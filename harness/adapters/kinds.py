@@ -66,14 +66,11 @@ class Substitution(TorchFunctionMode):
 def why_unfit(module: nn.Module) -> tuple[str, str] | None:
     """The reason that this layer cannot take a delta, and what to do about it."""
     weight = getattr(module, "weight", None)
-    if _is_quantised(module, weight):
-        return "adapted matrices are quantised", "Load the base unquantised, in BF16."
-    if kind_of(module) is None or not isinstance(weight, Tensor):
+    is_layer = kind_of(module) is not None and isinstance(weight, Tensor)
+    if not (is_layer or _is_quantised(module, weight)):
         return "targets are not linear or embedding layers", ""
-    if weight.is_meta:
-        return "adapted matrices are not loaded", "Load the base whole, without offloading."
-    if weight.dtype != torch.bfloat16:
-        return "adapted matrices are not BF16", "Load the base with dtype=torch.bfloat16."
+    if unfit := why_weight_unfit(module, weight):
+        return unfit
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "targets are never called: nn.MultiheadAttention reads their weights itself", ""
     if getattr(module, "max_norm", None) is not None:
@@ -83,6 +80,16 @@ def why_unfit(module: nn.Module) -> tuple[str, str] | None:
             "targets compute something other than a product with their own weight",
             "A weight that is quantised or transformed at each call cannot take a plain delta.",
         )
+    return None
+
+
+def why_weight_unfit(module: nn.Module, weight: Any) -> tuple[str, str] | None:
+    if _is_quantised(module, weight):
+        return "adapted matrices are quantised", "Load the base unquantised, in BF16."
+    if weight.is_meta:
+        return "adapted matrices are not loaded", "Load the base whole, without offloading."
+    if weight.dtype != torch.bfloat16:
+        return "adapted matrices are not BF16", "Load the base with dtype=torch.bfloat16."
     return None
 
 

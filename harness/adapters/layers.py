@@ -26,7 +26,7 @@ class DeltaLayer(nn.Module):
 
     def __init__(
         self,
-        base: nn.Module,
+        base: Any,
         a: Tensor | None = None,
         b: Tensor | None = None,
         scale: float = 1.0,

@@ -1,5 +1,6 @@
 """How the names in an adapter's file map to the modules of a model."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 
@@ -101,7 +102,14 @@ def likely_cause(key: str, modules: Collection[str]) -> tuple[str, str]:
     path = key.partition(".lora_")[0].removeprefix(PEFT_PREFIX)
     nearest = max(modules, key=lambda name: _shared_ending(name, path), default="")
     shared = _shared_ending(nearest, path)
-    if "_orig_mod." in key:
+    expert = re.match(r"(.*\.experts)\.\d+\.", path)
+    if expert and expert[1] in modules and f"{expert[1]}.0" not in modules:
+        nearest, shared = expert[1], 1
+        cause = (
+            "It has factors for each expert, as transformers 4 held them, and this base has them "
+            "in stacks. Load it with PEFT, which converts it, and save it again."
+        )
+    elif "_orig_mod." in key:
         cause = "It was saved from a torch.compile wrapper. Save the unwrapped model instead."
     elif key.startswith("module.") or ".module." in key or "_wrapped_module." in key:
         cause = "It was saved from a DDP, FSDP or checkpointing wrapper. Save the unwrapped model."

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from harness.adapters.kinds import computes_plain_product, factor_shapes, kind_of, why_unfit
 from harness.adapters.naming import likely_cause
 from harness.adapters.refusal import Reasons
+from harness.adapters.routed import by_expert, why_stack_unfit
 from harness.adapters.selection import Selection
 from harness.adapters.settings import Settings
 from harness.models.heads import PEFT_PREFIX
@@ -35,11 +36,18 @@ class Plan:
     """What will be installed, by the module that gets it."""
 
     deltas: dict[nn.Module, Delta] = field(factory=dict)
+    routed: dict[nn.Module, dict[str, Delta]] = field(factory=dict)
+    """For a layer of experts, by the name of the stack."""
     whole: dict[nn.Module, dict[str, Tensor]] = field(factory=dict)
     copies_of_base: list[str] = field(factory=list)
     vouched_for: set[nn.Module] = field(factory=set)
     """The modules whose weight equals the adapter's copy of it."""
     fp32_outputs: set[nn.Module] = field(factory=set)
+
+    @property
+    def all_deltas(self) -> list[Delta]:
+        stacks = (delta for own in self.routed.values() for delta in own.values())
+        return [*self.deltas.values(), *stacks]
 
 
 @define
@@ -92,6 +100,9 @@ def make_plan(
     for name in selection.targets:
         if delta := _take_delta(name, modules[name], settings, ledger):
             plan.deltas[modules[name]] = delta
+    for name, parameters in selection.parameters.items():
+        if stacks := _take_stacks(name, modules[name], parameters, settings, ledger):
+            plan.routed[modules[name]] = stacks
     for name in selection.whole:
         _take_whole(name, modules[name], selection, ledger, plan)
     strangers = [key for key in list(ledger.left) if not _explain(key, modules, ledger, plan)]
@@ -123,6 +134,27 @@ def _take_delta(name: str, module: nn.Module, settings: Settings, ledger: Ledger
     shapes = zip(endings, (a_shape, b_shape, b_shape[:-1]), strict=False)
     a, b, *bias = (ledger.take([stem + ending], shape) for ending, shape in shapes)
     return None if a is None or b is None else Delta(a, b, settings.scale(name), *bias)
+
+
+def _take_stacks(
+    name: str, module: nn.Module, parameters: list[str], settings: Settings, ledger: Ledger
+) -> dict[str, Delta]:
+    stacks = {}
+    # A key does not name its parameter. PEFT nests a wrapper for each, with the last outermost.
+    for depth, parameter in enumerate(reversed(parameters)):
+        path, stem = f"{name}.{parameter}", PEFT_PREFIX + name + ".base_layer" * depth
+        keys = [f"{stem}.lora_{factor}.weight" for factor in "AB"]
+        if unfit := why_stack_unfit(module, parameter):
+            ledger.reasons.add(unfit[0], f"{path} ({type(module).__name__})", unfit[1])
+            for key in keys:
+                ledger.left.pop(key, None)
+            continue
+        count, outputs, inputs = getattr(module, parameter).shape
+        ranks = count * settings.rank(path)
+        a, b = ledger.take(keys[:1], (ranks, inputs)), ledger.take(keys[1:], (outputs, ranks))
+        if a is not None and b is not None:
+            stacks[parameter] = Delta(*by_expert(a, b, count), settings.scale(path))
+    return stacks
 
 
 def _take_whole(
@@ -157,7 +189,7 @@ def _explain(key: str, modules: Mapping[str, nn.Module], ledger: Ledger, plan: P
         return False
     path = key.removeprefix(PEFT_PREFIX)
     if ".lora_" in path:
-        if known := path.partition(".lora_")[0] in modules:
+        if known := path.partition(".lora_")[0].removesuffix(".base_layer") in modules:
             is_dora = "lora_magnitude_vector" in path
             cause = "They are DoRA's." if is_dora else "The config is another run's, or was edited."
             ledger.reasons.add("tensors are not among those that the config declares", key, cause)

@@ -25,6 +25,8 @@ class Selection:
     whole: dict[str, list[str]]
     """Names of trained tensors, by module."""
     embeddings: list[nn.Module]
+    parameters: dict[str, list[str]]
+    """Those of `target_parameters` by module, in the order in which PEFT wraps them."""
 
     def spellings(self, module: str, attribute: str) -> list[str]:
         """PEFT's versions, and its `bias` settings, write one tensor under several keys."""
@@ -90,14 +92,37 @@ def select(
             trained = _trained_biases(name, module, settings.bias, name in targets, keys)
         if trained:
             whole[name] = trained
-    _require_distinct(modules, {*targets, *whole}, reasons)
-    return Selection(targets, saved, whole, embedding_layers(model))
+    parameters = _target_parameters(modules, settings, saved, reasons)
+    _require_distinct(modules, {*targets, *whole, *parameters}, reasons)
+    return Selection(targets, saved, whole, embedding_layers(model), parameters)
+
+
+def _target_parameters(
+    modules: Mapping[str, nn.Module], settings: Settings, saved: list[str], reasons: Reasons
+) -> dict[str, list[str]]:
+    """PEFT goes by their endings alone: no setting on layers or exclusions applies to them."""
+    found: dict[str, list[str]] = {}
+    used = set()
+    for name, module in modules.items():
+        for key, _ in module.named_parameters(recurse=False):
+            path = f".{name}.{key}"
+            if entries := [e for e in settings.target_parameters if path.endswith(f".{e}")]:
+                found.setdefault(name, []).append(key)
+                used.update(entries)
+    for entry in sorted(set(settings.target_parameters) - used):
+        reasons.add("target_parameters match nothing in this base", entry)
+    for name in found:
+        if any(is_under(name, root) for root in saved):
+            reasons.add("modules of target_parameters are in modules_to_save too", name)
+    return found
 
 
 def _written_out(
     model: Any, modules: Mapping[str, nn.Module], settings: Settings
 ) -> str | list[str]:
     """PEFT resolves these shorthands before it saves; a config written by hand may hold them."""
+    if settings.target_modules is None and settings.target_parameters:
+        return []
     if settings.target_modules is None:
         return _DEFAULTS.get(getattr(getattr(model, "config", None), "model_type", None), [])
     if str(settings.target_modules).lower() != "all-linear":
@@ -144,7 +169,7 @@ def _idle_entries(
     listed = entries if isinstance(entries, list) else []
     idle = [e for e in listed if not any(f".{name}".endswith(f".{e}") for name in modules)]
     yield from idle
-    if not targets and not idle:
+    if not targets and not idle and (entries or not settings.target_parameters):
         yield f"target_modules: {entries or None}"
     for layer in layers if targets and isinstance(layers, list) else ():
         if not any(map(evolve(settings, layers_to_transform=layer).targets, targets)):

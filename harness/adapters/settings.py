@@ -19,7 +19,6 @@ _NO_PLAIN_DELTA = {
     "use_bdlora": "BD-LoRA has block-diagonal factors",
     "kasa_config": "KaSA truncates the base weight and adds singular values",
     "arrow_config": "Arrow routes between several adapters",
-    "target_parameters": "it adapts bare parameters, not layers",
     "layer_replication": "it builds a deeper model than the base",
     "trainable_token_indices": "it replaces single rows of an embedding",
     "megatron_config": "its layers are Megatron's",
@@ -48,6 +47,7 @@ class Settings:
     rank_pattern: dict[str, int] = field(factory=dict)
     alpha_pattern: dict[str, float] = field(factory=dict)
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] = field(factory=list)
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -151,6 +151,7 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "alpha_pattern": _by_pattern(_is_alpha),
     "layers_to_transform": _one_or_many(_is(int)),
     "modules_to_save": lambda value: isinstance(value, list) and all(map(_is_pattern, value)),
+    "target_parameters": lambda value: isinstance(value, list) and all(map(_is(str), value)),
     "bias": lambda value: value in ("none", "all", "lora_only"),
     **dict.fromkeys(
         ("target_modules", "exclude_modules", "layers_pattern"), _one_or_many(_is_pattern)

@@ -119,9 +119,12 @@ def target_names(targets: str | tuple[str, ...] | None) -> tuple[str, ...] | Non
     names = (targets,) if isinstance(targets, str) else targets
     if names is None or [name.lower() for name in names] == [ALL_LINEAR]:
         return None
-    if not names or len(set(names)) < len(names) or ALL_LINEAR in names:
+    linear = [name for name in names if "experts" not in name.split(".")]
+    if not names or len(set(names)) < len(names) or (ALL_LINEAR in names and len(linear) > 1):
         raise Invalid(
-            "targets", f"must be {ALL_LINEAR}, or one or more distinct names, found {list(names)}"
+            "targets",
+            f"must be {ALL_LINEAR}, or one or more distinct names, found {list(names)}"
+            + f"; only routed experts can stand beside {ALL_LINEAR}" * (ALL_LINEAR in names),
         )
     for name in names:
         if any(part.isdigit() for part in name.split(".")):

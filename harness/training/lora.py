@@ -11,13 +11,15 @@ import torch
 from safetensors.torch import load_file, save
 
 from harness.data.tokens import save_tokenizer
-from harness.errors import UsageError
+from harness.errors import UsageError, first_few, one_line
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS, Note
 from harness.identity.files import write_atomically
+from harness.kernels.experts import is_experts
 from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
 from harness.tasks.interface import Format, ReadmeParts
-from harness.training.config import ALL_LINEAR
+from harness.training.experts import keep_unmerged, routed_layers, wrappers_of
+from harness.training.targets import Targets, adapted_names, lora_targets
 
 _WRAPPED_ROOT = "model.language_model."
 _WRAPPER = {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"}
@@ -59,23 +61,74 @@ def add_lora(
     targets: Sequence[str] | None = None,
     rslora: bool = False,
 ) -> ModelWithHead:
-    """FP32 factors, drawn from torch's seeded generator. By default, on the family's targets."""
+    """FP32 factors, drawn from torch's seeded generator. By default, on the family's targets.
+
+    Routed experts get no dropout.
+    """
     import peft  # seconds of work, which a gate on a kernel alone has no use for
     from transformers.pytorch_utils import Conv1D
 
-    backbone = base.backbone
+    backbone, chosen = base.backbone, lora_targets(base, targets)
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
-        lora_dropout=dropout,
+        lora_dropout=0.0 if chosen.parameters else dropout,  # or PEFT would not make it, or load it
         use_rslora=rslora,
-        target_modules=lora_targets(base, targets),
+        target_modules=chosen.modules,
+        target_parameters=chosen.parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in backbone.modules()),
     )
-    model = ModelWithHead(peft.get_peft_model(backbone, config), head).eval()
+    if _has_experts(backbone):
+        adapted = _adapt_mixture(backbone, config, chosen, adapted_names(base, targets))
+    else:
+        adapted = peft.get_peft_model(backbone, config)
+    if chosen.parameters and dropout:
+        for layer in adapted.modules():
+            if isinstance(layer, peft.tuners.lora.Linear):
+                layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
+    model = ModelWithHead(adapted, head).eval()
     # The base's own dropout stays off, so that what trains is what is scored.
     _switch_dropout(model, on=True)
     return model
+
+
+def _has_experts(model: torch.nn.Module) -> bool:
+    return any(map(is_experts, model.modules()))
+
+
+def _adapt_mixture(backbone: Any, config: Any, chosen: Targets, wanted: set[str]) -> Any:
+    """PEFT rewrites the targets of some mixtures of experts, and does not say so."""
+    import peft
+
+    advice = (
+        "PEFT before 0.22 takes every gate_proj, up_proj and down_proj of some models to mean the "
+        "routed experts: upgrade it, or leave those layers out of train.targets"
+    )
+    try:
+        adapted: Any = peft.get_peft_model(backbone, config)
+    except ValueError as error:
+        raise UsageError(f"PEFT refuses these targets ({one_line(error)}). {advice}") from error
+    if differing := sorted(wanted ^ adapted_layers(backbone).keys()):
+        raise UsageError(
+            f"PEFT {peft.__version__} did not adapt just the targets, and differs at "
+            f"{first_few(differing, 3)}. {advice}"
+        )
+    # PEFT shortens a long list to bare names, which it would convert as it loads them.
+    adapted.peft_config["default"].target_modules = set(chosen.modules)
+    keep_unmerged(backbone)
+    return adapted
+
+
+def adapted_layers(backbone: torch.nn.Module) -> dict[str, Any]:
+    """PEFT's layers, under the names that `adapted_names` gives them."""
+    layers = {
+        name: module
+        for name, module in backbone.named_modules()
+        if hasattr(module, "lora_A") and not wrappers_of(module)
+    }
+    for name, outermost in routed_layers(backbone).items():
+        layers |= {f"{name}.{stack}": own for stack, own in wrappers_of(outermost).items()}
+    return layers
 
 
 @contextmanager
@@ -91,25 +144,6 @@ def _switch_dropout(model: ModelWithHead, *, on: bool) -> None:
     for name, module in model.named_modules():
         if name.endswith("lora_dropout"):
             module.train(on)
-
-
-def lora_targets(base: Base, names: Sequence[str] | None) -> list[str]:
-    """As in PEFT, a name matches the end of a module's. PEFT is silent if only some match."""
-    known = base.family.lora_targets(base.backbone)
-    modules, endings = dict(base.backbone.named_modules()), tuple(f".{name}" for name in known)
-    for name in names or ():
-        matched = [path for path in modules if f".{path}".endswith(f".{name}")]
-        if others := [path for path in matched if not f".{path}".endswith(endings)]:
-            problem = f"names a layer that cannot be adapted ({type(modules[others[0]]).__name__})"
-        elif not matched:
-            problem = "matches no layer that can be adapted (the output layer stays frozen)"
-        else:
-            continue
-        raise UsageError(
-            f"train.targets: {name!r} {problem}; give {ALL_LINEAR}, or a list of some of these: "
-            f"[{', '.join(known)}]"
-        )
-    return list(names or known)
 
 
 def trainable(model: ModelWithHead) -> dict[str, torch.nn.Parameter]:
@@ -142,13 +176,17 @@ def save_adapter(
         "base_model_name_or_path": None,
         "inference_mode": True,
         "target_modules": sorted(config["target_modules"]),
+        "target_parameters": sorted(config["target_parameters"] or ()) or None,
         "task_type": model.heads.peft_task_type,
         **(hub or {}),
     }
     if root != head_prefix:
         # On the usual class these keys fit nothing, of which PEFT only warns. It does raise if no
         # target fits.
-        config["target_modules"] = _anchored_targets(list(factors))
+        if _has_experts(backbone):
+            config |= _whole_names(backbone.get_base_model(), root)
+        else:
+            config["target_modules"] = _anchored_targets(list(factors))
         # CAUSAL_LM would name that class, and PEFT would not put it on a model with no head.
         config["task_type"] = None
     if root == _WRAPPED_ROOT and model.heads.peft_task_type:
@@ -176,13 +214,26 @@ def _anchored_targets(keys: Sequence[str]) -> str:
     return "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", name) for name in names}))
 
 
+def _whole_names(backbone: torch.nn.Module, root: str) -> dict[str, list[str] | None]:
+    """In some mixtures of experts PEFT cuts a pattern down to bare names, and converts those."""
+    layers = sorted(adapted_layers(backbone).items())
+    return {
+        "target_modules": [root + name for name, layer in layers if not wrappers_of(layer)],
+        "target_parameters": [root + name for name, layer in layers if wrappers_of(layer)] or None,
+    }
+
+
 def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> ModelWithHead:
-    """With plain PEFT, onto the whole language model, as anyone else would load it."""
+    """With plain PEFT, onto the whole language model, as anyone else would load it.
+
+    Routed experts then compute as they do in training.
+    """
     import peft
 
     heads = Heads.on(base.model, classes)
     heads.restore(load_file(folder / HEADS_FILE))
     peft.PeftModel.from_pretrained(base.model, folder)
+    keep_unmerged(base.model)
     return ModelWithHead(base.backbone, heads.to(base.model.device))
 
 

@@ -1,18 +1,16 @@
 """Every config that changes a plain delta gives what real PEFT gives."""
 
-import copy
 import json
 import warnings
 
 import pytest
 import torch
-from peft import PeftModel
 
 from harness import install_adapter
 from harness.identity.adapter import digest_adapter
 from harness.identity.weights import digest_tensors
 from harness.kernels.packages import qwen_module, transformers_torch_path
-from tests.adapters.zoo import adapt, base, distance, edit_config, edit_tensors, run
+from tests.adapters.zoo import adapt, base, distance, edit_config, edit_tensors, loaded_by_peft, run
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
 CASES = {
@@ -56,11 +54,6 @@ def _qwen_in_pytorch(monkeypatch):
     """An older transformers calls fla wherever it is installed, even on a CPU."""
     name = "torch_chunk_gated_delta_rule"
     monkeypatch.setattr(qwen_module(), name, transformers_torch_path(name))
-
-
-def loaded_by_peft(model, folder):
-    with warnings.catch_warnings(action="ignore"):
-        return PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
 
 
 @pytest.mark.slow

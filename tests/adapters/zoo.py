@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+import inspect
 import json
 import warnings
 from collections import OrderedDict
@@ -9,7 +11,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import transformers as hf
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -40,7 +42,24 @@ _QWEN = _DECODER | {
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 _BERT = {key: _DECODER[key] for key in list(_DECODER)[:5]} | {"num_labels": 3}
 _GPT2 = {"vocab_size": 61, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_QWEN_MOE = _QWEN | _EXPERTS | {"shared_expert_intermediate_size": 24}
+_NEMOTRON = {key: _DECODER[key] for key in _DECODER.keys() - {"num_hidden_layers"}} | {
+    "layers_block_type": ["full_attention", "moe"],
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 24,
+}
 _BUILDERS = {
+    "qwen3-moe": lambda: hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**_DECODER, **_EXPERTS)),
+    "qwen3-next": lambda: hf.Qwen3NextForCausalLM(hf.Qwen3NextConfig(**_QWEN_MOE)),
+    "qwen-moe": lambda: hf.Qwen3_5MoeForCausalLM(hf.Qwen3_5MoeTextConfig(**_QWEN_MOE)),
+    "qwen-moe-wrapper": lambda: hf.Qwen3_5MoeForConditionalGeneration(
+        hf.Qwen3_5MoeConfig(text_config=_QWEN_MOE, vision_config=_VISION | {"out_hidden_size": 32})
+    ),
+    "nemotron": lambda: hf.NemotronHForCausalLM(hf.NemotronHConfig(**_NEMOTRON)),
+    "gpt-oss": lambda: hf.GptOssForCausalLM(hf.GptOssConfig(**_DECODER, num_local_experts=4)),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_DECODER, attention_bias=True)),
     "llama-tied": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_DECODER, tie_word_embeddings=True)),
     "llama-classifier": lambda: hf.LlamaForSequenceClassification(
@@ -62,7 +81,7 @@ def _template(name):
     torch.manual_seed(0)
     model = _BUILDERS[name]().eval()
     for key, tensor in model.named_parameters():
-        if key.endswith(".bias") or tensor.ndim == 2:
+        if key.endswith(".bias") or tensor.ndim == 2 or ".experts." in key:
             tensor.data.normal_(std=0.1)
         tensor.data = tensor.data.bfloat16()
     return model
@@ -70,6 +89,18 @@ def _template(name):
 
 def base(name):
     return copy.deepcopy(_template(name))
+
+
+def deltanet_in_pytorch(monkeypatch, model_type):
+    """An older transformers calls fla wherever it is installed, even on a CPU."""
+    module = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    name = "torch_chunk_gated_delta_rule"
+    monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
+
+
+def loaded_by_peft(model, folder):
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
 
 
 def chain(**layers):

@@ -14,9 +14,12 @@ from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Figure, Report, fault, relative_difference
 from harness.gates.model import setup
 from harness.gates.model.setup import BOUNDS, CLASSES, adapted_model, bound_kernels, draw_rows
+from harness.kernels import experts, references
 from harness.models.heads import ModelWithHead
-from harness.training.lora import trainable
+from harness.training.experts import routed_layers, wrappers_of
+from harness.training.lora import adapted_layers, trainable
 from harness.training.step import train_step
+from harness.training.targets import adapted_names
 
 _RATES, _BETAS, _EPSILON = (1e-3, 2e-3), (0.9, 0.999), 1e-8
 _UPDATE_BOUND = 1e-4
@@ -29,8 +32,8 @@ def lora_layers(variant: Variant) -> Report:
         math.sqrt(setup.RANK) if training.rslora else setup.RANK
     )
     model = adapted_model(variant)
-    modules = dict(cast(Any, model.backbone).get_base_model().named_modules())
-    adapted = {name: module for name, module in modules.items() if hasattr(module, "lora_A")}
+    backbone = cast(Any, model.backbone).get_base_model()
+    adapted = adapted_layers(backbone)
     figures: dict[str, Figure] = {}
 
     def compare(name: str, layer: Any, inputs: tuple[Tensor], found: Tensor) -> None:
@@ -38,18 +41,37 @@ def lora_layers(variant: Variant) -> Report:
         delta = scale * inputs[0].double() @ a.T @ b.T
         figures[name] = relative_difference(name, found, layer.base_layer(*inputs) + delta, bound)
 
+    def compare_routed(name: str, layer: Any, inputs: tuple[Tensor, ...], found: Tensor) -> None:
+        expected = _merged_experts(layer, scale, *inputs)
+        for path in (f"{name}.{stack}" for stack in wrappers_of(layer)):
+            figures[path] = relative_difference(path, found, expected, bound)
+
     for name, layer in adapted.items():
-        layer.register_forward_hook(partial(compare, name))
+        if not wrappers_of(layer):
+            layer.register_forward_hook(partial(compare, name))
+    for name, layer in routed_layers(backbone).items():
+        layer.register_forward_hook(partial(compare_routed, name))
     with bound_kernels(variant, backward=False), torch.no_grad():
         setup.all_logits(model, draw_rows(37, 9))
-    plain = setup.tiny_base(variant).backbone
-    targets = training.targets or variant.bench.family.lora_targets(plain)
-    endings = tuple(f".{target}" for target in targets)
-    wanted = {name for name, _ in plain.named_modules() if f".{name}".endswith(endings)}
+    for name in sorted(adapted.keys() - figures.keys()):
+        figures[name] = fault(name, "it is adapted, and the model never called it")
+    wanted = adapted_names(setup.tiny_base(variant), training.targets)
     for name in sorted(wanted ^ adapted.keys()):
         problem = "a target has no delta" if name in wanted else "it is adapted, and is no target"
         figures[name] = fault(name, problem)
     return Report(figures.values())
+
+
+def _merged_experts(layer: Any, scale: float, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """In float64. PEFT says which factors are whose, and the scale is the gate's own."""
+    base = layer.get_base_layer()
+    stacks = {name: getattr(base, name).double() for name in experts.stack_names(base)}
+    for name, wrapper in wrappers_of(layer).items():
+        unscaled = wrapper.get_delta_weight("default").double() / wrapper.scaling["default"]
+        stacks[name] = stacks[name] + scale * unscaled
+    up, down = stacks.values()
+    activation = experts.activation_of(base)
+    return references.experts(x.double(), chosen, weights.double(), up, down, activation)
 
 
 def two_steps(variant: Variant) -> Report:

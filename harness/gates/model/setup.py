@@ -17,8 +17,9 @@ from harness.gates.engine.report import Report, fault
 from harness.gates.repeat import bit_difference
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
-from harness.training.lora import add_lora, lora_targets, trainable
+from harness.training.lora import add_lora, trainable
 from harness.training.optimizer import Optimizer
+from harness.training.targets import lora_targets
 
 CLASSES = {"three": 3, "five": 5, "eleven": 11}
 # Unevenly missing, so that a loss averaged by micro-batch weighs the rows differently.
