@@ -24,8 +24,8 @@ from harness.evaluation.scorers.interface import Adapted
 from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS, family_of
-from harness.models.families.qwen3_5 import tiny_config
+from harness.models.families import family_of
+from harness.models.families.qwen3_5 import QWEN_SHAPES, tiny_config
 
 PROMPT, NEW_TOKENS, ROUNDS, RANK = 100, 128, 3, 8
 BATCHES = {"cpu": (1, 8), "cuda": (1, 32)}
@@ -40,7 +40,7 @@ def qwen(preset: str, width: int, feed_forward: int, layers: int) -> Any:
     sizes = {"hidden_size": width, "intermediate_size": feed_forward, "vocab_size": 248_320}
     kinds = (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4)
     depth = {"num_hidden_layers": layers, "layer_types": kinds, "use_cache": True}
-    return Qwen3_5TextConfig(**tiny_config(PRESETS[preset], sizes | depth))
+    return Qwen3_5TextConfig(**tiny_config(QWEN_SHAPES[preset], sizes | depth))
 
 
 MODELS: dict[str, Callable[[], Any]] = {

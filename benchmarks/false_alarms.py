@@ -12,7 +12,7 @@ from harness.gates.engine.jobs import MODEL, plan, run_jobs
 from harness.gates.engine.results import blocking, check_command, describe
 from harness.gates.kernels import KERNEL_GATES
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 
 _SEEDS_AT_A_TIME = 5
 
@@ -24,7 +24,7 @@ def main() -> None:
     options = parser.parse_args()
     runtime = Runtime(options.device, threads=1)
     set_determinism(runtime, 0)
-    shapes = PRESETS["qwen3.5-9b"].for_device(options.device)
+    shapes = QWEN_SHAPES["qwen3.5-9b"].for_device(options.device)
 
     cases = alarms = 0
     closest: dict[str, float] = {}

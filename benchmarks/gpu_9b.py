@@ -29,8 +29,7 @@ from harness.kernels.launch.launches import planned
 from harness.kernels.launch.plan import read_plan
 from harness.kernels.packages import hide_fla, qwen_module
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35, tiny_config
+from harness.models.families.qwen3_5 import QWEN_SHAPES, Qwen35, tiny_config
 from harness.models.heads import NextToken
 from harness.models.loading import Base
 from harness.recording.process import spare_the_collector
@@ -56,7 +55,7 @@ def draw_base(layers: int) -> Any:
     }
     hide_fla()
     qwen = qwen_module()
-    config = qwen.Qwen3_5TextConfig(**tiny_config(PRESETS["qwen3.5-9b"], shapes))
+    config = qwen.Qwen3_5TextConfig(**tiny_config(QWEN_SHAPES["qwen3.5-9b"], shapes))
     torch.manual_seed(0)
     with torch.device("cuda"):
         return qwen.Qwen3_5ForCausalLM._from_config(config, dtype=torch.bfloat16)

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -21,8 +21,8 @@ from harness.kernels.launch import launches
 from harness.kernels.launch.plan import read_plan
 from harness.kernels.packages import qwen_module
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35, tiny_config
+from harness.models.families import family_of
+from harness.models.families.qwen3_5 import QWEN_SHAPES, tiny_config
 from harness.models.heads import Heads
 from harness.models.loading import Base
 from harness.training.lora import add_lora
@@ -48,6 +48,7 @@ class Peer:
     """transformers, PEFT and fla as installed. Right-padded with no mask, which is its fastest."""
 
     autocast: bool = False
+    needs_fla: bool = True
 
     def prepare(self) -> None:
         from triton.runtime.autotuner import Autotuner
@@ -59,7 +60,8 @@ class Peer:
         import peft
 
         head = torch.nn.Linear(backbone.config.hidden_size, _CLASSES).cuda()
-        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+        targets = family_of(backbone).lora_targets(backbone)
+        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets)
         model = peft.get_peft_model(backbone, config).train()
         trained = [x for x in (*model.parameters(), *head.parameters()) if x.requires_grad]
         optimizer = torch.optim.AdamW(trained, lr=_LR, weight_decay=0.0, fused=True)
@@ -77,7 +79,7 @@ class Peer:
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if not _state.get("autotuned"):
+            if self.needs_fla and not _state.get("autotuned"):
                 raise RuntimeError("the peer did not reach fla, so it would be too easy to beat")
             return loss.item()
 
@@ -105,11 +107,12 @@ class Ours:
         heads = Heads.on(backbone, {"class": _CLASSES})
         model = add_lora(Base(backbone, "", {}), heads, rank=RANK, alpha=2 * RANK)
         optimizer = Optimizer(model, _LR)
-        backends = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
+        family = family_of(backbone)
+        backends = family.backends("fla", "cuda", "bf16", delta="fused")
         stack.enter_context(launches.planned(read_plan(self.plan, "cuda")))
         if self.ahead and not self.autotuned:
             precompile(model, rows, backends, packed=True)
-        usage = stack.enter_context(Qwen35().bind(backends, "cuda"))
+        usage = stack.enter_context(family.bind(backends, "cuda"))
 
         def step() -> float:
             loss = train_step(model, optimizer, [rows], packed=True).item()
@@ -143,14 +146,18 @@ def first_step(model: str, lengths: str) -> float:
     release()
     torch.manual_seed(0)
     qwen = qwen_module()
-    config = qwen.Qwen3_5TextConfig(**tiny_config(PRESETS["qwen3.5-9b"]) | MODELS[model])
+    config = qwen.Qwen3_5TextConfig(**tiny_config(QWEN_SHAPES["qwen3.5-9b"]) | MODELS[model])
     with torch.device("cuda"):
         backbone = qwen.Qwen3_5TextModel(config).requires_grad_(False)
     for parameter in backbone.parameters():
         parameter.data = parameter.data.bfloat16()
+    return first_step_of(backbone, LENGTHS[lengths])
+
+
+def first_step_of(backbone: Any, lengths: Sequence[int]) -> float:
     rows = [
-        Row(torch.randint(1, config.vocab_size, (length,)).tolist(), {"class": index})
-        for index, length in enumerate(LENGTHS[lengths])
+        Row(torch.randint(1, backbone.config.vocab_size, (length,)).tolist(), {"class": index})
+        for index, length in enumerate(lengths)
     ]
     start = time.perf_counter()
     stack = _state["stack"] = ExitStack()
@@ -171,6 +178,14 @@ def seconds_a_step(steps: int) -> float:
     seconds = (time.perf_counter() - start) / steps
     torch.cuda.empty_cache()
     return seconds
+
+
+def kernels_of_a_step() -> set[str]:
+    """The names of the GPU's kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _state["step"]()
+    torch.cuda.empty_cache()
+    return {event.key for event in profile.key_averages()}
 
 
 def outcome() -> dict[str, Any]:

@@ -13,7 +13,7 @@ from harness.gates.engine.execution import Function, Inputs, Workload, run_funct
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import GROUPED, LARGE, draw
 from harness.kernels import mamba3, references
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 
 _ROUNDS = 7
 
@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     runtime = Runtime(parser.parse_args().device)
-    variant = Variant(Bench(runtime, PRESETS["qwen3.5-9b"]), "torch", "fp32")
+    variant = Variant(Bench(runtime, QWEN_SHAPES["qwen3.5-9b"]), "torch", "fp32")
     torch.set_num_threads(runtime.threads)
     torch.manual_seed(0)
     for case in (LARGE, GROUPED):

@@ -20,8 +20,7 @@ from harness.data.batches import collate
 from harness.data.rows import Row
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
-from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35, build_tiny, save_tiny
+from harness.models.families.qwen3_5 import QWEN_SHAPES, Qwen35, build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, summed_loss
 from harness.models.loading import load_base
 from harness.training.lora import add_lora, trainable
@@ -91,7 +90,7 @@ def main() -> None:
     if not is_under_torchrun():
         restart_under_torchrun(int(sys.argv[1]) if len(sys.argv) > 1 else 2)
     set_determinism(Runtime(threads=1), seed=0)
-    shapes = PRESETS["qwen3.5-9b"].for_device("cpu")
+    shapes = QWEN_SHAPES["qwen3.5-9b"].for_device("cpu")
     with joined("cpu") as team, tempfile.TemporaryDirectory() as folder:
         save_tiny(build_tiny(shapes, 0), shapes, Path(folder))
         for rank, each in ((8, 1), (8, 4), (128, 1), (128, 4)):

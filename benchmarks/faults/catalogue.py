@@ -35,8 +35,8 @@ QKV = ("q", "k", "v")
 GDN = Site("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", "gdn", "fla", QKV)
 KDA = Site("fla.ops.kda", "chunk_kda", "kda", "fla")
 CONV = Site("fla.modules.causal_conv1d", "causal_conv1d", "conv", "fla", ("x", "weight"))
-FLASH = Site("harness.kernels.backends", "flash_attention", "attention", "flash", QKV)
-SDPA = Site("harness.kernels.backends", "scaled_dot_product_attention", "attention", "flash", QKV)
+FLASH = Site("harness.kernels.attention", "flash_attention", "attention", "flash", QKV)
+SDPA = Site("harness.kernels.attention", "scaled_dot_product_attention", "attention", "flash", QKV)
 MAMBA = Site("harness.kernels.mamba3", "forward", "mamba3", "torch")
 TORCH_GDN = Site("harness.kernels.backends", "gdn", "model", "torch")
 POOLING = Site("harness.models.heads", "pick", "model", "torch")
@@ -58,8 +58,8 @@ SPLIT_CONV = Site(
 LORA = Site("harness.kernels.ops.lora", "adapted_linear", "lora", "fused")
 FUSED_LOSS = Site("harness.kernels.ops.loss", "linear_cross_entropy", "lora", "fused")
 PACKED_FACTORS = Site("harness.kernels.ops.delta_fused", "pack_in_one_launch", "lora", "fused")
-PACKED_ATTENTION = Site("harness.kernels.backends", "packed_attention", "attention", "flash")
-PACKING = Site("harness.kernels.binding", "_by_rows", "model", "torch")
+PACKED_ATTENTION = Site("harness.kernels.attention", "packed_attention", "attention", "flash")
+PACKING = Site("harness.kernels.bound", "by_rows", "model", "torch")
 BATCHES = Site("harness.training.step", "collate", "model", "torch")
 RECOMPUTE = Site("harness.training.recompute", "checkpoint", "model", "torch")
 BUDGET = Site("harness.kernels.recomputing", "checkpoint", "model", "torch")
@@ -199,8 +199,8 @@ def _last_position(healthy: Function, hidden: Tensor, places: Tensor) -> Tensor:
     return healthy(hidden, (places // width + 1) * width - 1)
 
 
-def _rows_run_together(healthy: Function, given: Any, *arguments: Any) -> Tensor:
-    return healthy({}, *arguments)
+def _rows_run_together(healthy: Function, packing: Any, *arguments: Any) -> Tensor:
+    return healthy(None, *arguments)
 
 
 def _one_long_row(healthy: Function, backend: str) -> Function:

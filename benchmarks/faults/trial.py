@@ -17,9 +17,9 @@ from harness.gates.engine.jobs import Job, Outcome, plan, run_job, run_once, wit
 from harness.gates.engine.report import Figure, relative_difference
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels.launch.interpreter import ENVIRONMENT
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 
-BENCH = Bench(Runtime(threads=1), PRESETS["qwen3.5-9b"].for_device("cpu"))
+BENCH = Bench(Runtime(threads=1), QWEN_SHAPES["qwen3.5-9b"].for_device("cpu"))
 
 # The fixed FP32 ceilings, on whole tensors, that the calibrated and tightened bounds replace.
 _OUTPUT_CEILING, _GRADIENT_CEILING = 1e-3, 1e-2

@@ -6,16 +6,18 @@ reruns no earlier stage.
 
 from harness.config.data import BUILT_IN_DATA, Data, TaskAlone
 from harness.config.kernels import Arithmetic, Kernel, Kernels
-from harness.config.model import TINY, TINY_VOCABULARY, Model
+from harness.config.model import GENERIC, TINY, TINY_VOCABULARY, Family, Model
 from harness.config.runtime import Device, Precision, Runtime
 
 __all__ = [
     "BUILT_IN_DATA",
+    "GENERIC",
     "TINY",
     "TINY_VOCABULARY",
     "Arithmetic",
     "Data",
     "Device",
+    "Family",
     "Kernel",
     "Kernels",
     "Model",

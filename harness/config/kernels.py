@@ -7,7 +7,24 @@ from attrs import field, frozen
 from harness.config.structuring import DISTINCT, NAMES, NOT_EMPTY, Invalid
 
 Backend = Literal["torch", "fla"]
-Kernel = Literal["gdn", "conv", "attention", "kda", "mamba3", "delta", "norm", "glu", "lora"]
+Kernel = Literal[
+    "gdn",
+    "conv",
+    "attention",
+    "capped_attention",
+    "sparse_attention",
+    "gated_conv",
+    "kda",
+    "ssd",
+    "gated_norm",
+    "routing",
+    "experts",
+    "mamba3",
+    "delta",
+    "norm",
+    "glu",
+    "lora",
+]
 Arithmetic = Literal["native", "peft", "merged"]
 
 

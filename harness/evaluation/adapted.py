@@ -9,6 +9,7 @@ from torch import distributed
 
 from harness.adapters import install_adapter
 from harness.adapters.folder import AdapterFolder, read_adapter
+from harness.config import GENERIC
 from harness.data.tokens import identify_tokenizer
 from harness.errors import HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.loading import (
@@ -21,8 +22,10 @@ from harness.evaluation.loading import (
 from harness.evaluation.scorers import SCORERS
 from harness.evaluation.scorers.interface import Adapted, Job, Scorer
 from harness.identity.base import identify_base_cached
-from harness.kernels.binding import Usage, route_attention
+from harness.kernels.packages import pytorch_alone
+from harness.kernels.usage import Usage
 from harness.models.families import family_of
+from harness.models.families.interface import ModelFamily
 from harness.models.loading import load_base
 from harness.receipts.results import KernelCalls
 from harness.recording.stage import Run
@@ -38,14 +41,19 @@ class Loaded:
     base: dict[str, str]
     """The digests of its files."""
 
+    @property
+    def family(self) -> ModelFamily:
+        return family_of(self.adapted.model)
+
     @contextmanager
     def bound(self) -> Iterator[Usage]:
-        """Another model of an adapter that was trained elsewhere runs as transformers ships it."""
-        job, family = self.job, family_of(self.adapted.model)
-        if self.scorer.auto_class and not family.has_own_kernels:
-            yield Usage({})
+        """A model that no family binds runs as transformers ships it, on PyTorch's operators."""
+        job, family = self.job, self.family
+        if not family.is_bound or (self.scorer.auto_class and not family.own_kernels("torch")):
+            with pytorch_alone():
+                yield Usage({})
             return
-        route_attention(self.adapted.model)
+        family.prepare(self.adapted.model)
         with family.bind(family.backends(job.use, job.device, "bf16"), job.device) as usage:
             yield usage
         usage.require_ran(backward=False)
@@ -68,6 +76,7 @@ class Loaded:
         return {
             "adapter": installed.digest,
             "base": self.base | {"loaded": installed.base_weights},
+            "family": self.family.name,
             "task": scorer.name,
             "arithmetic": installed.arithmetic,
             "install": installed.details,
@@ -97,6 +106,9 @@ def load_adapted(job: Job) -> Loaded:
     if job.settings.graphs and distributed.is_initialized():
         raise UsageError("CUDA graphs run on one rank only")
     base, adapter = identify_base_cached(job.base), read_adapter(job.adapter)
+    job = evolve(job, generic=job.generic or adapter.note.family == GENERIC)
+    if job.generic and job.settings.graphs:
+        raise UsageError("a CUDA graph cannot hold the generic family's code: turn graphs off")
     if job.format:
         require_same_format(adapter.note.format, job.format)
     scorer = SCORERS[job.task](job, adapter)
@@ -113,12 +125,15 @@ def _install(job: Job, adapter: AdapterFolder, scorer: Scorer) -> Adapted:
     if scorer.auto_class:
         changes = scorer.config_changes()
         model = load_for_scoring(job.base, scorer.auto_class, round_base=job.round_base, **changes)
+        if job.generic:
+            family_of(model, generic=True).prepare(model)
     else:
         base = load_base(
             job.base,
             head=scorer.uses_output_layer,
             round_to_bf16=job.round_base,
             remote_code=job.remote_code,
+            generic=job.generic,
         )
         model = base.place("cpu", "bf16").model
     if job.source:

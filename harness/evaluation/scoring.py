@@ -12,7 +12,7 @@ from harness.evaluation.metrics import Prediction, score_head
 from harness.evaluation.scorers.interface import Job, Predicted
 from harness.evaluation.text_metrics import describe_metrics, load_metrics
 from harness.identity.roles import SCORE_LABEL, score_identity
-from harness.kernels.binding import Usage
+from harness.kernels.usage import Usage
 from harness.receipts.results import ScoreResults, SplitScores
 from harness.recording.stage import Run
 

@@ -8,20 +8,22 @@ import torch
 from harness.config import Runtime
 from harness.errors import GateFailed
 from harness.gates.engine.gate import Bench, Variant
+from harness.gates.model.choices import holding
 from harness.gates.model.decoding import cached_steps
 from harness.models.families import family_of
 from harness.models.loading import read_text_config
 
 
-def gate_decoding(base: Path) -> None:
+def gate_decoding(base: Path, *, generic: bool = False) -> None:
     """On a proxy in FP32: on the base itself, BF16's rounding can be as large as a fault."""
-    config, family = read_text_config(base, remote_code=False), family_of(base)
+    config = read_text_config(base, remote_code=False, generic=generic)
+    family = family_of(base, generic=generic)
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(()):
         torch.default_generator.manual_seed(0)
         proxy = Path(scratch)
         shapes = family.write_proxy(base, config, proxy, "cpu", 0, remote_code=False)
         bench = Bench(Runtime(), shapes, tiny=proxy, family=family)
-        report = cached_steps(Variant(bench, "torch", "fp32"))
+        report = holding(cached_steps)(Variant(bench, "torch", "fp32"))
     if report.failures:
         raise GateFailed(
             f"harness cannot decode with this base, a {config.model_type}: a step from its caches "

@@ -34,7 +34,13 @@ _NO_BEARING = frozenset(
 )
 _UNSET: tuple[Any, ...] = (None, False, [], {})
 _INITS_THAT_LEAVE_THE_BASE = (True, "gaussian", "eva", "orthogonal")
-_UNORDERED = ("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform")
+_UNORDERED = (
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "modules_to_save",
+    "layers_to_transform",
+)
 _FIRST_MATCH_WINS = ("rank_pattern", "alpha_pattern")
 
 
@@ -96,6 +102,8 @@ class Note:
     """Whether its chats were rendered with thinking `on`, `off` or `mixed`, if that is recorded."""
     data: dict[str, Any] = field(factory=dict)
     """The params that gave the shape and the columns of its files, if they are recorded."""
+    family: str | None = None
+    """`generic`, if the user chose that."""
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value not in (None, {})}
@@ -111,11 +119,13 @@ def read_note(folder: Path) -> Note:
         )
         root, thinking = values.get("root"), values.get("thinking")
         root = None if root is None else str(root)
-        note = Note(form, labels, majority, base, root, thinking, data)
+        note = Note(form, labels, majority, base, root, thinking, data, values.get("family"))
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a note of an adapter's base and labels: {error}") from None
     if thinking not in (None, "on", "off", "mixed"):
         raise UsageError(f"{path}: thinking must be on, off or mixed")
+    if note.family not in (None, "generic"):
+        raise UsageError(f"{path}: family must be generic, or left out")
     for head, names in note.labels.items():
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise UsageError(f"{path}: the labels of {head} must be a list of text")

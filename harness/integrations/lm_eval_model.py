@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from harness.evaluation.source import BaseSource, find_base, find_tokenizer
 from harness.identity.adapter import read_note
 from harness.identity.base import identify_base_cached
 from harness.integrations.prompting import Prompter
+from harness.kernels.packages import pytorch_alone
 from harness.models.families import family_of
 from harness.receipts.results import LmEvalResults
 from harness.tasks.generate import wrote_note
@@ -73,7 +74,8 @@ class AdaptedLM(HFLM):
         with refusing_wide_bases():
             model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
         # Left alone on a GPU, a hybrid would take fla's kernels, autotuned and ungated.
-        self._known_kernels = family.as_shipped if family.has_own_kernels else nullcontext
+        has_own = bool(family.own_kernels("torch"))
+        self._known_kernels = family.as_shipped if has_own else lambda _: pytorch_alone()
         self._source.label(model)
         resized = fit_vocabulary(model, read_adapter(adapter))
         if wrote_note(note):  # the base's may hold a repetition penalty, even for greedy

@@ -1,18 +1,21 @@
-"""Each kernel's back ends, under one signature a kernel. None of them falls back to another."""
+"""The back ends of the delta rules and the convs, and the Triton kernels that prove each one ran.
+
+A kernel has one signature for all its back ends, and none of them falls back to another.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from harness.errors import KernelDidNotRun, NotRun
+from harness.errors import NotRun
 from harness.kernels import references
+from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packages import fla_function, transformers_torch_path
-from harness.kernels.packing import Packing
+from harness.kernels.packing import Packing, by_rows
 
 Function = Callable[..., Any]
 
@@ -20,17 +23,22 @@ LAUNCH_EVIDENCE: dict[str, tuple[str, ...]] = {
     "gdn": ("delta_rule_fwd", "delta_rule_bwd"),
     "kda": ("chunk_kda_fwd", "chunk_kda_bwd"),
     "conv": ("conv1d_fwd", "conv1d_bwd"),
+    "gated_conv": ("conv1d_fwd", "conv1d_bwd"),
+    "ssd": ("fused_chunk_fwd", "fused_chunk_bwd"),
+    "gated_norm": ("layer_norm_fwd", "layer_norm_bwd"),
 }
 """Part of the name of a Triton kernel that fla's forward launches, and one for its backward."""
 FUSED_EVIDENCE: dict[str, tuple[str, ...]] = {
     "conv": ("conv_window", "conv_spread"),
     "norm": ("norm_forward", "norm_backward"),
     "glu": ("glu_forward", "glu_backward"),
+    "experts": ("experts_sum", "experts_spread"),
+    "capped_attention": ("capped_forward", "capped_backward"),
     "lora": ("delta_product",),
 }
 """The same for our own Triton kernels. The backward of `lora` is cuBLAS's."""
 
-_FLA_CHUNK, _FLASH_ALIGNMENT = 64, 8
+_FLA_CHUNK, _KDA_CHUNK = 64, 16
 
 
 def gdn(backend: str, device: str) -> Function:
@@ -68,19 +76,43 @@ def packed_gdn(backend: str, device: str) -> Function:
     return run
 
 
-def fla_kda(device: str) -> Function:
-    """As `gdn`, with a decay for each key channel; given `A_log`, the kernel computes the gate."""
+def kda(backend: str, device: str) -> Function:
+    """As `gdn`, with a decay for each key channel. Given `A_log`, fla's computes the gate too."""
+    if backend == "stepwise":
+        return references.in_float64(references.delta_rule)
+    if backend == "torch":
+        return _kda_in_fp32
     rule = fla_function("chunk_kda", "fla.ops.kda", device=device)
 
-    def run(**arguments: Tensor) -> tuple[Tensor, Tensor]:
-        return rule(
-            **arguments,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-            use_gate_in_kernel="A_log" in arguments,
-        )
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        fixed = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": "A_log" in options}
+        options = {"output_final_state": True} | fixed | options
+        return rule(q=q, k=k, v=v, g=g, beta=beta, **options)
 
     return run
+
+
+def packed_kda(backend: str, device: str) -> Function:
+    """As `packed_gdn`."""
+    rule = kda(backend, device)
+
+    def run(packing: Packing, *inputs: Tensor) -> Tensor:
+        if backend != "fla":
+            return packing.by_rows(lambda *rows: rule(*rows)[0], *inputs)
+        options = {"cu_seqlens": packing.bounds, "cu_seqlens_cpu": packing.host_bounds}
+        return rule(*inputs, output_final_state=False, **options)[0]
+
+    return run
+
+
+def _kda_in_fp32(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]:
+    # A chunk holds a decay for each pair of its tokens and each channel, so it is kept short.
+    output, state = chunked_delta_rule(q, k, v.float(), g, beta, chunk_size=_KDA_CHUNK, **options)
+    return output.to(v.dtype), state
 
 
 def conv(backend: str, device: str) -> Function:
@@ -88,8 +120,7 @@ def conv(backend: str, device: str) -> Function:
     if backend == "stepwise":
         return references.in_float64(references.causal_conv)
     if backend == "fla":
-        modules = ("fla.modules.causal_conv1d", "fla.modules.convolution")
-        convolve = fla_function("causal_conv1d", *modules, device=device)
+        convolve = _fla_conv(device)
         return lambda x, weight, **options: convolve(
             x, weight, activation="silu", output_final_state="initial_state" in options, **options
         )
@@ -104,68 +135,38 @@ def conv(backend: str, device: str) -> Function:
     return run
 
 
-def attention(backend: str) -> Function:
-    """Causal `(q, k, v) -> output`, each (B, heads, T, size), with fewer heads for k and v."""
-    return flash_attention if backend == "flash" else composed_attention
+def gated_conv(backend: str, device: str) -> Function:
+    """LFM2's `(x, weight, bias, packing) -> output`. `x` has both gates and then the input."""
+    if backend == "stepwise":
+        exact = references.in_float64(lambda *given: (references.gated_conv(*given), None))
+        return lambda x, weight, bias=None, packing=None: by_rows(
+            packing, lambda rows: exact(rows, weight, bias=bias)[0], x
+        )
+    convolve = _fla_conv(device) if backend == "fla" else None
 
-
-def time_major_attention(backend: str) -> Function:
-    """As `attention`, with (B, T, heads, size)."""
-    attend = attention(backend)
-    return lambda *rows: attend(*(x.transpose(1, 2) for x in rows)).transpose(1, 2)
-
-
-def packed_attention(backend: str) -> Function:
-    """`(packing, q, k, v) -> output`, each (1, tokens, heads, size), for rows laid end to end."""
-    padded = time_major_attention(backend)
-
-    def run(packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if backend == "flash" and q.is_cuda and q.shape[-1] % _FLASH_ALIGNMENT == 0:
-            return _flash_on_packed_rows(packing, q, k, v)
-        return packing.by_rows(padded, q, k, v)
+    def run(
+        x: Tensor, weight: Tensor, bias: Tensor | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        before, after, inputs = x.chunk(3, dim=-1)
+        if not convolve:
+            return after * by_rows(packing, partial(_shifted_sum, weight, bias), before * inputs)
+        bounds = {}
+        if packing:
+            bounds = {"cu_seqlens": packing.bounds, "chunk_indices": packing.chunks(_FLA_CHUNK)}
+        return after * convolve(before * inputs, weight, bias, **bounds)[0]
 
     return run
 
 
-def _flash_on_packed_rows(packing: Packing, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The operator behind SDPA's flash back end, which alone takes rows of several lengths."""
-    bounds, longest = packing.bounds.int(), max(packing.lengths)
-    output, *_ = torch.ops.aten._flash_attention_forward(
-        *(x.squeeze(0).contiguous() for x in (q, k, v)),
-        *(bounds, bounds, longest, longest),
-        dropout_p=0.0,
-        is_causal=True,
-        return_debug_mask=False,
-    )
-    return output.unsqueeze(0)
+def _shifted_sum(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    padded = pad(x.float(), (0, 0, weight.shape[1] - 1, 0))
+    total = sum(padded[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(weight.T))
+    return cast(Tensor, total if bias is None else total + bias).to(x.dtype)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        output = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    if output.requires_grad and not _made_by_flash(output.grad_fn):
-        raise KernelDidNotRun("silent fallback: SDPA did not use its flash back end")
-    return output
-
-
-def composed_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    scores = q @ k.mT * q.shape[-1] ** -0.5
-    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-    wide = torch.promote_types(q.dtype, torch.float32)
-    return scores.masked_fill(future, -torch.inf).softmax(-1, dtype=wide).to(q.dtype) @ v
-
-
-def attention_backend(device: str, precision: str) -> str:
-    """On CUDA, flash attention takes 16-bit inputs only."""
-    return "composed" if (device, precision) == ("cuda", "fp32") else "flash"
-
-
-def _made_by_flash(node: Any) -> bool:
-    # A head size that had to be padded is sliced back afterwards.
-    if node.name().startswith("Slice"):
-        node = node.next_functions[0][0]
-    return "FlashAttention" in node.name()
+def _fla_conv(device: str) -> Function:
+    modules = ("fla.modules.causal_conv1d", "fla.modules.convolution")
+    return fla_function("causal_conv1d", *modules, device=device)
 
 
 def _with_a_key_head_for_each_value_head(rule: Function) -> Function:

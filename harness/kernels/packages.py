@@ -7,7 +7,8 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -17,6 +18,8 @@ import torch
 from harness.errors import NotRun
 from harness.identity.packages import package_version
 from harness.kernels.launch.interpreter import prepare_interpreter
+from harness.kernels.launch.launches import refusing_other_kernels
+from harness.kernels.patching import replaced
 
 
 def require_triton(device: str) -> None:
@@ -52,9 +55,14 @@ def _require_installed(package: str) -> None:
         )
 
 
-def qwen_module() -> Any:
+def modeling(name: str) -> Any:
+    """transformers' code for the models of this type."""
     silence_cpu_warning()
-    return import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    return import_module(f"transformers.models.{name}.modeling_{name}")
+
+
+def qwen_module() -> Any:
+    return modeling("qwen3_5")
 
 
 def hide_fla() -> None:
@@ -78,13 +86,33 @@ def silence_cpu_warning() -> None:
 
 @functools.cache
 def transformers_torch_path(name: str) -> Callable[..., Any]:
-    """The PyTorch function itself; its wrapper would pick a package, or fall back in silence."""
-    function = getattr(qwen_module(), name)
+    """Qwen3.5's PyTorch function itself."""
+    found = getattr(qwen_module(), name)
+    function = _behind_wrapper(found) or found  # it is bare inside `pytorch_alone`
+    if inspect.isfunction(function) and function.__globals__ is vars(qwen_module()):
+        return function
+    version = package_version("transformers")
+    raise NotRun(f"cannot reach the PyTorch path of {name} in transformers {version}")
+
+
+@contextmanager
+def pytorch_alone() -> Iterator[None]:
+    """Inside, the models that are loaded call their PyTorch functions, whatever is installed."""
+    with ExitStack() as stack:
+        if "triton" in sys.modules:
+            stack.enter_context(refusing_other_kernels())
+        for name, module in list(sys.modules.items()):
+            if name.startswith("transformers.models.") and ".modeling_" in name:
+                found = {key: _behind_wrapper(value) for key, value in vars(module).items()}
+                stack.enter_context(replaced(module, **{k: f for k, f in found.items() if f}))
+        yield
+
+
+def _behind_wrapper(wrapper: Any) -> Callable[..., Any] | None:
+    """The wrapper would pick a package, or fall back in silence."""
     # With the `kernels` package installed, the wrapper is itself wrapped in a module.
-    if isinstance(function, torch.nn.Module):
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function) or function.__globals__ is not vars(qwen_module()):
-        version = package_version("transformers")
-        raise NotRun(f"cannot reach the PyTorch path of {name} in transformers {version}")
-    return function
+    if isinstance(wrapper, torch.nn.Module):
+        wrapper = inspect.getclosurevars(type(wrapper).forward).nonlocals.get("func")
+    if not (inspect.isfunction(wrapper) and "implementation" in wrapper.__code__.co_freevars):
+        return None
+    return inspect.unwrap(wrapper)

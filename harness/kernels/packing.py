@@ -25,6 +25,13 @@ class Packing:
         """Where each row starts, and then where the last one ends."""
         return self._once("bounds", lambda sizes: np.append(0, sizes.cumsum()))
 
+    @property
+    def host_bounds(self) -> Tensor:
+        """The same on the CPU, where reading them does not wait for the GPU."""
+        if "host" not in self._derived:
+            self._derived["host"] = torch.tensor((0, *self.lengths)).cumsum(0)
+        return self._derived["host"]
+
     def chunks(self, size: int) -> Tensor:
         """(chunks, 2): for each piece of up to `size` tokens, its row and its number there."""
         return self._once(size, lambda sizes: np.stack(_count_up(-(-sizes // size)), axis=1))
@@ -40,6 +47,11 @@ class Packing:
         if key not in self._derived:
             self._derived[key] = send(make(np.array(self.lengths)), self.positions.device)
         return self._derived[key]
+
+
+def by_rows(packing: Packing | None, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Whether the rows are packed or right-padded."""
+    return packing.by_rows(function, *tensors) if packing else function(*tensors)
 
 
 def _count_up(sizes: Any) -> tuple[Any, Any]:

@@ -68,17 +68,117 @@ def causal_conv(
     return torch.stack(outputs).view(x.shape), final_state
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def gated_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """LFM2's short conv: the first third of x's channels gates the last, and the second the sum."""
+    width = len(weight)
+    window, outputs = x.new_zeros(len(x), *weight.shape), []
+    for x_t in x.unbind(1):
+        gated = x_t[:, :width] * x_t[:, 2 * width :]
+        window = torch.cat([window[..., 1:], gated[..., None]], dim=2)
+        total = (window * weight).sum(2)
+        outputs.append(x_t[:, width : 2 * width] * (total if bias is None else total + bias))
+    return torch.stack(outputs, dim=1)
+
+
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None = None, cap: float | None = None
+) -> Tensor:
     """One query position at a time, with (B, heads, T, size) and fewer heads for k and v."""
     key_head = torch.arange(q.shape[1], device=q.device) // (q.shape[1] // k.shape[1])
     k, v = k[:, key_head], v[:, key_head]
     outputs = []
     for t, q_t in enumerate(q.unbind(2)):
-        scores = torch.einsum("bhd,bhsd->bhs", q_t, k[:, :, : t + 1]) / math.sqrt(q.shape[3])
+        seen = slice(max(0, t + 1 - window) if window else 0, t + 1)
+        scores = torch.einsum("bhd,bhsd->bhs", q_t, k[:, :, seen]) / math.sqrt(q.shape[3])
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
         weights = (scores - scores.amax(-1, keepdim=True).detach()).exp()
         weights = weights / weights.sum(-1, keepdim=True)
-        outputs.append(torch.einsum("bhs,bhsd->bhd", weights, v[:, :, : t + 1]))
+        outputs.append(torch.einsum("bhs,bhsd->bhd", weights, v[:, :, seen]))
     return torch.stack(outputs, dim=2)
+
+
+def sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, scores: Tensor, block_size: int, budget: int
+) -> Tensor:
+    """One query at a time, with the arguments of `harness.kernels.sparse_attention`'s function."""
+    key_head = torch.arange(q.shape[2], device=q.device) // (q.shape[2] // k.shape[2])
+    outputs = []
+    for queries, keys, values, by_block in zip(q, k, v, scores.tolist(), strict=True):
+        for t, (q_t, merit) in enumerate(zip(queries, by_block, strict=True)):
+            finished = (t + 1) // block_size
+            ranked = sorted((-merit[block], block) for block in range(finished))
+            best = [block for _, block in ranked[: budget // block_size]]
+            seen = [s for s in range(t + 1) if s // block_size in (*best, finished)]
+            products = torch.einsum("hd,shd->hs", q_t, keys[seen][:, key_head])
+            weights = (products / math.sqrt(q.shape[3])).softmax(-1)
+            outputs.append(torch.einsum("hs,shd->hd", weights, values[seen][:, key_head]))
+    return torch.stack(outputs).view(q.shape)
+
+
+def ssd(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor, D: Tensor) -> tuple[Tensor, Tensor]:
+    """Mamba-2's scan, with the arguments of `harness.kernels.mamba2.ssd`."""
+    rows, _, heads, size = x.shape
+    group = torch.arange(heads, device=x.device) // (heads // B.shape[2])
+    state, outputs = x.new_zeros(rows, heads, B.shape[3], size), []
+    for x_t, dt_t, B_t, C_t in zip(*(each.unbind(1) for each in (x, dt, B, C)), strict=True):
+        written = torch.einsum("bh,bhn,bhp->bhnp", dt_t, B_t[:, group], x_t)
+        state = (dt_t * A).exp()[..., None, None] * state + written
+        outputs.append(torch.einsum("bhn,bhnp->bhp", C_t[:, group], state) + D[:, None] * x_t)
+    return torch.stack(outputs, dim=1), state
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, epsilon: float, group_size: int, norm_before_gate: bool
+) -> Tensor:
+    """Mamba-2's RMS norm, one group of channels at a time."""
+    opening, parts = gate / (1 + (-gate).exp()), []
+    for part in (x if norm_before_gate else x * opening).split(group_size, dim=-1):
+        parts.append(part / (part.square().sum(-1, keepdim=True) / group_size + epsilon).sqrt())
+    y = torch.cat(parts, dim=-1) * weight
+    return y * opening if norm_before_gate else y
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    normalise: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """One token at a time, with the arguments of `harness.kernels.routing.route`."""
+    weights, chosen, size = [], [], logits.shape[1] // groups
+    for row in logits:
+        scores = row.exp() / row.exp().sum() if bias is None else 1 / (1 + (-row).exp())
+        merit = (row if bias is None else scores + bias).tolist()
+        members = [range(start, start + size) for start in range(0, len(row), size)]
+        members.sort(key=lambda group: -sum(sorted(merit[expert] for expert in group)[-2:]))
+        allowed = [expert for group in members[:kept_groups] for expert in group]
+        best = sorted(allowed, key=lambda expert: (-merit[expert], expert))[:top_k]
+        weights.append(scale * scores[best] / (scores[best].sum() if normalise else 1))
+        chosen.append(best)
+    return torch.stack(weights), torch.tensor(chosen, device=logits.device)
+
+
+def experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str
+) -> Tensor:
+    """One token and one expert at a time. `up` and `down` are (experts, outputs, inputs)."""
+    ups, downs, outputs = up.unbind(), down.unbind(), []
+    for x_t, own, shares in zip(x, chosen.tolist(), weights, strict=True):
+        total = torch.zeros_like(x_t)
+        for expert, share in zip(own, shares, strict=True):
+            hidden = ups[expert] @ x_t
+            if activation == "swiglu":
+                hidden = silu(hidden[: len(hidden) // 2]) * hidden[len(hidden) // 2 :]
+            else:
+                hidden = hidden.clamp(min=0) ** 2
+            total = total + share * (downs[expert] @ hidden)
+        outputs.append(total)
+    return torch.stack(outputs)
 
 
 def rms_norm(

@@ -42,5 +42,7 @@ def _in_best_groups(merit: Tensor, groups: int, kept: int) -> Tensor:
         return merit
     by_group = merit.unflatten(-1, (groups, -1))
     best_two = by_group.sort(dim=-1).values[..., -2:].sum(-1)
-    place = best_two.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1)
-    return by_group.masked_fill(place[..., None] >= kept, -torch.inf).flatten(-2)
+    is_kept = (choose(best_two, kept)[..., None] == torch.arange(groups, device=merit.device)).any(
+        1
+    )
+    return by_group.where(is_kept[..., None], -torch.inf).flatten(-2)

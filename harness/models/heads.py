@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from harness.data.rows import COMPLETION, MISSING
+from harness.kernels.binding import is_routed
 from harness.kernels.ops import lora, loss
 from harness.kernels.packing import Packing
 
 PEFT_PREFIX = "base_model.model."
 HEADS_FILE = "heads.safetensors"
+_LOGIT_SCALES = ("lm_head_multiplier", "logit_scale", "logits_scaling")
+_LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap")
 PLACES_AT_ONCE = 1024
 """The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""
 
@@ -58,23 +61,36 @@ class Heads(nn.ModuleDict, Head):
 
 
 class NextToken(Head):
-    """A language model's frozen output layer, as one head."""
+    """A language model's frozen output layer, as one head, with any scale and cap on its logits."""
 
     peft_task_type = "CAUSAL_LM"
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, scale: float = 1.0, cap: float | None = None) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.scale, self.cap = layer, scale, cap
 
     @classmethod
     def on(cls, model: Any) -> Self:
-        return cls(model.get_output_embeddings())
+        """The `completion` gate fails for a model that reads these values in another way."""
+        config = model.config.get_text_config()
+        falcon, cohere, granite = (getattr(config, name, None) or 1.0 for name in _LOGIT_SCALES)
+        cap = next(filter(None, (getattr(config, name, None) for name in _LOGIT_CAPS)), None)
+        return cls(model.get_output_embeddings(), falcon * cohere / granite, cap)
 
     def forward(self, hidden: Tensor) -> dict[str, Tensor]:
-        return {COMPLETION: lora.project_logits(self.layer, hidden)}
+        return {COMPLETION: self._logits(hidden)}
 
     def loss(self, hidden: Tensor, labels: Mapping[str, Tensor], counts: Counter[str]) -> Tensor:
-        return loss.output_loss(self.layer, hidden, labels[COMPLETION], counts[COMPLETION])
+        given = (hidden, labels[COMPLETION], counts[COMPLETION])
+        if self.scale == 1 and not self.cap:
+            return loss.output_loss(self.layer, *given)
+        return loss.loss_of_logits(self._logits, *given)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = lora.project_logits(self.layer, hidden)
+        if self.scale != 1:
+            logits = logits * self.scale
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
 
 class ModelWithHead(nn.Module):
@@ -90,9 +106,13 @@ class ModelWithHead(nn.Module):
 
     def hidden_at(self, tokens: Tensor, places: Tensor, packing: Packing | None = None) -> Tensor:
         # Every layer is causal and any padding is on the right, so no mask is needed.
+        if packing and not is_routed(self.backbone):  # the model's own code knows no packed rows
+            return pick(packing.by_rows(self._hidden, tokens), places)
         packed = {"position_ids": packing.positions, "packing": packing} if packing else {}
-        output = self.backbone(input_ids=tokens, use_cache=False, **packed)
-        return pick(output.last_hidden_state, places)
+        return pick(self._hidden(tokens, **packed), places)
+
+    def _hidden(self, tokens: Tensor, **given: Any) -> Tensor:
+        return self.backbone(input_ids=tokens, use_cache=False, **given).last_hidden_state
 
 
 def summed_loss(

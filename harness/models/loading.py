@@ -12,13 +12,11 @@ from harness.errors import UsageError, one_line
 from harness.identity.base import base_weight_files, named_code, read_config
 from harness.identity.canonical import digest_value
 from harness.identity.weights import describe_tensors, locate_tensors
-from harness.kernels.binding import route_attention
 from harness.kernels.packages import silence_cpu_warning
 from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
 
-_LIMITS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
 _WIDER = (torch.float32, torch.float16)
 
 
@@ -32,11 +30,13 @@ def load_config(folder: Path, *, remote_code: bool) -> Any:
         raise UsageError(f"transformers cannot read the base's config.json: {cause}") from error
 
 
-def read_text_config(folder: Path, *, remote_code: bool) -> Any:
+def read_text_config(folder: Path, *, remote_code: bool, generic: bool = False) -> Any:
     """transformers' config of the text model, if the pipeline can gate and train that."""
     from transformers import CONFIG_MAPPING
 
     stored: Mapping[str, Any] = read_config(folder)
+    family = family_of(folder, generic=generic)
+    remote_code = remote_code and not family.is_ported
     kind, own_code = stored.get("model_type"), stored.get("auto_map") or {}
     if own_code and not remote_code and kind not in CONFIG_MAPPING:
         raise UsageError(
@@ -48,7 +48,7 @@ def read_text_config(folder: Path, *, remote_code: bool) -> Any:
     if stored.get("quantization_config"):
         raise UsageError("the base is quantized: give its BF16 checkpoint")
     config = load_config(folder, remote_code=remote_code)
-    family_of(folder).require_trainable(config)
+    family.require_trainable(config)
     text = config.get_text_config()
     # A wrapper ties by its own setting, whatever its text config has.
     text.tie_word_embeddings = stored.get(
@@ -66,8 +66,8 @@ def _declared_root(folder: Path, prefix: str) -> str:
 
 
 def longest_row(config: Any) -> int:
-    """The bound attention has no window, so a row must fit inside the base's."""
-    limits = [getattr(config, name, None) for name in _LIMITS]
+    text = config.get_text_config()
+    limits = [getattr(text, name, None) for name in family_of(config).row_limits]
     return min((limit for limit in limits if limit), default=1 << 30)
 
 
@@ -135,11 +135,19 @@ class NotBF16(UsageError):
 
 
 def load_base(
-    folder: Path, *, head: bool = False, round_to_bf16: bool = False, remote_code: bool = False
+    folder: Path,
+    *,
+    head: bool = False,
+    round_to_bf16: bool = False,
+    remote_code: bool = False,
+    generic: bool = False,
 ) -> Base:
     """Of a multimodal wrapper, the text model alone; with `head`, its output layer too."""
-    config = read_text_config(folder, remote_code=remote_code)
-    options = {"config": config, "trust_remote_code": remote_code}
+    config = read_text_config(folder, remote_code=remote_code, generic=generic)
+    family = family_of(folder, generic=generic)
+    options = {"config": config, "trust_remote_code": remote_code and not family.is_ported}
+    if mapping := family_of(folder).key_mapping:
+        options["key_mapping"] = dict(mapping)
     whole, unused = load_pretrained(
         folder, "AutoModelForCausalLM", head=head, round_to_bf16=round_to_bf16, **options
     )
@@ -147,7 +155,7 @@ def load_base(
     parts = {name for name, _ in whole.base_model.named_children()}
     if surplus := sorted(name for name in unused if bare(name, whole).partition(".")[0] in parts):
         raise UsageError(f"{folder} has {surplus[0]}, for which its config.json leaves no place")
-    route_attention(model)
+    family.prepare(model)
     used = parts | {name for name, _ in model.named_children()}
     stored = locate_tensors(base_weight_files(folder))
     owners = (bare(name, whole).partition(".")[0] for name in stored)

@@ -9,6 +9,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from harness.errors import UsageError
 from harness.identity.weights import StoredTensor
 from harness.models.families import family_of
 
@@ -18,17 +19,40 @@ _OTHER_FLOATS = ("F32", "F16")
 def restore_stored_types(model: Any, stored: Mapping[str, StoredTensor]) -> None:
     """Loading casts them all, as it does Qwen3.5's FP32 `A_log` and gated norm."""
     wide = {bare(key, model): key for key, held in stored.items() if held.dtype in _OTHER_FLOATS}
+    if not wide:
+        return
+    renamed, joined = _stored_names(model)
+    if lost := sorted(wide[name] for name in joined & wide.keys()):
+        raise UsageError(
+            f"the base stores {lost[0]} as {stored[lost[0]].dtype}, and transformers rounds it "
+            "as it loads: to accept that, and have the receipts say so, set "
+            "model.round_to_bf16: true"
+        )
     for name, parameter in model.named_parameters():
-        key = wide.get(bare(name, model))
+        key = wide.get(bare(name, model)) or wide.get(renamed.get(name, ""))
         if key is None or stored[key].shape != list(parameter.shape):
             continue
         with safe_open(stored[key].path, "pt") as file:
             parameter.data = file.get_tensor(key).clone()
 
 
+def _stored_names(model: Any) -> tuple[dict[str, str], set[str]]:
+    """The checkpoint's name for each parameter; and its tensors that were joined into one."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    empty = {name: torch.empty_like(p, device="meta") for name, p in model.named_parameters()}
+    names = {id(tensor): name for name, tensor in empty.items()}
+    saved = {bare(key, model): x for key, x in revert_weight_conversion(model, empty).items()}
+    renamed = {names[id(tensor)]: key for key, tensor in saved.items() if id(tensor) in names}
+    return renamed, saved.keys() - renamed.values()
+
+
 def bare(name: str, model: Any) -> str:
     """A tensor's name inside the text model, wherever that lies."""
-    return name.removeprefix(f"{model.base_model_prefix}.").removeprefix("language_model.")
+    # The last two are as Gemma 3 and Nemotron-H are published.
+    for prefix in (model.base_model_prefix, "language_model", "model", "backbone"):
+        name = name.removeprefix(f"{prefix}.")
+    return name
 
 
 def widen_where_needed(model: nn.Module, keep: Collection[str] = ()) -> None:

@@ -3,8 +3,10 @@
 import json
 import math
 from pathlib import Path
+from typing import Any
 
-from attrs import evolve, fields_dict, frozen
+import cattrs
+from attrs import asdict, evolve, fields, frozen
 
 from harness.errors import UsageError
 
@@ -14,8 +16,34 @@ _FULL_WIDTH, _REDUCED_WIDTH = 1024, 256
 
 
 @frozen
+class Mamba:
+    """A Mamba-2 layer. The defaults are those of Granite 4.0 H Tiny."""
+
+    heads: int = 48
+    head_dim: int = 64
+    state_size: int = 128
+    groups: int = 1
+
+    def for_device(self, device: str) -> "Mamba":
+        if device != "cpu":
+            return self
+        groups = min(self.groups, 2)
+        return evolve(self, heads=min(self.heads // self.groups, 2) * groups, groups=groups)
+
+
+@frozen
+class Experts:
+    """A layer of routed experts. The defaults are those of Qwen3.5-35B-A3B."""
+
+    count: int = 256
+    top_k: int = 8
+    hidden_size: int = 2048
+    intermediate_size: int = 512
+
+
+@frozen
 class Shapes:
-    """Named as in config.json. A kernel that the base lacks is gated at Qwen3.5-9B's sizes."""
+    """Named as in config.json. A kernel that the base lacks is gated at the defaults' sizes."""
 
     num_attention_heads: int = 16
     num_key_value_heads: int = 4
@@ -26,9 +54,16 @@ class Shapes:
     linear_value_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
     hidden_size: int = _FULL_WIDTH
+    v_head_dim: int | None = None
+    """Of attention's values, where they are narrower than its keys."""
+    attn_logit_softcapping: float | None = None
+    mamba: Mamba | None = None
+    experts: Experts | None = None
 
     @property
     def conv_channels(self) -> int:
+        if mamba := self.mamba:
+            return mamba.heads * mamba.head_dim + 2 * mamba.groups * mamba.state_size
         keys = self.linear_num_key_heads * self.linear_key_head_dim
         return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
 
@@ -45,25 +80,29 @@ class Shapes:
             linear_num_key_heads=self.linear_num_key_heads // linear,
             linear_num_value_heads=self.linear_num_value_heads // linear,
             hidden_size=_REDUCED_WIDTH,
+            mamba=self.mamba and self.mamba.for_device(device),
         )
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self, filter=lambda _, value: value is not None)
 
 
 def read_shapes(folder: Path) -> Shapes:
-    """From a checkpoint's config.json alone; a multimodal wrapper's text model counts."""
+    """From a proxy, or from a Qwen3.5-style config.json alone, whose text model counts."""
     path = folder / (SHAPES_FILE if (folder / SHAPES_FILE).exists() else "config.json")
     try:
         config = json.loads(path.read_bytes())
         text = config.get("text_config") or config
-        values = {name: text.get(name) for name in fields_dict(Shapes)}
+        values = {one.name: text.get(one.name) for one in fields(Shapes) if one.type is int}
+        if bad := [name for name, value in values.items() if type(value) is not int or value < 1]:
+            raise UsageError(
+                f"{path} is not a Qwen3.5-style config: it has no positive {', '.join(bad)}"
+            )
+        shapes = cattrs.structure(text if path.name == SHAPES_FILE else values, Shapes)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, cattrs.BaseValidationError) as error:
         raise UsageError(f"{path} is not a model config: {error}") from error
-    if bad := [name for name, value in values.items() if type(value) is not int or value < 1]:
-        raise UsageError(
-            f"{path} is not a Qwen3.5-style config: it has no positive {', '.join(bad)}"
-        )
-    shapes = Shapes(**values)
     if (
         shapes.num_attention_heads % shapes.num_key_value_heads
         or shapes.linear_num_value_heads % shapes.linear_num_key_heads

@@ -2,14 +2,14 @@
 
 import math
 
-from attrs import asdict, frozen
+from attrs import frozen
 
 from harness.config import Model, Runtime
 from harness.identity.packages import MODEL_PACKAGES
 from harness.identity.weights import locate_tensors, weight_files
 from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS, family_of, family_of_preset
+from harness.models.families import PRESETS, family_of
 from harness.models.loading import read_text_config
 from harness.receipts.external_inputs import BASE, base_folder
 from harness.receipts.frozen import TINY_MODEL
@@ -31,15 +31,17 @@ def main() -> None:
         hide_fla()
         folder = run.output(TINY_MODEL)
         if base := run.outside.get(BASE):
-            config = read_text_config(base, remote_code=model.remote_code)
-            shapes = family_of(base).write_proxy(
-                base, config, folder, device, model.seed, remote_code=model.remote_code
-            )
+            options = {"remote_code": model.remote_code}
+            config = read_text_config(base, generic=model.is_generic, **options)
+            family = family_of(base, generic=model.is_generic)
+            shapes = family.write_proxy(base, config, folder, device, model.seed, **options)
         else:
-            shapes = PRESETS[model.preset].for_device(device)
-            family_of_preset(model.preset).write_preset(shapes, folder, model.seed)
+            preset = PRESETS[model.preset]
+            family = family_of(preset, generic=model.is_generic)
+            shapes = family.write_preset(preset, folder, device, model.seed)
         run.report(
-            shapes=asdict(shapes),
+            family=family.name,
+            shapes=shapes.as_json(),
             head_counts="reduced for a CPU, in the real ratios" if device == "cpu" else "real",
             parameters=sum(
                 math.prod(tensor.shape) for tensor in locate_tensors(weight_files(folder)).values()

@@ -85,5 +85,6 @@ def _job(run: Run[Config]) -> Job:
         use=run.config.kernels.use,
         round_base=run.config.model.round_to_bf16,
         remote_code=run.config.model.remote_code,
+        generic=run.config.model.is_generic,
         format=inputs.row_format(run),
     )

@@ -82,6 +82,7 @@ def load_identified_base(run: Run[Any]) -> tuple[Base, dict[str, str]]:
         head=TASKS[run.config.data.task].uses_output_layer,
         round_to_bf16=model.round_to_bf16,
         remote_code=model.remote_code,
+        generic=model.is_generic,
     )
     tokenizer = {"tokenizer": identify_tokenizer(tokenizer_place(run))}
     return base, identify_base_cached(folder) | tokenizer | base.identify()
@@ -95,7 +96,8 @@ def row_format(run: Run[Any]) -> Format:
 
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
-    return family_of(base_folder(run)).backends(use, device, precision, delta)
+    family = family_of(base_folder(run), generic=run.config.model.is_generic)
+    return family.backends(use, device, precision, delta)
 
 
 def require_checked_launches(run: Run[Any], launches: Launches, precision: str) -> None:

@@ -14,7 +14,7 @@ from harness.errors import HarnessError
 from harness.gates.require import GATE_STAGES
 from harness.identity.adapter import Note
 from harness.identity.canonical import digest_value
-from harness.kernels.binding import Usage
+from harness.kernels.usage import Usage
 from harness.models.distributed import Team
 from harness.pipeline.inputs import require_checked_launches
 from harness.project.dvc_yaml import Project
@@ -53,6 +53,8 @@ class Resumable:
         }
         if run.config.data.trains_all_answers:  # the same examples, with a loss on other tokens
             inputs["data.train_on"] = run.config.data.train_on
+        if note.family:
+            inputs["model.family"] = note.family
         self._require_agreement(inputs | looks | {"runtime": self._runtime, "plan": self._plan})
         if run.config.train.is_chosen_on_validation:
             inputs |= looks

@@ -14,9 +14,9 @@ from harness.errors import UsageError
 from harness.gates.require import require_gated
 from harness.gates.require_training import require_gated_training
 from harness.identity.adapter import Note, digest_adapter
-from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
 from harness.kernels.packages import hide_fla
+from harness.kernels.usage import Usage
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.families import family_of
@@ -89,7 +89,8 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
     held_out, digest = _validation_rows(run, team, form, note)
 
     base, identity = inputs.load_identified_base(run)
-    note = evolve(note, base=identity, root=base.root)
+    family = None if base.family.is_bound else base.family.name
+    note = evolve(note, base=identity, root=base.root, family=family)
     for rows in (encoded.rows, held_out):
         require_rows_fit(rows, longest_row(base.model.config), base.vocabulary)
     model = _adapt(base, note, run.config)
@@ -116,6 +117,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             **job.record_segments(),
             adapter=digest_adapter(adapter),
             base=note.base,
+            family=base.family.name,
             left_out=base.left_out,
             format=note.format,
             rows=len(encoded.rows),

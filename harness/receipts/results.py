@@ -16,6 +16,10 @@ from attrs import field, fields, frozen, has
 Unchecked: TypeAlias = Any
 """`float | Unchecked` is a number from our stages, and is read as it stands from any other."""
 LaunchConfigs = dict[str, list[str]]
+NONE_ALONE = (
+    "the generic family runs transformers' own PyTorch code, unpacked: "
+    "none of the model's kernels was gated alone"
+)
 
 
 @frozen(kw_only=True)
@@ -140,6 +144,7 @@ class TrainingResults(Result):
     repeatable: bool | None = None
     adapter: str | None
     base: dict[str, Any]
+    family: str | None = None
     left_out: dict[str, int]
     format: dict[str, Any]
     truncated: int
@@ -236,6 +241,7 @@ class ScoreResults(SplitScores):
 
     adapter: str | None
     base: dict[str, Any]
+    family: str | None = None
     task: str
     arithmetic: str
     install: dict[str, Any]
@@ -266,6 +272,7 @@ class PredictResults(Result):
     """The SHA-256 of the predictions, wherever they were written."""
     adapter: str
     base: dict[str, Any]
+    family: str | None = None
     task: str
     arithmetic: str
     install: dict[str, Any]

@@ -1,30 +1,36 @@
 """The gates alone, with no DVC project: what `harness check` runs."""
 
 import sys
+import tempfile
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import cast
 
-from attrs import asdict, evolve, field, frozen
+from attrs import evolve, field, frozen
 
-from harness.config import Runtime
+from harness.config import GENERIC, Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
 from harness.gates.engine import results
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import MODEL, Job, plan, run_jobs
+from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan, run_jobs
 from harness.gates.engine.results import Outcomes
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model.setup import require_targets
+from harness.identity.base import read_config
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.kernels.launch.plan import read_plan
 from harness.models.determinism import set_determinism
 from harness.models.families import family_of
+from harness.models.families.qwen3_5 import Qwen35
+from harness.models.loading import read_text_config
 from harness.models.shapes import Shapes, read_shapes
 from harness.project.dvc_yaml import Declaration, Project
 from harness.receipts.findings import Finding
 from harness.receipts.results import GateResults
 from harness.recording.stage import record
+from harness.standalone.coverage import Coverage, cover
 from harness.training.config import GatedTraining
 
 TABLE = "artifacts/check/figures.csv"
@@ -42,6 +48,8 @@ class Request:
     seed: int = 0
     plan: Path | None = None
     training: GatedTraining = field(factory=GatedTraining)
+    generic: bool = False
+    remote_code: bool = False
 
 
 @frozen
@@ -49,6 +57,8 @@ class Checked:
     results: GateResults
     findings: list[Finding]
     exit_code: int
+    coverage: Coverage | None = None
+    """Of the model that was named."""
 
 
 @frozen
@@ -59,15 +69,25 @@ class _Config:
     shapes: Shapes
     seed: int
     training: GatedTraining
+    family: str
+    remote_code: bool
 
 
 def check(request: Request, *, receipt: bool) -> Checked:
     if receipt and request.cases:
         raise UsageError("a receipt vouches for whole gates, so --receipt cannot go with --case")
     require_device(request.runtime.device)
-    config = _resolve(request)
     set_determinism(request.runtime, request.seed)
-    jobs = _select(request, config)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = _bench(request, Path(scratch))
+        config = _resolve(request, bench)
+        checked = _run(request, config, _select(request, config, bench), receipt=receipt)
+        if not request.model:
+            return checked
+        return evolve(checked, coverage=cover(bench, checked.results, request.model))
+
+
+def _run(request: Request, config: _Config, jobs: list[Job], *, receipt: bool) -> Checked:
     paths = {"model": request.model, "tiny": request.tiny, "plan": request.plan}
     if not receipt:
         return _conclude(run_jobs(jobs), config, paths)
@@ -87,9 +107,44 @@ def check(request: Request, *, receipt: bool) -> Checked:
     return checked
 
 
-def _resolve(request: Request) -> _Config:
+def _bench(request: Request, scratch: Path) -> Bench:
+    """With `--model`, its proxy is built in `scratch`."""
     if request.model and request.tiny:
         raise UsageError("--tiny brings its own shapes, so it cannot go with --model")
+    if request.generic and not request.model:
+        raise UsageError("--family says how to run the model that --model names")
+    device, tiny = request.runtime.device, request.tiny
+    shapes = Shapes().for_device(device)
+    if request.model and _has_qwen_shapes(request):
+        shapes = read_shapes(request.model).for_device(device)
+    elif request.model:
+        tiny, options = scratch, {"remote_code": request.remote_code}
+        config = read_text_config(request.model, generic=request.generic, **options)
+        family = family_of(request.model, generic=request.generic)
+        family.write_proxy(request.model, config, tiny, device, request.seed, **options)
+    bench = Bench(
+        request.runtime,
+        shapes,
+        request.seed,
+        remote_code=request.remote_code,
+        plan=tuple(read_plan(request.plan, device).items()),
+        training=request.training,
+    )
+    return (
+        evolve(bench, shapes=read_shapes(tiny), tiny=tiny, family=family_of(tiny))
+        if tiny
+        else bench
+    )
+
+
+def _has_qwen_shapes(request: Request) -> bool:
+    """A config with no model type may still give the sizes for Qwen3.5's kernels."""
+    config = read_config(cast(Path, request.model))
+    is_qwen = isinstance(family_of(config), Qwen35) or "model_type" not in config
+    return is_qwen and not request.generic
+
+
+def _resolve(request: Request, bench: Bench) -> _Config:
     every_kernel = (*KERNEL_GATES, MODEL)
     for flag, given, known in (
         ("--kernel", request.kernels, every_kernel),
@@ -97,28 +152,15 @@ def _resolve(request: Request) -> _Config:
     ):
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"{flag} {unknown[0]} is unknown: give {', '.join(known)}")
-    if request.tiny:
-        shapes = read_shapes(request.tiny)
-    else:
-        real = read_shapes(request.model) if request.model else Shapes()
-        shapes = real.for_device(request.runtime.device)
-    kernels = tuple(dict.fromkeys(request.kernels or every_kernel))
-    backends = tuple(dict.fromkeys(request.backends or _BACKENDS))
-    return _Config(request.runtime, kernels, backends, shapes, request.seed, request.training)
+    backends, usual = tuple(dict.fromkeys(request.backends or _BACKENDS)), every_kernel
+    if request.model and bench.tiny and not request.cases:
+        usual = (*kernels_to_gate(bench, "fla" if "fla" in backends else "torch"), MODEL)
+    kernels = tuple(dict.fromkeys(request.kernels or usual))
+    settings = (request.seed, request.training, bench.family.name, request.remote_code)
+    return _Config(request.runtime, kernels, backends, bench.shapes, *settings)
 
 
-def _select(request: Request, config: _Config) -> list[Job]:
-    configs = tuple(read_plan(request.plan, request.runtime.device).items())
-    bench = Bench(
-        config.runtime,
-        config.shapes,
-        config.seed,
-        request.tiny,
-        plan=configs,
-        training=config.training,
-    )
-    if request.tiny:
-        bench = evolve(bench, family=family_of(request.tiny))
+def _select(request: Request, config: _Config, bench: Bench) -> list[Job]:
     if MODEL in config.kernels:
         require_targets(bench)
     jobs = plan("parity", bench, config.kernels, config.backends)
@@ -137,6 +179,9 @@ def _select(request: Request, config: _Config) -> list[Job]:
 
 def _conclude(outcomes: Outcomes, config: _Config, paths: dict[str, Path | None]) -> Checked:
     command = results.check_command(config.runtime, config.seed, config.training, **paths)
+    if paths["model"] and config.family == GENERIC:
+        command += f" --family {GENERIC}"
+    command += " --remote-code" * config.remote_code
     summary = results.summarise(outcomes, config.backends, command)
     findings = []
     for job in results.blocking(outcomes):
@@ -146,4 +191,6 @@ def _conclude(outcomes: Outcomes, config: _Config, paths: dict[str, Path | None]
         details = {"tensors": tensors, "message": text}
         findings.append(Finding(kind, job.mode, job.name, "pass", outcome.status, details))
     codes = (1 if finding.kind == "gate-failed" else 3 for finding in findings)
-    return Checked(evolve(summary, shapes=asdict(config.shapes)), findings, worst_exit_code(codes))
+    return Checked(
+        evolve(summary, shapes=config.shapes.as_json()), findings, worst_exit_code(codes)
+    )

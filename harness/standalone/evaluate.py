@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from harness.adapters.folder import require_adapter_files
-from harness.config import Data, Runtime
+from harness.config import GENERIC, Data, Family, Runtime
 from harness.errors import UsageError
 from harness.evaluation.config import Evaluate
 from harness.evaluation.report import write_metrics, write_predictions
@@ -39,6 +39,7 @@ class Config:
     generate: bool = False
     columns: Columns = field(factory=Columns)
     chat: bool | None = None
+    family: Family = "auto"
 
 
 @frozen
@@ -81,6 +82,7 @@ def evaluate_adapter(name: str, paths: Paths, config: Config) -> Run[Config]:
             classes=config.classes,
             base_name=config.base_name,
             round_base=config.round_base,
+            generic=config.family == GENERIC,
             source=base,
             chat_template=paths.chat_template,
             chat=config.chat,

@@ -76,7 +76,7 @@ def gate_others_base(job: Job) -> None:
     if TASKS[job.task].uses_output_layer and not read_note(job.adapter).format:
         from harness.gates.ungated_base import gate_decoding
 
-        gate_decoding(job.base)
+        gate_decoding(job.base, generic=job.generic)
 
 
 @contextmanager

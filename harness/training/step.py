@@ -9,8 +9,8 @@ from torch import Tensor
 
 from harness.data.batches import Batch, collate
 from harness.data.rows import MISSING, Row
-from harness.kernels.binding import uses_triton
 from harness.kernels.launch.compiling import compiling_only
+from harness.kernels.usage import uses_triton
 from harness.models.distributed import ALONE, Team
 from harness.models.families import family_of
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead

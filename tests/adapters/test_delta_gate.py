@@ -15,10 +15,10 @@ from harness.gates.engine.jobs import Job, plan, run_job
 from harness.gates.kernels import delta as gate
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors, composed
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 from tests.evaluation.bench import torch_settings_kept
 
-BENCH = Bench(Runtime("cpu", 1), PRESETS["qwen3.5-9b"])
+BENCH = Bench(Runtime("cpu", 1), QWEN_SHAPES["qwen3.5-9b"])
 
 
 def outcome(case, backend="torch", mode="parity"):

@@ -12,7 +12,7 @@ from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import Outcome, could_not_run, plan
 from harness.gates.engine.report import Figure, Report
 from harness.gates.engine.results import summarise
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 from harness.receipts.codec import read_receipt
 
 PASSED = Outcome(Report([Figure("dq", "relative error", 1e-7, 1e-5)]))
@@ -20,7 +20,7 @@ REFUSED = Outcome(obstacle="no FP32", refused=True)
 
 
 def results(fp32, bf16, backends=("torch", "fla")):
-    jobs = plan("repeat", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["attention"], backends)
+    jobs = plan("repeat", Bench(Runtime(), QWEN_SHAPES["qwen3.5-9b"]), ["attention"], backends)
     return summarise(
         dict(zip(jobs, (fp32, bf16), strict=True)), backends, "harness check"
     ).as_json()
@@ -47,7 +47,7 @@ def test_a_receipt_says_when_fla_was_left_out():
 
 
 def test_an_advisory_case_is_recorded_and_only_it_stops_nothing():
-    jobs = plan("parity", Bench(Runtime(), PRESETS["qwen3.5-9b"]), ["conv"], ["fla"])
+    jobs = plan("parity", Bench(Runtime(), QWEN_SHAPES["qwen3.5-9b"]), ["conv"], ["fla"])
     failed = Outcome(Report([Figure("dx", "relative error", 1.5, 1e-5)]))
     summary = summarise(dict.fromkeys(jobs, failed), ["fla"], "harness check").as_json()
     assert ["state-gradient" in warning for warning in summary["warnings"]] == [True, True]

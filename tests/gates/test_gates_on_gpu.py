@@ -13,8 +13,7 @@ from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.gates.model.step import gradient_parity
 from harness.kernels.ops import lora
 from harness.models.determinism import set_determinism
-from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35
+from harness.models.families.qwen3_5 import QWEN_SHAPES, Qwen35
 from harness.training.step import loss_and_gradient, precompile
 
 pytestmark = [
@@ -22,7 +21,7 @@ pytestmark = [
     pytest.mark.xdist_group("gpu-gates"),
 ]
 
-BENCH = Bench(Runtime(device="cuda"), PRESETS["qwen3.5-9b"])
+BENCH = Bench(Runtime(device="cuda"), QWEN_SHAPES["qwen3.5-9b"])
 FUSED = Variant(BENCH, "fused", "bf16")
 
 

@@ -6,11 +6,11 @@ import torch
 from harness.errors import HarnessError, KernelDidNotRun, NotRun
 from harness.gates.require import require_gated, require_gated_launches
 from harness.kernels import packages
-from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import Launches, pinned_launches
 from harness.kernels.ops import conv_fused, lora, pointwise
 from harness.kernels.packages import qwen_module, transformers_torch_path
 from harness.kernels.packing import Packing
+from harness.kernels.usage import Usage
 from harness.models.families.qwen3_5 import Qwen35, build_tiny
 from harness.models.shapes import Shapes
 from harness.receipts.receipt import Inputs, Receipt

@@ -7,12 +7,12 @@ from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.kernels.mamba3 import Case, draw
 from harness.kernels import references
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 
 
 def inputs_for(length, precision="fp64"):
     torch.manual_seed(length)
-    variant = Variant(Bench(Runtime(), PRESETS["qwen3.5-9b"]), "torch", precision)
+    variant = Variant(Bench(Runtime(), QWEN_SHAPES["qwen3.5-9b"]), "torch", precision)
     return draw(Case(length, value_size=4, state_size=6), variant)
 
 

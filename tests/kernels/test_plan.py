@@ -15,7 +15,7 @@ from harness.gates.engine.report import Figure, Report
 from harness.gates.require import require_planned_launches
 from harness.kernels.launch import plan
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
-from harness.models.families import PRESETS
+from harness.models.families.qwen3_5 import QWEN_SHAPES
 from harness.standalone.tune import tune
 
 HERE = {"gpu": "NVIDIA H200", "fla": "0.6.2", "triton": "3.6.0"}
@@ -116,7 +116,7 @@ def test_the_gates_run_the_plan_in_bf16(tuner, monkeypatch, precision, taken):
 
     monkeypatch.setitem(jobs.GATES, "toy", Gate("toy", list, lambda _: {"case": case}))
     monkeypatch.setattr(jobs, "set_determinism", lambda *_: None)
-    bench = Bench(Runtime(), PRESETS["qwen3.5-9b"], plan=tuple(CONFIGS.items()))
+    bench = Bench(Runtime(), QWEN_SHAPES["qwen3.5-9b"], plan=tuple(CONFIGS.items()))
     jobs.run_job(jobs.Job("parity", "toy", "case", Variant(bench, "fla", precision)))
     assert seen == [taken]
 

@@ -9,8 +9,7 @@ from harness.data.rows import MISSING, Row
 from harness.errors import HarnessError, UsageError
 from harness.identity.adapter import Note
 from harness.identity.weights import digest_tensors, digest_weights
-from harness.models.families import PRESETS
-from harness.models.families.qwen3_5 import Qwen35, build_tiny, save_tiny
+from harness.models.families.qwen3_5 import QWEN_SHAPES, Qwen35, build_tiny, save_tiny
 from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.models.shapes import Shapes, read_shapes
@@ -115,7 +114,7 @@ def test_a_base_that_lacks_a_weight_is_refused(tmp_path):
 
 
 def test_a_cpu_keeps_the_head_ratios_and_sizes():
-    real = PRESETS["qwen3.5-9b"]
+    real = QWEN_SHAPES["qwen3.5-9b"]
     assert real.for_device("cuda") == real
     assert real.for_device("cpu") == Shapes(4, 1, 256, 1, 2, 128, 128, 4, hidden_size=256)
 

@@ -3,14 +3,15 @@
 import math
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
-from attrs import evolve
+from attrs import asdict, astuple, evolve
 
+from harness.cli.commands.scoring import Family
 from harness.cli.output import JsonFlag, finish
 from harness.cli.render.text import table
-from harness.config import Runtime
+from harness.config import Kernel, Model, Runtime
 from harness.config.structuring import structure
 from harness.errors import require_train_extra
 from harness.receipts.results import GateResult
@@ -25,11 +26,15 @@ _VERDICTS = {0: "pass", 1: "FAIL", 3: "cannot tell: a gate did not run"}
 def check(
     kernel: Annotated[
         list[str] | None,
-        typer.Option(
-            help="gdn, kda, conv, attention, mamba3, delta, norm, glu, lora or model. Default: all."
-        ),
+        typer.Option(help=f"{', '.join(get_args(Kernel))} or model. Default: all that apply."),
     ] = None,
-    model: _Model = None,
+    model: Annotated[
+        Path | None, typer.Option(help="Gate this checkpoint's family, from its config.json.")
+    ] = None,
+    family: Family = "auto",
+    remote_code: Annotated[
+        bool, typer.Option("--remote-code", help="As model.remote_code: true.")
+    ] = False,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     backend: Annotated[list[str] | None, typer.Option(help="torch or fla. Default: both.")] = None,
     case: Annotated[
@@ -67,10 +72,17 @@ def check(
     chosen = tuple(kernel or ()), tuple(backend or ()), tuple(case or ())
     training = structure({"targets": target or None, "rslora": rslora}, Train).gated
     training = evolve(training, decays=weight_decay, clips=not no_clipping)
-    request = standalone.Request(runtime, *chosen, model, tiny, seed, plan, training)
+    generic = structure({"family": family}, Model).is_generic
+    request = standalone.Request(
+        runtime, *chosen, model, tiny, seed, plan, training, generic, remote_code
+    )
     checked = standalone.check(request, receipt=receipt)
     results = checked.results
     lines = [*_table(results.gates), *results.unchecked]
+    if coverage := checked.coverage:
+        parts = [(f"family {coverage.family}", "status", "detail"), *map(astuple, coverage.parts)]
+        lines += ["", *table(parts, gap="  ")]
+        results = evolve(results, extra={"coverage": asdict(coverage)})
     for warning in results.warnings:
         lines += ["", "warning, outside the verdict:", *warning.splitlines()]
     for failure in results.failures:

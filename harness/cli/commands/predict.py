@@ -9,6 +9,7 @@ from harness.cli.commands.scoring import (
     BaseName,
     Chat,
     ChatTemplate,
+    Family,
     Format,
     MaxNewTokens,
     Revision,
@@ -53,6 +54,7 @@ def predict(
     base_name: BaseName = None,
     revision: Revision = None,
     round_base: RoundBase = False,
+    family: Family = "auto",
     name: Annotated[
         str | None, option("Writes receipts/NAME.json. Default: predict, or predict-text.")
     ] = None,
@@ -79,6 +81,7 @@ def predict(
         classes=tuple(split_classes(classes)),
         base_name=base_name,
         round_base=round_base,
+        family=family,
         runtime={"device": device, "threads": threads},
         evaluate={"arithmetic": arithmetic, "batch": batch, "max_new_tokens": max_new_tokens},
     )

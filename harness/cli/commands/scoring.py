@@ -12,10 +12,11 @@ import typer
 
 from harness.cli.output import JsonFlag, finish
 from harness.cli.render.text import Row, aligned, count, shown
+from harness.config import GENERIC
 from harness.config.structuring import structure
 from harness.errors import UsageError, require_train_extra
 from harness.evaluation.report import score_table
-from harness.receipts.results import LmEvalResults, Maker, PredictResults, ScoreResults
+from harness.receipts.results import NONE_ALONE, LmEvalResults, Maker, PredictResults, ScoreResults
 
 _Results = ScoreResults | PredictResults | LmEvalResults
 _RECOGNISED = {
@@ -38,6 +39,7 @@ _Threads = Annotated[int, typer.Option(help="CPU threads.")]
 BaseName = Annotated[str | None, option("The name by which the adapter knows it.")]
 Revision = Annotated[str | None, option("Of a base on the hub. Default: the adapter's.")]
 RoundBase = Annotated[bool, option("Round a wider base to BF16.", "--round-base")]
+Family = Annotated[str, typer.Option(help="auto, or generic for any other causal model.")]
 Tokenizer = Annotated[Path | None, option("Default: the adapter's, or the base's.")]
 Format = Annotated[str | None, option("As data.format. Default: the file's own.", "--format")]
 Chat = Annotated[bool | None, option("Generate in a chat. Default: if there is a template.")]
@@ -75,6 +77,7 @@ def evaluate(
     base_name: BaseName = None,
     revision: Revision = None,
     round_base: RoundBase = False,
+    family: Family = "auto",
     name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "score",
     as_json: JsonFlag = False,
 ) -> None:
@@ -95,6 +98,7 @@ def evaluate(
         "chat": chat,
         "base_name": base_name,
         "round_base": round_base,
+        "family": family,
     }
     paths = Paths(base, adapter, data, tokenizer, revision, chat_template)
     with warnings_worded():
@@ -121,6 +125,8 @@ def provenance_lines(results: ScoreResults | PredictResults) -> Iterator[str]:
     recognised = _RECOGNISED[results.install["base_recognised_by"]]
     yield f"base        {results.base['weights'][:12]}, {_name_base(results)}, {recognised}"
     yield f"arithmetic  {results.arithmetic}"
+    if results.family == GENERIC:
+        yield f"gates       {NONE_ALONE}"
     if results.format and "chat_template" in results.format:
         template = results.format["chat_template"]
         how = f"in the chat template {template:.12}" if template else "as plain text"

@@ -8,10 +8,12 @@ from typing import Any
 
 from harness.cli.render.scores import describe_score, places_in_tree
 from harness.cli.render.text import Row, count, inert, markdown_table, shown, some, without_repeats
+from harness.config import GENERIC
 from harness.errors import printable
 from harness.project.params import flatten, flatten_filled
 from harness.receipts.external_inputs import SPLITS
 from harness.receipts.findings import differences
+from harness.receipts.results import NONE_ALONE
 from harness.review.audit.trace import Ancestor, CitedGate, DoubtfulRows, Statuses, Trace
 from harness.review.storage.git import Commit
 
@@ -53,6 +55,8 @@ def trace_rows(trace: Trace) -> list[Row]:
     rows += [("rows", _doubtful(counted)) for counted in trace.doubtful_rows]
     rows += [("runtime", line) for line in _runtime_lines(trace)]
     rows += [("back ends", f"{by}: {_backends(ran)}") for by, ran in trace.backends.items()]
+    if GENERIC in trace.families.values():
+        rows.append(("gates", NONE_ALONE))
     if not trace.gated:
         lost = trace.gated is None
         rows.append(("gates", "unknown: a receipt that it cites is lost" if lost else "ungated"))

@@ -180,7 +180,7 @@ def _others_format(job: Job, adapter: AdapterFolder) -> GenerateFormat:
             f"{adapter.config.get('task_type')}"
         )
     tokenizer, data = load_tokenizer(job.tokenizer), job.data or noted_data(adapter.note)
-    longest = longest_row(read_text_config(job.base, remote_code=False))
+    longest = longest_row(read_text_config(job.base, remote_code=False, generic=job.generic))
     if data.shape == "text":
         return Generate().make_format(evolve(data, max_tokens=longest), tokenizer, None)
     has_one = job.chat_template or tokenizer.chat_template or (job.adapter / TEMPLATE_FILE).exists()
@@ -210,8 +210,9 @@ def _require_plain_logits(adapted: Adapted, row: Row) -> None:
     ours = NextToken.on(model)(hidden)[COMPLETION]
     if not torch.allclose(ours, own, rtol=1e-2, atol=1e-3, equal_nan=True):
         raise UsageError(
-            f"the base, a {model.config.model_type}, scales or caps its logits, so its perplexity "
-            "would be wrong here: score this adapter with harness lm-eval"
+            f"the base, a {model.config.model_type}, changes its logits in a way that "
+            "harness does not know, so its perplexity would be wrong here: score this "
+            "adapter with harness lm-eval"
         )
 
 

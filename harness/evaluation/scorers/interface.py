@@ -35,6 +35,8 @@ class Job:
     base_name: str | None = None
     round_base: bool = False
     remote_code: bool = False
+    generic: bool = False
+    """Whether the generic family was asked for. An adapter that was trained so asks for it."""
     format: Format | None = None
     """As the params have it. Without one, an adapter's own note says how to make tokens."""
     validation: Sequence[Any] = ()

@@ -7,11 +7,11 @@ import torch
 from attrs import field, frozen
 from torch import Tensor
 
-from harness.config import Model, Runtime
+from harness.config import Runtime
 from harness.gates.engine.execution import Inputs, Workload
 from harness.gates.engine.report import Report
-from harness.models.families import family_of_preset
 from harness.models.families.interface import ModelFamily
+from harness.models.families.qwen3_5 import Qwen35
 from harness.models.shapes import Shapes
 from harness.training.config import GatedTraining
 
@@ -26,8 +26,8 @@ class Bench:
     shapes: Shapes = field(factory=Shapes)
     seed: int = 0
     tiny: Path | None = None
-    """The model gates' weights; without it they are drawn from the seed."""
-    family: ModelFamily = field(default=family_of_preset(Model().preset))
+    """The model gates' weights; without it they are Qwen3.5's, drawn from the seed."""
+    family: ModelFamily = field(factory=Qwen35)
     remote_code: bool = False
     output_layer: bool = True
     """Whether the task uses it, so that it is gated."""

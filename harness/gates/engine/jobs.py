@@ -142,12 +142,19 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     return evolve(outcome, report=report, launches=launches)
 
 
+def kernels_to_gate(bench: Bench, use: str) -> list[str]:
+    """Both delta layers, whichever is used, so that `train` and `evaluate` rerun no gate."""
+    device = bench.runtime.device
+    delta = "fused" if device == "cuda" else "peft"
+    return [*bench.family.backends(use, device, "bf16", delta), "delta"]
+
+
 def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[str]) -> list[Job]:
     gates = [gate for name in kernels for gate in (MODEL_GATES if name == MODEL else [GATES[name]])]
     jobs = []
     for gate in gates:
         # A decoder of attention alone has no kernel of fla's, whatever is asked for.
-        is_plain = gate in MODEL_GATES and not bench.family.has_own_kernels
+        is_plain = gate in MODEL_GATES and not bench.family.own_kernels("fla")
         wanted = list(dict.fromkeys(["torch", *backends])) if is_plain else backends
         for backend, precision in gate.variants(bench.runtime.device, wanted):
             if is_plain and backend == "fla":

@@ -13,7 +13,7 @@ from harness.gates.engine.jobs import GATES, Job, Outcome, Status
 from harness.gates.engine.report import Figure
 from harness.gates.kernels import KERNEL_GATES
 from harness.kernels.launch.launches import Launches
-from harness.receipts.results import GateResult, GateResults, WorstFigure
+from harness.receipts.results import NONE_ALONE, GateResult, GateResults, WorstFigure
 from harness.training.config import GatedTraining
 
 Outcomes = Mapping[Job, Outcome]
@@ -37,9 +37,10 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> Gate
         # KDA shares kernels with GDN and keeps to the fixed rule, so it vouches for none of them.
         for outcome in group.values() if GATES[job.gate].follows_plan else ():
             launches.add(outcome.launches)
-    training = next(
-        (j.variant.bench.training for j in outcomes if j.gate not in KERNEL_GATES), None
-    )
+    bench = next((job.variant.bench for job in outcomes if job.gate not in KERNEL_GATES), None)
+    unchecked = [] if "fla" in backends else ["fla was not checked: only the PyTorch path was"]
+    if bench and not bench.family.is_bound:
+        unchecked.append(NONE_ALONE)
     return GateResults(
         gates=gates,
         backends={kernel: dict(precisions) for kernel, precisions in passed.items()},
@@ -50,8 +51,8 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> Gate
             for job, outcome in outcomes.items()
             if job.advisory and outcome.status != "pass"
         ],
-        unchecked=[] if "fla" in backends else ["fla was not checked: only the PyTorch path was"],
-        training=unstructure(training) if training else None,
+        unchecked=unchecked,
+        training=unstructure(bench.training) if bench else None,
     )
 
 

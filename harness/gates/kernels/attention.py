@@ -10,10 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from harness.gates.engine.execution import Function, Layout, Workload, relayout
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant
 from harness.gates.engine.report import Figure, Report
+from harness.gates.kernels.attention_forms import FORMS, Form, check_form, workload
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
-from harness.kernels import backends, references
-from harness.kernels.packing import Packing
+from harness.kernels import attention, references
 
 _VOCABULARY, _HEADS, _KV_HEADS, _HEAD_SIZE = 256, 8, 2, 32
 _WIDTH, _LAYERS = _HEADS * _HEAD_SIZE, 2
@@ -30,13 +30,13 @@ class _Block(nn.Module):
         self.o_proj = nn.Linear(_WIDTH, _WIDTH, bias=False)
         self.mlp = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH))
 
-    def forward(self, x: Tensor, attention: Function) -> Tensor:
+    def forward(self, x: Tensor, attend: Function) -> Tensor:
         normed = self.attention_norm(x)
         q, k, v = (
             projection(normed).unflatten(-1, (-1, _HEAD_SIZE)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        x = x + self.o_proj(attention(q, k, v).transpose(1, 2).flatten(2))
+        x = x + self.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -51,10 +51,10 @@ class _Decoder(nn.Module):
         self.norm = nn.RMSNorm(_WIDTH, 1e-6)
         self.head = nn.Linear(_WIDTH, _VOCABULARY, bias=False)
 
-    def logits_loss_and_gradients(self, tokens: Tensor, attention: Function) -> dict[str, Tensor]:
+    def logits_loss_and_gradients(self, tokens: Tensor, attend: Function) -> dict[str, Tensor]:
         x = self.embedding(tokens[:, :-1])
         for block in self.blocks:
-            x = block(x, attention)
+            x = block(x, attend)
         logits = self.head(self.norm(x)) * self.temperature
         scores = logits.flatten(0, 1).float() / self.temperature
         loss = nn.functional.cross_entropy(scores, tokens[:, 1:].flatten())
@@ -82,8 +82,8 @@ def _cases(variant: Variant) -> ParityCases:
         "time-major": partial(_check_alone, length=70, time_major=True),
     }
     if (variant.device, variant.backend, variant.precision) != ("cuda", "flash", "fp32"):
-        alone["packed"] = partial(_check_packed, lengths=(3, 150, 1, 64, 20))
-        alone["packed-length-1"] = partial(_check_packed, lengths=(1, 1, 1))
+        packed = {"packed": Form((3, 150, 1, 64, 20)), "packed-length-1": Form((1, 1, 1))}
+        alone |= {name: partial(check_form, form) for name, form in (packed | FORMS).items()}
     if variant.backend != "flash":
         return alone
     return {
@@ -119,38 +119,14 @@ def _check_alone(
             name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in inputs.items()
         }
     return check_parity(
-        backends.attention(variant.backend),
+        attention.attention(variant.backend),
         references.causal_attention,
         {name: relayout(tensor, layout) for name, tensor in inputs.items()},
-        baseline=backends.composed_attention if variant.backend == "flash" else None,
+        baseline=attention.composed_attention if variant.backend == "flash" else None,
         axes=_AXES,
         gradient_layouts=[layout],
         # The softmax of one score is 1, whatever the query and the key.
         zero=("dq", "dk") if length == 1 else (),
-    )
-
-
-def _packed(variant: Variant, lengths: tuple[int, ...]) -> tuple[Function, dict[str, Tensor]]:
-    drawn = _draw(variant, sum(lengths))
-    attend = backends.packed_attention(variant.backend)
-    inputs = {name: x[:1].transpose(1, 2).contiguous() for name, x in drawn.items()}
-    return partial(attend, Packing.of(lengths, variant.device)), inputs
-
-
-def _check_packed(variant: Variant, lengths: tuple[int, ...]) -> Report:
-    def row_by_row(attend: Function, **given: Tensor) -> Tensor:
-        rows = zip(*(x.transpose(1, 2).split(lengths, 2) for x in given.values()), strict=True)
-        return torch.cat([attend(*row) for row in rows], dim=2).transpose(1, 2)
-
-    kernel, inputs = _packed(variant, lengths)
-    is_flash = variant.backend == "flash"
-    return check_parity(
-        kernel,
-        partial(row_by_row, references.causal_attention),
-        inputs,
-        baseline=partial(row_by_row, backends.composed_attention) if is_flash else None,
-        axes=dict.fromkeys(_AXES, "bth."),
-        zero=("dq", "dk") if max(lengths) == 1 else (),
     )
 
 
@@ -159,8 +135,8 @@ def _check_decoder(variant: Variant, length: int) -> Report:
     temperature = 1 / 16 if variant.precision == "fp32" else 1.0
     model = _Decoder(temperature).to(variant.device, variant.dtype)
     tokens = torch.randint(_VOCABULARY, (2, length + 1)).to(variant.device)
-    found = model.logits_loss_and_gradients(tokens, backends.flash_attention)
-    expected = model.logits_loss_and_gradients(tokens, backends.composed_attention)
+    found = model.logits_loss_and_gradients(tokens, attention.flash_attention)
+    expected = model.logits_loss_and_gradients(tokens, attention.composed_attention)
     judge = _fp32_figures if variant.precision == "fp32" else _bf16_figures
     figures = [
         figure for name in expected for figure in judge(name, found[name].double(), expected[name])
@@ -205,7 +181,7 @@ def _check_against_multi_head(variant: Variant) -> Report:
     inputs = {name: variant.put(torch.randn(shape)) for name in "qkv"}
     grouped, plain = (
         observe(Workload(function, inputs)).tensors
-        for function in (backends.flash_attention, multi_head)
+        for function in (attention.flash_attention, multi_head)
     )
     return Report(
         bit_difference(name, grouped[name], plain[name], "multi-head attention") for name in plain
@@ -214,13 +190,14 @@ def _check_against_multi_head(variant: Variant) -> Report:
 
 def _workload(variant: Variant) -> Workload:
     length = 1000 if variant.device == "cuda" else 150
-    return Workload(backends.attention(variant.backend), _draw(variant, length))
+    return Workload(attention.attention(variant.backend), _draw(variant, length))
 
 
 def _repeat(variant: Variant) -> RepeatCases:
     if (variant.device, variant.precision) != ("cuda", "bf16"):
         return {"past-boundary": _workload}
-    return {"past-boundary": _workload, "packed": lambda v: Workload(*_packed(v, (1000, 3, 700)))}
+    packed = {"packed": Form((1000, 3, 700)), "window-packed": Form((1000, 3, 700), window=300)}
+    return {"past-boundary": _workload} | {name: partial(workload, x) for name, x in packed.items()}
 
 
 GATE = Gate("attention", _variants, parity=_cases, repeat=_repeat)

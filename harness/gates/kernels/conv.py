@@ -58,7 +58,7 @@ _CASES = {
     "non-contiguous": _Case((70,), rows=2, layout="sliced"),
     "non-contiguous-transposed": _Case((70,), layout="transposed"),
 }
-# Our fused conv has a frozen weight and no bias, and its output is split.
+# Our fused conv has a frozen weight and bias, and its output is split.
 _split = partial(_Case, bias=False)
 _SPLIT_CASES = {
     "packed": _split((2, 31, 1, 3, 30)),
@@ -69,6 +69,7 @@ _SPLIT_CASES = {
     "non-contiguous": _split((9,), rows=2, layout="sliced"),
     "non-contiguous-transposed": _split((9,), layout="transposed"),
     "fp32-weight": _split((9,), wide_weight=True),
+    "with-bias": _split((9, 3), bias=True),
     "narrow-parts": _split((9,), widths=(48, 48, 144)),
 }
 
@@ -130,24 +131,29 @@ def _draw_split(case: _Case, variant: Variant) -> dict[str, Any]:
     shapes, inputs = variant.bench.shapes, _draw(case, variant)
     keys = shapes.linear_num_key_heads * shapes.linear_key_head_dim
     inputs["x"].requires_grad_()
-    return inputs | {"widths": case.widths or (keys, keys, shapes.conv_channels - 2 * keys)}
+    parts = (
+        (shapes.conv_channels,) if shapes.mamba else (keys, keys, shapes.conv_channels - 2 * keys)
+    )
+    return inputs | {"widths": case.widths or parts}
 
 
 def _split_conv(
-    x: Tensor, weight: Tensor, widths: list[int], cu_seqlens: Tensor | None = None
+    x: Tensor, weight: Tensor, widths: list[int], cu_seqlens: Tensor | None = None, **bias: Tensor
 ) -> tuple[Tensor, ...]:
     packing = None if cu_seqlens is None else Packing.of(cu_seqlens.diff().tolist(), x.device)
-    return conv_fused.split_conv(x, weight, widths, packing.positions if packing else None)
+    return conv_fused.split_conv(x, weight, widths, packing.positions if packing else None, **bias)
 
 
 def _check_split(case: _Case, variant: Variant) -> Report:
+    inputs = _draw_split(case, variant)
+    parts = _PARTS[: len(inputs["widths"])]
     return check_parity(
         _split_conv,
         lambda widths, **given: references.causal_conv(**given)[0].split(widths, dim=-1),
-        _draw_split(case, variant),
-        axes=dict.fromkeys(("x", *_PARTS), "btc"),
+        inputs,
+        axes=dict.fromkeys(("x", *parts), "btc"),
         chunk=1,
-        outputs=_PARTS,
+        outputs=parts,
         gradient_layouts=[case.layout],
     )
 

@@ -56,6 +56,7 @@ class Case:
     inputs: Layout = "dense"
     gradients: Layout = "dense"
     gate_in_kernel: bool = False
+    most_beta: float = 1.0
 
 
 # Those that compile kernels of their own come first, so that they start first.
@@ -93,7 +94,7 @@ def _draw(
         "k": put(torch.randn(*steps, heads.keys, heads.key_size) + 0.5),
         "v": put(torch.randn(*steps, heads.values, heads.value_size)),
         "g": put(-case.decay * torch.rand(decays), wide=True),
-        "beta": put(torch.randn(*steps, heads.values).sigmoid()),
+        "beta": put(torch.randn(*steps, heads.values).sigmoid() * case.most_beta),
     }
     if case.gate_in_kernel:
         inputs["g"] = put(torch.randn(decays))
@@ -145,7 +146,9 @@ def _gdn_cases(variant: Variant) -> ParityCases:
         for name, case in _CASES.items()
         if variant.backend == "fla" or len(case.lengths) == 1  # the PyTorch path cannot pack
     }
-    return {**shared, "packed-as-in-training": _check_packed_gdn}
+    # OLMo hybrid lets a step flip the state along its key.
+    flipping = {"negative-eigenvalues": partial(_check_gdn, Case((70,), most_beta=2.0))}
+    return {**shared, **flipping, "packed-as-in-training": _check_packed_gdn}
 
 
 def _check_gdn(case: Case, variant: Variant) -> Report:
@@ -153,8 +156,8 @@ def _check_gdn(case: Case, variant: Variant) -> Report:
     return _check_rule(kernel, chunked_delta_rule, case, _draw(case, variant))
 
 
-def _packed_gdn(variant: Variant) -> Function:
-    rule = backends.packed_gdn(variant.backend, variant.device)
+def _packed(packed_rule: Function, variant: Variant) -> Function:
+    rule = packed_rule(variant.backend, variant.device)
 
     def kernel(cu_seqlens: Tensor, **given: Tensor) -> Tensor:
         return rule(Packing.of(cu_seqlens.diff().tolist(), variant.device), *given.values())
@@ -165,7 +168,8 @@ def _packed_gdn(variant: Variant) -> Function:
 def _check_packed_gdn(variant: Variant) -> Report:
     case = Case((1, 70) if variant.device == "cpu" else (3, 130, 1, 64, 20))
     inputs = _draw(case, variant)
-    return _check_rule(_packed_gdn(variant), chunked_delta_rule, case, inputs, with_state=False)
+    kernel = _packed(backends.packed_gdn, variant)
+    return _check_rule(kernel, chunked_delta_rule, case, inputs, with_state=False)
 
 
 def _gdn_repeat(variant: Variant) -> RepeatCases:
@@ -176,7 +180,9 @@ def _gdn_repeat(variant: Variant) -> RepeatCases:
         return Workload(backends.gdn(variant.backend, variant.device), inputs, _OUTPUTS)
 
     def packed(variant: Variant) -> Workload:
-        return Workload(_packed_gdn(variant), _draw(Case((2000, 3, 1400)), variant))
+        return Workload(
+            _packed(backends.packed_gdn, variant), _draw(Case((2000, 3, 1400)), variant)
+        )
 
     is_compiled = (variant.device, variant.backend) == ("cuda", "fla")
     return {"past-boundary": one_length} | ({"packed": packed} if is_compiled else {})
@@ -189,31 +195,42 @@ GDN_GATE = Gate(
 
 def _kda_variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     # The chunked form calibrates fla's bounds, so it is checked whichever back ends are asked for.
-    return [("torch", "fp64"), *each_backend(device, [name for name in wanted if name == "fla"])]
+    return [("torch", "fp64"), *each_backend(device, wanted)]
 
 
 def _kda_cases(variant: Variant) -> ParityCases:
-    """Our chunked form in float64, and fla's `chunk_kda`."""
+    """Our chunked form, in float64 too, and fla's `chunk_kda`."""
     cases = {"gate-in-kernel": Case((70,), gate_in_kernel=True)} | _CASES
     checks: ParityCases = {name: partial(_check_kda, case) for name, case in cases.items()}
-    if variant.backend == "fla":
-        return checks
+    if variant.precision != "fp64":
+        return {**checks, "packed-as-in-training": _check_packed_kda}
     four_chunks = partial(_check_kda, Case((32,), rows=2))
     return {"gradcheck": _gradcheck, "four-chunks": four_chunks, **checks}
 
 
 def _kda_and_heads(variant: Variant) -> tuple[Function, Heads]:
-    if variant.backend == "torch":
+    if variant.precision == "fp64":
         return partial(chunked_delta_rule, chunk_size=8), Heads(2, 4, 8, 8)
-    # Qwen3.5 has no KDA layer to take sizes from, and the interpreter pays for each channel block.
-    heads = Heads(1, 2, 32, 32) if variant.device == "cpu" else Heads.of_model(variant).grouped()
-    return backends.fla_kda(variant.device), heads
+    heads = Heads.of_model(variant)
+    if (variant.device, variant.backend) == ("cpu", "fla"):
+        heads = Heads(1, 2, 32, 32)  # the interpreter pays for each block of channels
+    return backends.kda(variant.backend, variant.device), heads
 
 
 def _check_kda(case: Case, variant: Variant) -> Report:
     kernel, heads = _kda_and_heads(variant)
     baseline = chunked_delta_rule if variant.backend == "fla" else None
     return _check_rule(kernel, baseline, case, _draw(case, variant, heads, by_channel=True))
+
+
+def _check_packed_kda(variant: Variant) -> Report:
+    case = Case((1, 20) if variant.device == "cpu" else (3, 130, 1, 64))
+    _, heads = _kda_and_heads(variant)
+    baseline = chunked_delta_rule if variant.backend == "fla" else None
+    inputs = _draw(case, variant, heads, by_channel=True)
+    return _check_rule(
+        _packed(backends.packed_kda, variant), baseline, case, inputs, with_state=False
+    )
 
 
 def _gradcheck(variant: Variant) -> Report:
@@ -235,14 +252,25 @@ def _gradcheck(variant: Variant) -> Report:
 def _kda_workload(variant: Variant) -> Workload:
     kernel, heads = _kda_and_heads(variant)
     case = evolve(_repeated_case(variant), gate_in_kernel=True)
+    if variant.backend == "torch":  # it holds a decay for each pair of tokens and each channel
+        case = evolve(case, lengths=(65,))
     return Workload(kernel, _draw(case, variant, heads, by_channel=True), _OUTPUTS)
+
+
+def _kda_repeat(variant: Variant) -> RepeatCases:
+    def packed(variant: Variant) -> Workload:
+        inputs = _draw(Case((1000, 3, 700)), variant, by_channel=True)
+        return Workload(_packed(backends.packed_kda, variant), inputs)
+
+    is_compiled = (variant.device, variant.backend) == ("cuda", "fla")
+    return {"gate-in-kernel": _kda_workload} | ({"packed": packed} if is_compiled else {})
 
 
 KDA_GATE = Gate(
     "kda",
     _kda_variants,
     parity=_kda_cases,
-    repeat=lambda _: {"gate-in-kernel": _kda_workload},
+    repeat=_kda_repeat,
     triton={"fla": LAUNCH_EVIDENCE["kda"]},
     follows_plan=False,
 )

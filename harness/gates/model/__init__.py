@@ -7,7 +7,9 @@ from typing import TypeVar
 from attrs import evolve
 
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
-from harness.gates.model import decoding, formulas, rows
+from harness.gates.engine.report import Report
+from harness.gates.model import decoding, float64, formulas, rows
+from harness.gates.model.choices import holding, same_choices
 from harness.gates.model.step import gradient_parity, loss_split, training_steps
 
 T = TypeVar("T")
@@ -28,18 +30,35 @@ def _on_all_linear(case: Case[T], variant: Variant) -> T:
 
 
 def _gradient_cases(variant: Variant) -> ParityCases:
-    stepwise = {"against-references": partial(gradient_parity, stepwise=True)}
-    is_plain = variant.backend == "torch"
-    cases = {"against-transformers": gradient_parity} | (stepwise if is_plain else {})
-    return _also_all_linear(variant, cases)
+    cases: dict[str, Case[Report]]
+    if variant.bench.family.is_bound:
+        cases = {"against-transformers": gradient_parity}
+        if variant.backend == "torch":
+            cases["against-references"] = partial(gradient_parity, stepwise=True)
+    else:
+        cases = {"against-float64": float64.against_float64}
+        if (variant.backend, variant.precision) == ("torch", "fp32"):
+            cases["finite-differences"] = float64.finite_differences
+    return _also_all_linear(variant, {name: holding(case) for name, case in cases.items()})
+
+
+def _packing_cases(variant: Variant) -> ParityCases:
+    return _also_all_linear(variant, {"packing": holding(rows.packing)}) | {"leak": rows.leak}
+
+
+def _choice_cases(variant: Variant) -> ParityCases:
+    """In FP32, where logits next to never tie: transformers leaves a tie to the device."""
+    chooses = {"routing", "sparse_attention"} & variant.bench.family.own_kernels("torch").keys()
+    return {"against-transformers": same_choices} if chooses and variant.precision == "fp32" else {}
 
 
 def _completion_cases(variant: Variant) -> ParityCases:
-    return {"against-transformers": rows.completion_loss} if variant.bench.output_layer else {}
+    cases = {"against-transformers": holding(rows.completion_loss)}
+    return cases if variant.bench.output_layer else {}
 
 
 def _decoding_cases(variant: Variant) -> ParityCases:
-    return {"cached-steps": decoding.cached_steps} if variant.bench.output_layer else {}
+    return {"cached-steps": holding(decoding.cached_steps)} if variant.bench.output_layer else {}
 
 
 def _scored_cases(variant: Variant) -> ParityCases:
@@ -64,9 +83,10 @@ def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str
 _model_gate = partial(Gate, variants=_those_that_train, triton={"fla": (), "fused": ()})
 MODEL_GATES = (
     _model_gate("gradient-parity", variants=_all, parity=_gradient_cases),
-    _model_gate("padding", parity=lambda _: {"padding": rows.padding}),
-    _model_gate("loss-split", parity=lambda _: {"loss-split": loss_split}),
-    _model_gate("packing", parity=partial(_also_all_linear, cases={"packing": rows.packing})),
+    _model_gate("choices", parity=_choice_cases),
+    _model_gate("padding", parity=lambda _: {"padding": holding(rows.padding)}),
+    _model_gate("loss-split", parity=lambda _: {"loss-split": holding(loss_split)}),
+    _model_gate("packing", parity=_packing_cases),
     _model_gate("recompute", parity=lambda _: {"recompute": rows.recomputing}),
     _model_gate("completion", parity=_completion_cases),
     _model_gate("decoding", parity=_decoding_cases),
@@ -74,7 +94,10 @@ MODEL_GATES = (
     _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
         "training",
-        parity=lambda _: {"lora-layers": formulas.lora_layers, "two-steps": formulas.two_steps},
+        parity=lambda _: {
+            "lora-layers": formulas.lora_layers,
+            "two-steps": holding(formulas.two_steps),
+        },
         repeat=partial(_also_all_linear, cases={"three-steps": training_steps}),
     ),
 )

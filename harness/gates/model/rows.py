@@ -18,18 +18,22 @@ from harness.errors import one_line
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault, relative_difference
 from harness.gates.model import setup
+from harness.gates.model.choices import held_choices
 from harness.gates.model.setup import BOUNDS, CLASSES, adapted_model, bound_kernels, draw_rows
 from harness.identity.adapter import Note
 from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
 from harness.training.lora import load_adapter, save_adapter, trainable
 from harness.training.recompute import layers_of, recompute_layers, set_recomputing
 from harness.training.step import loss_and_gradient, train_step
+from harness.training.targets import lora_targets
 
 _IGNORED = -100
 _ROW_LENGTH, _BETWEEN_ANSWERS = 110, ((30, 38), (70, 71))
 # Few, some and many tokens take different tilings of the fused kernel.
 _BATCHES = ((5, 9), (37, 64, 9, 120), (700, 401, 1000))
 _LR = 1e-3
+# Under a conv's window, past attention's, and on and across a chunk's end.
+_NEIGHBOURS = (23, 2, 71, 1, 64, 5, 130, 9)
 
 
 def padding(variant: Variant) -> Report:
@@ -64,6 +68,32 @@ def packing(variant: Variant) -> Report:
     )
 
 
+@torch.no_grad()
+def leak(variant: Variant) -> Report:
+    """Other tokens in a row's neighbours change no bit of its logits, at any of its tokens."""
+    model, rows, others = adapted_model(variant), draw_rows(*_NEIGHBOURS), draw_rows(*_NEIGHBOURS)
+
+    def logits(rows: Sequence[Row]) -> tuple[Tensor, ...]:
+        batch = collate(rows, variant.device, packed=True)
+        every = torch.arange(sum(_NEIGHBOURS), device=variant.device)
+        by_head = model(batch.tokens, every, batch.packing)
+        return torch.cat(list(by_head.values()), dim=1).split(_NEIGHBOURS)
+
+    pairs, figures = {}, []
+    with held_choices() as held, bound_kernels(variant, backward=False):
+        first = logits(rows)
+        held.is_frozen = True  # the size of an expert's share decides how its product is summed
+        for kept in (0, 1):
+            mixed = [(rows if n % 2 == kept else others)[n] for n in range(len(rows))]
+            for number, (before, after) in enumerate(zip(first, logits(mixed), strict=True)):
+                name = f"logits of row {number + 1}"
+                if number % 2 == kept:
+                    pairs[name] = (before, after)
+                elif len(before) > 2 and torch.equal(before, after):
+                    figures.append(fault(name, "they do not depend on the row's own tokens"))
+    return Report([*setup.same_bits(pairs, "the run with other neighbours").figures, *figures])
+
+
 def recomputing(variant: Variant) -> Report:
     """No way of recomputing changes a bit, dropout included; and that dropout is there."""
     model, parts = adapted_model(variant, dropout=0.1), [draw_rows(20, 9)]
@@ -95,7 +125,7 @@ def completion_loss(variant: Variant) -> Report:
         with torch.no_grad():
             logits = setup.all_logits(model, rows[:1])
     tokens, labels = _for_transformers(rows, variant.device)
-    with base.family.as_shipped(base.model):
+    with setup.as_shipped(model, base.family):
         own = base.model(input_ids=tokens, labels=labels, use_cache=False)
         expected = torch.autograd.grad(own.loss, list(trainable(model).values()))
     return _compared(
@@ -140,7 +170,11 @@ def save_and_load(variant: Variant) -> Report:
 
 
 def same_as_scored(variant: Variant, *, generates: bool) -> Report:
-    """With the fused layer in training and in scoring."""
+    """With the fused layer in training and in scoring. Routed experts have no such layer."""
+    if targets := variant.bench.training.targets:
+        linear = lora_targets(setup.tiny_base(variant), targets).modules
+        training = evolve(variant.bench.training, targets=tuple(linear) or None)
+        variant = evolve(variant, bench=evolve(variant.bench, training=training))
     batches = [_draw(lengths, generates) for lengths in _BATCHES]
     base = setup.tiny_base(variant, head=True) if generates else None
     trained = adapted_model(variant, base=base)
@@ -184,4 +218,4 @@ def _installed(variant: Variant, trained: ModelWithHead, generates: bool) -> Mod
     with tempfile.TemporaryDirectory() as folder:
         save_adapter(trained, Path(folder), Note(labels=labels, root=base.root))
         installed = install_adapter(base.model, folder, fused=True, fp32_outputs=wide)
-    return ModelWithHead(base.backbone, installed.heads or NextToken(output))
+    return ModelWithHead(base.backbone, installed.heads or NextToken.on(base.model))

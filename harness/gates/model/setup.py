@@ -15,8 +15,11 @@ from harness.data.rows import MISSING, Row
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.repeat import bit_difference
+from harness.models.families.interface import ModelFamily
+from harness.models.families.qwen3_5 import build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
+from harness.training.experts import keep_unmerged, routed_layers
 from harness.training.lora import add_lora, trainable
 from harness.training.optimizer import Optimizer
 from harness.training.targets import lora_targets
@@ -52,7 +55,7 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     bench = variant.bench
     with tempfile.TemporaryDirectory() as scratch:
         if not bench.tiny:
-            bench.family.write_preset(bench.shapes, Path(scratch), bench.seed)
+            save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
         base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
     # Norms and biases start at 0 or 1, where a kernel that was given the wrong one would pass.
     generator = torch.Generator().manual_seed(bench.seed)
@@ -123,6 +126,18 @@ def bound_kernels(
     with family.bind(chosen, variant.device) as usage:
         yield
     usage.require_ran(backward=backward)
+
+
+@contextmanager
+def as_shipped(model: ModelWithHead, family: ModelFamily) -> Iterator[None]:
+    """With PEFT's own way of adapting routed experts, too."""
+    for layer in routed_layers(model).values():
+        del vars(layer)["forward"]
+    try:
+        with family.as_shipped(model.backbone):
+            yield
+    finally:
+        keep_unmerged(model)
 
 
 def all_logits(model: ModelWithHead, rows: Sequence[Row], *, packed: bool = False) -> Tensor:

@@ -10,26 +10,38 @@ from harness.gates.engine.execution import Workload
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Figure, Report, relative_difference
 from harness.gates.model import setup
-from harness.gates.model.setup import BOUNDS, adapted_model, bound_kernels, draw_rows
+from harness.gates.model.setup import BOUNDS, adapted_model, as_shipped, bound_kernels, draw_rows
 from harness.models.heads import ModelWithHead
 from harness.training.lora import trainable
 from harness.training.step import loss_and_gradient, train_step
 
 _NEGLIGIBLE = 1e-6
 _LR = 1e-3
+_SLOW = {"attention": "composed"} | dict.fromkeys(
+    ("routing", "experts", "sparse_attention"), "torch"
+)
+"""Kernels that run on no stepwise reference in a model. transformers' code for them is plain."""
+
+Measured = tuple[Tensor, dict[str, Tensor]]
+"""The logits, and each LoRA gradient."""
 
 
 def gradient_parity(variant: Variant, *, stepwise: bool = False) -> Report:
     """The bound kernels against transformers' own PyTorch path, or the step-by-step references."""
     model, rows = adapted_model(variant), draw_rows(37, 64, 9, 120)
-    bounds = BOUNDS[variant.precision]
     family = variant.bench.family
-    slow = {"attention": "composed"} | dict.fromkeys(family.kernels("torch"), "stepwise")
+    plain = family.backends("torch", variant.device, variant.precision)
+    slow = {kernel: _SLOW.get(kernel, "stepwise") for kernel in plain}
     with bound_kernels(variant):
-        logits, gradients = _logits_and_gradients(model, [rows])
-    with bound_kernels(variant, slow) if stepwise else family.as_shipped(model.backbone):
-        expected_logits, expected = _logits_and_gradients(model, [rows])
+        found = logits_and_gradients(model, [rows])
+    with bound_kernels(variant, slow) if stepwise else as_shipped(model, family):
+        expected = logits_and_gradients(model, [rows])
+    return compare_gradients(found, expected, variant)
 
+
+def compare_gradients(computed: Measured, right: Measured, variant: Variant) -> Report:
+    (logits, gradients), (expected_logits, expected) = computed, right
+    bounds = BOUNDS[variant.precision]
     figures = [relative_difference("logits", logits, expected_logits, bounds.logits)]
     largest = max(float(gradient.norm()) for gradient in expected.values())
     skipped = 0
@@ -51,7 +63,7 @@ def loss_split(variant: Variant) -> Report:
     bounds = BOUNDS[variant.precision]
     with bound_kernels(variant):
         whole, split = (
-            torch.cat([*_logits_and_gradients(model, parts)[1].values()])
+            torch.cat([*logits_and_gradients(model, parts)[1].values()])
             for parts in ([rows], [rows[:2], rows[2:]])
         )
     name = "LoRA gradients"
@@ -59,9 +71,7 @@ def loss_split(variant: Variant) -> Report:
     return Report([angle, relative_difference(name, split, whole, bounds.split)])
 
 
-def _logits_and_gradients(
-    model: ModelWithHead, parts: Sequence[Sequence[Row]]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def logits_and_gradients(model: ModelWithHead, parts: Sequence[Sequence[Row]]) -> Measured:
     """The LoRA gradients only: those of the heads would swamp them."""
     seen: list[Tensor] = []
     with model.heads.register_forward_hook(
@@ -71,10 +81,14 @@ def _logits_and_gradients(
     tensors = trainable(model)
     pieces = gradient.double().split([tensor.numel() for tensor in tensors.values()])
     return torch.cat(seen), {
-        name.removeprefix("backbone.base_model.model.").replace(".default.weight", ""): piece
+        short_name(name): piece
         for name, piece in zip(tensors, pieces, strict=True)
         if "lora_" in name
     }
+
+
+def short_name(parameter: str) -> str:
+    return parameter.removeprefix("backbone.base_model.model.").replace(".default.weight", "")
 
 
 def _cosine_gap(found: Tensor, expected: Tensor) -> float:

@@ -59,6 +59,29 @@ def planned(configs: Mapping[str, str]) -> Iterator[None]:
         _plans.pop()
 
 
+@contextmanager
+def refusing_other_kernels() -> Iterator[None]:
+    """Inside, a Triton kernel that is not one of ours is an error."""
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    def guarded(launch: Any) -> Any:
+        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            if not kernel.fn.__module__.startswith("harness."):
+                raise NotRun(
+                    f"the model launched the Triton kernel {kernel.fn.__name__}, which no gate has "
+                    "checked; here it may run on PyTorch's own operators alone"
+                )
+            return launch(kernel, *args, **kwargs)
+
+        return run
+
+    with ExitStack() as stack:
+        for launcher in (JITFunction, InterpretedFunction):
+            stack.enter_context(replaced(launcher, run=guarded(launcher.run)))
+        yield
+
+
 def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Those that the kernel's authors allow for these arguments."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))

@@ -26,7 +26,7 @@ def _tap(pointers, inside, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def conv_window(
-    x, taps, positions, dy, out, rows, width, first, channels, x_row, dy_row, out_row,
+    x, taps, bias, positions, dy, out, rows, width, first, channels, x_row, dy_row, out_row,
     WINDOW: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """For `width` channels from `first`: SiLU of the window's sum, or with `dy` its gradient."""
@@ -40,6 +40,8 @@ def conv_window(
         seen = inside & (place >= lag) & (m >= lag)
         value = tl.load(x + (m - lag) * x_row + first + c, seen, 0.0)
         total += value.to(tl.float32) * tap
+    if bias is not None:
+        total += _tap(bias + first + c, c < width, BLOCK_M, BLOCK_N)
     opening = tl.sigmoid(total)
     if dy is None:
         result = total * opening

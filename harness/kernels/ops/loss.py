@@ -4,6 +4,7 @@ The gradient is taken in the forward, so the logits are neither held nor made ag
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +24,17 @@ def output_loss(layer: Any, hidden: Tensor, labels: Tensor, count: int) -> Tenso
 
     Where the fused layer is bound, `fused_output_loss` takes this function's place.
     """
+    return loss_of_logits(partial(lora.project_logits, layer), hidden, labels, count)
+
+
+def loss_of_logits(
+    logits_of: Callable[[Tensor], Tensor], hidden: Tensor, labels: Tensor, count: int
+) -> Tensor:
+    """As `output_loss`, with any function from the hidden states to FP32 logits."""
 
     def with_gradient(x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            logits = lora.project_logits(layer, x.requires_grad_())
+            logits = logits_of(x.requires_grad_())
             loss = cross_entropy(logits, labels, reduction="none").sum() / count
         return loss.detach(), torch.autograd.grad(loss, x)[0]
 

@@ -130,6 +130,7 @@ class Tracer:
             commands={worker.stage: worker.inputs.command for worker in workers},
             settings={worker.stage: run_details.main_settings(worker) for worker in workers},
             runtime=receipt.inputs.runtime,
+            families={w.stage: name for w in workers if (name := w.training.family)},
             backends={w.stage: b for w in workers if (b := section(w.results, "backends"))},
             gates={gate.stage: gate.gating.statuses for gate in near if is_gate(gate)},
             gate_ids={gate.stage: gate.id for gate in near if is_gate(gate)},

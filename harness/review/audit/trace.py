@@ -98,6 +98,8 @@ class Trace(RunSummary):
     commands: dict[str, list[str]]
     settings: dict[str, dict[str, Any]]
     runtime: dict[str, Any]
+    families: dict[str, str]
+    """The model's family, by the stage that names one."""
     backends: dict[str, dict[str, Any]]
     gates: dict[str, Statuses]
     gate_ids: dict[str, str]

@@ -15,9 +15,9 @@ from harness.evaluation.adapted import Loaded, load_adapted
 from harness.evaluation.config import Evaluate
 from harness.evaluation.loading import refusing_wide_bases
 from harness.evaluation.scorers.interface import Predicted
-from harness.kernels.binding import Usage
 from harness.kernels.launch.launches import planned
 from harness.kernels.launch.plan import read_plan
+from harness.kernels.usage import Usage
 from harness.standalone.predict.global_state import deterministic, settings_kept
 from harness.standalone.predict.setup import Request, Setup, set_up
 from harness.standalone.recorded import gate_others_base
@@ -77,6 +77,7 @@ def load(
     chat_template: str | PathLike[str] | None = None,
     base_name: str | None = None,
     round_base: bool = False,
+    family: str = "auto",
 ) -> Predictor:
     """Load an adapter on its base, as `harness predict` does with the flags of these names."""
     if isinstance(classes, str):
@@ -90,6 +91,7 @@ def load(
         classes=tuple(classes),
         base_name=base_name,
         round_base=round_base,
+        family=family,
         runtime={"device": device},
     )
     with settings_kept():

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from harness.adapters.folder import require_adapter_files
-from harness.config import TINY, Data, Runtime
+from harness.config import GENERIC, TINY, Data, Family, Runtime
 from harness.config.structuring import structure, unstructure
 from harness.data.tokens import TOKENIZER_FILE, has_tokenizer
 from harness.errors import UsageError
@@ -42,6 +42,7 @@ class Request:
     classes: tuple[str, ...] = ()
     base_name: str | None = None
     round_base: bool = False
+    family: str = "auto"
     runtime: Mapping[str, Any] = field(factory=dict)
     evaluate: Mapping[str, Any] = field(factory=dict)
 
@@ -55,6 +56,7 @@ class Config:
     classes: tuple[str, ...] = field(validator=CLASSES)
     base_name: str | None
     round_base: bool
+    family: Family
     chat: bool | None
 
 
@@ -105,6 +107,7 @@ def set_up(request: Request) -> Setup:
         base_name=config.base_name,
         round_base=config.round_base,
         remote_code=is_projects and params.model.remote_code,
+        generic=config.family == GENERIC,
         source=None if is_projects else base,
         chat_template=template,
         chat=config.chat,
@@ -180,6 +183,7 @@ def _config(request: Request, params: Params, *, round_base: bool) -> Config:
         "classes": list(request.classes),
         "base_name": request.base_name,
         "round_base": request.round_base or round_base,
+        "family": request.family,
         "chat": request.chat,
     }
     return structure(values, Config)

@@ -8,24 +8,25 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
 
+import cattrs
 import torch
-from attrs import asdict
 from safetensors.torch import save
 
 from harness.config import TINY_VOCABULARY
 from harness.identity.files import write_atomically
-from harness.kernels.binding import Usage, bound_conv, bound_gdn
-from harness.kernels.packages import qwen_module, transformers_torch_path
-from harness.kernels.patching import replaced
+from harness.kernels.bound import Bound
+from harness.kernels.packages import qwen_module
 from harness.models.families.decoder import Decoder
-from harness.models.families.interface import ModelFamily, VisionTower, draw_matrix, model_types
-from harness.models.families.qwen3_5.layers import fused_layers
+from harness.models.families.interface import VisionTower
+from harness.models.families.proxy import draw_decay, draw_matrix
+from harness.models.families.qwen3_5.layers import bound_delta_net, delta_net_kernels
 from harness.models.shapes import Shapes, read_shapes
 
-_TYPES = ("qwen3_5", "qwen3_5_text")
+QWEN_SHAPES = {
+    "qwen3.5-9b": Shapes(16, 4, 256, 16, 32, 128, 128, 4),
+    "qwen3.5-0.8b": Shapes(8, 2, 256, 16, 16, 128, 128, 4),
+}
 _CARRIED_OVER = ("rms_norm_eps", "rope_parameters", "attention_bias", "hidden_act")
-_TORCH_FUNCTIONS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
-_WITH_A_CACHE = ("torch_recurrent_gated_delta_rule", "causal_conv1d_update")
 # The endings that PEFT shortens the names in the tower to. The text model has none of them.
 _IN_TOWER = (
     r"(.*\.)?(visual(\..*)?|merger(\..*)?|qkv|proj|linear_fc[12]|norm[12]|(pos|patch)_embed)"
@@ -34,20 +35,15 @@ _IN_TOWER = (
 LAYER_TYPES = ("full_attention", "linear_attention", "linear_attention", "full_attention")
 
 
-class Qwen35(ModelFamily):
+class Qwen35(Decoder):
+    name, types = "qwen3_5", ("qwen3_5", "qwen3_5_text")
     presets: ClassVar = {
-        "qwen3.5-9b": Shapes(16, 4, 256, 16, 32, 128, 128, 4),
-        "qwen3.5-0.8b": Shapes(8, 2, 256, 16, 16, 128, 128, 4),
-    }
+        name: shapes.as_json() | {"model_type": "qwen3_5_text", "layer_types": list(LAYER_TYPES)}
+        | {"num_hidden_layers": len(LAYER_TYPES)}
+        for name, shapes in QWEN_SHAPES.items()
+    }  # fmt: skip
     vision_tower = VisionTower("visual", re.compile(_IN_TOWER))
     paired_blocks = fp32_aware = ("Qwen3_5",)
-
-    def accepts(self, config: Mapping[str, Any]) -> bool:
-        return not model_types(config).isdisjoint(_TYPES)
-
-    def require_trainable(self, config: Any) -> None:
-        if config.model_type not in _TYPES:  # another model's wrapper around this text model
-            Decoder().require_trainable(config)
 
     def write_proxy(
         self, base: Path, config: Any, folder: Path, device: str, seed: int, *, remote_code: bool
@@ -57,32 +53,18 @@ class Qwen35(ModelFamily):
         save_tiny(build_tiny(shapes, seed, settings), shapes, folder, settings)
         return shapes
 
-    def write_preset(self, shapes: Shapes, folder: Path, seed: int) -> None:
+    def write_preset(
+        self, values: Mapping[str, Any], folder: Path, device: str, seed: int
+    ) -> Shapes:
+        shapes = cattrs.structure(values, Shapes).for_device(device)
         save_tiny(build_tiny(shapes, seed), shapes, folder)
+        return shapes
 
     def kernels(self, use: str) -> dict[str, str]:
-        fused = dict.fromkeys(("conv", "norm", "glu"), "fused") if use == "fla" else {}
-        return {"gdn": use, "conv": use} | fused
+        return delta_net_kernels(use)
 
-    def bind_layers(self, usage: Usage, device: str) -> AbstractContextManager[None]:
-        gdn = bound_gdn(usage, device)
-        if usage.backends["conv"] == "fused":
-            return fused_layers(usage, gdn)
-        conv = bound_conv(usage, device)
-        return replaced(qwen_module(), torch_chunk_gated_delta_rule=gdn, causal_conv1d_fn=conv)
-
-    def transformers_layers(self) -> AbstractContextManager[None]:
-        names = (*_TORCH_FUNCTIONS, *_WITH_A_CACHE)
-        return replaced(qwen_module(), **{name: transformers_torch_path(name) for name in names})
-
-
-class Qwen35Moe(Decoder):
-    """Its experts have no gate, so it is not trained. Adapters from elsewhere install on it."""
-
-    vision_tower, fp32_aware = Qwen35.vision_tower, Qwen35.fp32_aware
-
-    def accepts(self, config: Mapping[str, Any]) -> bool:
-        return not model_types(config).isdisjoint(("qwen3_5_moe", "qwen3_5_moe_text"))
+    def bind_layers(self, bound: Bound) -> AbstractContextManager[None]:
+        return bound_delta_net(bound, qwen_module(), "Qwen3_5")
 
 
 def build_tiny(shapes: Shapes, seed: int, settings: Mapping[str, Any] | None = None) -> Any:
@@ -118,7 +100,7 @@ def save_tiny(
 
 
 def tiny_config(shapes: Shapes, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    config = asdict(shapes) | {
+    config = shapes.as_json() | {
         "architectures": ["Qwen3_5ForCausalLM"],
         "model_type": "qwen3_5_text",
         "dtype": "bfloat16",
@@ -140,11 +122,8 @@ def tiny_config(shapes: Shapes, settings: Mapping[str, Any] | None = None) -> di
 
 def _draw(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
     uniform = torch.rand(shape, generator=generator)
-    if name.endswith("A_log"):
-        return (1 + 15 * uniform).log()
-    if name.endswith("dt_bias"):
-        # Steps from 0.001 to 0.1, as in Gated DeltaNet, so that state survives a chunk boundary.
-        return (0.001 * 100**uniform).expm1().log()
+    if name.endswith(("A_log", "dt_bias")):
+        return draw_decay(name, uniform)
     if name.endswith(".bias"):
         return torch.zeros(shape)
     if name.endswith("conv1d.weight"):

@@ -1,97 +1,72 @@
-"""Qwen3.5's layers on the fused kernels. Their linear layers are called as before."""
+"""The layers of Qwen3.5 and its kin on the fused kernels. Their linear layers run as before."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partialmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from attrs import frozen
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from harness.errors import HarnessError
-from harness.kernels.binding import Usage, bound_attention
-from harness.kernels.ops import conv_fused, pointwise
-from harness.kernels.packages import qwen_module
+from harness.kernels.bound import Bound, require_whole_rows
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import cheap_part
-
-_NO_USE = ("attention_mask", "cache", "cache_params", "past_key_values", "cu_seq_lens_q")
-
-
-@frozen
-class LayerKernels:
-    norm: Callable[..., Tensor]
-    glu: Callable[..., Tensor]
-    conv: Callable[..., tuple[Tensor, ...]]
-    gdn: Callable[..., tuple[Tensor, None]]
-    attention: Callable[..., tuple[Tensor, None]]
+from harness.models.families.layers import forwards, require_silu, swiglu_mlp
 
 
-@contextmanager
-def fused_layers(usage: Usage, gdn: Callable[..., Any]) -> Iterator[None]:
-    kernels = LayerKernels(
-        norm=usage.counting("norm", pointwise.norm),
-        glu=usage.counting("glu", pointwise.glu),
-        conv=usage.counting("conv", conv_fused.split_conv),
-        gdn=gdn,
-        attention=bound_attention(usage),
-    )
-    forwards: dict[str, Callable[..., Any]] = {
-        "Qwen3_5RMSNorm": _norm,
-        "Qwen3_5MLP": _mlp,
-        "Qwen3_5Attention": _attention,
-        "Qwen3_5GatedDeltaNet": _delta_net,
+def delta_net_kernels(use: str) -> dict[str, str]:
+    fused = dict.fromkeys(("conv", "norm", "glu"), "fused") if use == "fla" else {}
+    return {"gdn": use, "conv": use} | fused
+
+
+def bound_delta_net(bound: Bound, code: Any, prefix: str) -> AbstractContextManager[None]:
+    """`code` is transformers' module, in which the names of the classes start with `prefix`."""
+    if bound.usage.backends["conv"] != "fused":
+        return replaced(code, torch_chunk_gated_delta_rule=bound.gdn, causal_conv1d_fn=bound.conv)
+    fused: dict[str, Callable[..., Any]] = {
+        "RMSNorm": _norm,
+        "MLP": swiglu_mlp,
+        "Attention": _attention,
+        "GatedDeltaNet": _delta_net,
     }
-    with ExitStack() as stack:
-        for name, forward in forwards.items():
-            method = partialmethod(forward, kernels)
-            stack.enter_context(replaced(getattr(qwen_module(), name), forward=method))
-        yield
+    return forwards(bound, code, {prefix + name: forward for name, forward in fused.items()})
 
 
-def _norm(layer: Any, kernels: LayerKernels, x: Tensor) -> Tensor:
-    return kernels.norm(x, layer.weight, layer.eps)
-
-
-def _mlp(layer: Any, kernels: LayerKernels, x: Tensor) -> Tensor:
-    _require_silu(layer.config.hidden_act)
-
-    def project_down(gate: Tensor, up: Tensor) -> Tensor:
-        return layer.down_proj(kernels.glu(gate, up, silu=True))
-
-    return cheap_part(project_down, layer.gate_proj(x), layer.up_proj(x))
+def _norm(layer: Any, bound: Bound, x: Tensor) -> Tensor:
+    return bound.norm(x, layer.weight, layer.eps)
 
 
 def _attention(
     layer: Any,
-    kernels: LayerKernels,
+    bound: Bound,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **given: Any,
 ) -> tuple[Tensor, None]:
-    _require_whole_rows(given)
+    require_whole_rows(given)
     x, size, (cos, sin) = hidden_states, layer.head_dim, position_embeddings
     q, gate = layer.q_proj(x).unflatten(-1, (-1, 2 * size)).chunk(2, dim=-1)
     k, v = (project(x).unflatten(-1, (-1, size)) for project in (layer.k_proj, layer.v_proj))
-    q = kernels.norm(q, layer.q_norm.weight, layer.q_norm.eps, cos=cos, sin=sin)
-    k = kernels.norm(k, layer.k_norm.weight, layer.k_norm.eps, cos=cos, sin=sin)
-    mixed, _ = kernels.attention(
+    q = bound.norm(q, layer.q_norm.weight, layer.q_norm.eps, cos=cos, sin=sin)
+    k = bound.norm(k, layer.k_norm.weight, layer.k_norm.eps, cos=cos, sin=sin)
+    mixed, _ = bound.attention(
         layer,
-        *(heads.transpose(1, 2) for heads in (q, k, v)),
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
         None,
         scaling=layer.scaling,
         dropout=layer.attention_dropout if layer.training else 0.0,
         packing=given.get("packing"),
         decoding=given.get("decoding"),
     )
-    return layer.o_proj(kernels.glu(gate, mixed, silu=False).flatten(2)), None
+    return layer.o_proj(bound.glu(gate, mixed, silu=False).flatten(2)), None
 
 
-def _delta_net(layer: Any, kernels: LayerKernels, hidden_states: Tensor, **given: Any) -> Tensor:
-    _require_whole_rows(given)
-    _require_silu(layer.activation)
+def _delta_net(layer: Any, bound: Bound, hidden_states: Tensor, **given: Any) -> Tensor:
+    require_whole_rows(given)
+    require_silu(layer.activation)
     if layer.conv1d.bias is not None:
         raise HarnessError("the fused conv takes no bias: set kernels.use: torch")
     x, packing, by_head = hidden_states, given.get("packing"), (-1, layer.head_v_dim)
@@ -99,7 +74,7 @@ def _delta_net(layer: Any, kernels: LayerKernels, hidden_states: Tensor, **given
     sizes = (layer.key_dim, layer.key_dim, layer.value_dim)
 
     def convolve(qkv: Tensor) -> tuple[Tensor, ...]:
-        return kernels.conv(qkv, weight, sizes, packing.positions if packing else None)
+        return bound.split_conv(qkv, weight, sizes, packing.positions if packing else None)
 
     def mix(qkv: Tensor, gate: Tensor, beta: Tensor, decay: Tensor) -> Tensor:
         if cache:
@@ -107,25 +82,23 @@ def _delta_net(layer: Any, kernels: LayerKernels, hidden_states: Tensor, **given
         q, k, v = joined.split(sizes, -1) if cache else convolve(qkv)
         # The kernel reads each key head for its group of value heads, so none is repeated.
         q, k = (keys.unflatten(-1, (-1, layer.head_k_dim)) for keys in (q, k))
-        mixed, _ = kernels.gdn(
+        mixed, _ = bound.gdn(
             q, k, v.unflatten(-1, by_head), g=decay, beta=beta, packing=packing, decoding=cache
         )
-        normed = kernels.norm(mixed, layer.norm.weight, layer.norm.variance_epsilon, gate=gate)
+        normed = bound.norm(mixed, layer.norm.weight, layer.norm.variance_epsilon, gate=gate)
         return layer.out_proj(normed.flatten(2))
 
-    qkv, gate = layer.in_proj_qkv(x), layer.in_proj_z(x).unflatten(-1, by_head)
-    beta = layer.in_proj_b(x).sigmoid()
-    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(x).float() + layer.dt_bias)
-    return cheap_part(mix, qkv, gate, beta, decay)
+    qkv, gate, b, a = _project(layer, x)
+    decay = -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)
+    return cheap_part(mix, qkv, gate, b.sigmoid(), decay)
 
 
-def _require_whole_rows(given: Mapping[str, Any]) -> None:
-    if unsupported := [name for name in _NO_USE if given.get(name) is not None]:
-        raise HarnessError(f"the fused layers take no {', '.join(unsupported)}")
-
-
-def _require_silu(activation: str) -> None:
-    if activation != "silu":
-        raise HarnessError(
-            f"the fused layers compute SiLU, not {activation}: set kernels.use: torch"
+def _project(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
+    """The queries, keys and values in one; the gate by head; and what beta and the decay follow."""
+    if hasattr(layer, "in_proj_qkvz"):  # Qwen3-Next interleaves them, a key head at a time
+        *qkv, gate, b, a = layer.fix_query_key_value_ordering(
+            layer.in_proj_qkvz(x), layer.in_proj_ba(x)
         )
+        return torch.cat([part.flatten(2) for part in qkv], dim=-1), gate, b, a
+    qkv, gate = layer.in_proj_qkv(x), layer.in_proj_z(x).unflatten(-1, (-1, layer.head_v_dim))
+    return qkv, gate, layer.in_proj_b(x), layer.in_proj_a(x)
