@@ -36,11 +36,11 @@ def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Bound]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     usage = Usage(chosen)
-    bound = Bound(usage, device)
     with ExitStack() as stack:
         if uses_triton(chosen):
             require_triton(device)
             usage.launches = stack.enter_context(pinned_launches())
+        bound = Bound(usage, device)
         if bound.attention_kernel in chosen:
             attend = bound.attention
             stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, get_interface=lambda *_: attend))

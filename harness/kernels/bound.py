@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from attrs import frozen
 from torch import Tensor
 
 from harness.errors import HarnessError
 from harness.kernels import attention, backends, experts, mamba2, routing
 from harness.kernels import sparse_attention as sparse
+from harness.kernels.backends import Function
 from harness.kernels.cache import Cache
 from harness.kernels.ops import conv_fused, pointwise
 from harness.kernels.packing import Packing, by_rows
@@ -22,10 +22,26 @@ from harness.kernels.usage import Usage
 _WHOLE_ROWS = ("attention_mask", "cache", "cache_params", "past_key_values", "cu_seq_lens_q")
 
 
-@frozen
 class Bound:
-    usage: Usage
-    device: str
+    def __init__(self, usage: Usage, device: str) -> None:
+        """The back ends are found now, before a family puts these methods in their place."""
+        self.usage = usage
+        chosen = {name: backend for name, backend in usage.backends.items() if backend != "fused"}
+
+        def found(**makers: Callable[[str, str], Function]) -> dict[str, Function]:
+            return {key: make(chosen[key], device) for key, make in makers.items() if key in chosen}
+
+        self._packed = found(
+            gdn=backends.packed_gdn, kda=backends.packed_kda, ssd=mamba2.packed_ssd
+        )
+        self._padded = found(
+            gdn=backends.gdn,
+            kda=backends.kda,
+            conv=backends.conv,
+            gated_conv=backends.gated_conv,
+            ssd=mamba2.ssd,
+            gated_norm=mamba2.gated_norm,
+        )
 
     @property
     def attention_kernel(self) -> str:
@@ -73,7 +89,7 @@ class Bound:
         def whole(rows: Tensor, positions: Tensor | None = None) -> Tensor:
             if backend == "fused":
                 return conv_fused.split_conv(rows, weight, [len(weight)], positions, bias=bias)[0]
-            return backends.conv(backend, self.device)(rows, weight, bias=bias)[0]
+            return self._padded["conv"](rows, weight, bias=bias)[0]
 
         if cache:
             return cache.convolve(whole, x.mT, weight, bias).mT
@@ -102,20 +118,19 @@ class Bound:
         return by_rows(packing, whole, *qkv, *index)
 
     def gated_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
-        backend, cache, packing = self._begin("gated_conv", given)
-        whole = partial(backends.gated_conv(backend, self.device), weight=weight, bias=bias)
+        _, cache, packing = self._begin("gated_conv", given)
+        whole = partial(self._padded["gated_conv"], weight=weight, bias=bias)
         return cache.gated_conv(whole, x, weight, bias) if cache else whole(x, packing=packing)
 
     def ssd(self, *inputs: Tensor, **given: Any) -> Tensor:
-        backend, cache, packing = self._begin("ssd", given)
+        _, cache, packing = self._begin("ssd", given)
         if packing:
-            return mamba2.packed_ssd(backend, self.device)(packing, *inputs)
-        padded = mamba2.ssd(backend, self.device)
+            return self._packed["ssd"](packing, *inputs)
+        padded = self._padded["ssd"]
         return cache.ssd(padded, *inputs) if cache else padded(*inputs)[0]
 
     def gated_norm(self, *inputs: Tensor, **options: Any) -> Tensor:
-        norm = mamba2.gated_norm(self.usage.backends["gated_norm"], self.device)
-        return self.usage.counting("gated_norm", norm)(*inputs, **options)
+        return self.usage.counting("gated_norm", self._padded["gated_norm"])(*inputs, **options)
 
     def route(self, logits: Tensor, top_k: int, **rule: Any) -> tuple[Tensor, Tensor]:
         return self.usage.counting("routing", routing.route)(logits, top_k, **rule)
@@ -136,12 +151,11 @@ class Bound:
     def _delta_rule(
         self, kernel: str, qkv: tuple[Tensor, ...], g: Tensor, beta: Tensor, given: dict[str, Any]
     ) -> Tensor:
-        backend, cache, packing = self._begin(kernel, given)
+        _, cache, packing = self._begin(kernel, given)
         refuse_options(kernel, given, "initial_state", "cu_seqlens")
         if packing:
-            packed = backends.packed_gdn if kernel == "gdn" else backends.packed_kda
-            return packed(backend, self.device)(packing, *qkv, g, beta)
-        padded = (backends.gdn if kernel == "gdn" else backends.kda)(backend, self.device)
+            return self._packed[kernel](packing, *qkv, g, beta)
+        padded = self._padded[kernel]
         if cache:
             return cache.delta_rule(padded, *qkv, g=g, beta=beta)
         return padded(*qkv, g, beta)[0]

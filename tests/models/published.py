@@ -191,7 +191,8 @@ PUBLISHED = {
         },
         {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8}
         | {"mamba_chunk_size": 16},
-        f"{{input,pre_ff}}_layernorm {_ATTENTION} mamba.{_MAMBA} feed_forward.{{gate,up,down}}_proj",
+        f"{{input,pre_ff}}_layernorm {_ATTENTION} mamba.{_MAMBA} "
+        "feed_forward.{gate,up,down}_proj",
         "lm_head model.{embed_tokens,final_layernorm}",
     ),
     "lfm2-1.2b": Published(
@@ -251,7 +252,8 @@ PUBLISHED = {
         {"model_type": "qwen4_text"},
         _linear(2, 4, 16, 16) | _BOTH | {"hc_lowrank": 8, "indexer_budget": 8}
         | {"indexer_head_dim": 16},
-        f"{_ATTENTION} {_MLP} self_attn.{{q,k}}_norm {_DELTA_NET} linear_attn.in_proj_{{a,b,qkv,z}} "
+        f"{_ATTENTION} {_MLP} self_attn.{{q,k}}_norm {_DELTA_NET} "
+        "linear_attn.in_proj_{a,b,qkv,z} "
         "self_attn.indexer.{index_qk_proj,q_layernorm,k_layernorm} {attn,mlp}_hyper_connection."
         "{hc_norm,input_mix_weight_down,input_mix_weight_up,block_inject_weight}",
         "lm_head model.embed_tokens "
@@ -267,7 +269,7 @@ def write_config(folder, preset, *, small, **changes):
 
 
 def write_published(folder, preset, **changes):
-    """A small random model that transformers saved, under the published config. Gives its tensors."""
+    """A small random model that transformers saved, in the published layout. Gives its tensors."""
     published = PUBLISHED[preset]
     write_config(folder, preset, small=True, **changes)
     torch.manual_seed(0)

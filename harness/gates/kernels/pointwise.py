@@ -1,4 +1,4 @@
-"""The fused norms and gates of Qwen3.5's layers. Their weights are frozen, as in the model."""
+"""The fused norms and gates of the layers. Their weights are frozen, as in the model."""
 
 from collections.abc import Callable
 from functools import partial
@@ -59,10 +59,10 @@ def _gated(variant: Variant, form: _Form, wide: bool = False) -> dict[str, Any]:
     }
 
 
-def _rotated(variant: Variant, form: _Form, wide: bool = False) -> dict[str, Any]:
+def _rotated(variant: Variant, form: _Form, wide: bool = False, share: int = 4) -> dict[str, Any]:
     """Every channel has an angle of its own, so that one read from its partner's place shows."""
     heads, size = variant.bench.shapes.num_attention_heads, variant.bench.shapes.head_dim
-    angles = 7 * torch.rand(2, form.length, size // 8 * 2)
+    angles = 7 * torch.rand(2, form.length, size // (2 * share) * 2)
     return {
         "x": _activations(variant, form, heads, size),
         "weight": variant.put(0.3 * torch.randn(size), wide=wide),
@@ -118,6 +118,7 @@ NORM_GATE = _gate(
         "as-wide-as-the-9b": partial(_plain, width=4096),
         "plain-fp32-weight": partial(_plain, wide=True),
         "rotated-fp32-weight": partial(_rotated, wide=True),
+        "rotated-whole": partial(_rotated, wide=True, share=1),
         "gated-fp32-weight": partial(_gated, wide=True),
     },
 )

@@ -34,7 +34,7 @@ _PEFT_REFUSES_OUT_PROJ = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemot
 
 class Generic(ModelFamily):
     name, is_bound = GENERIC, False
-    shipped_attention = "eager"  # the others leave out a cap, or sinks, in silence
+    shipped_attention = "eager"  # SDPA has no cap, and older transformers drops it in silence
 
     def accepts(self, config: Mapping[str, Any]) -> bool:
         return config.get(_MARK) == GENERIC

@@ -43,9 +43,9 @@ def if_fused(bound: Bound, by_class: Forwards) -> dict[str, Callable[..., Any]]:
     return dict(by_class) if "norm" in bound.usage.backends else {}
 
 
-def rms_norm(layer: Any, bound: Bound, x: Tensor) -> Tensor:
+def rms_norm(layer: Any, bound: Bound, x: Tensor, **rotation: Tensor) -> Tensor:
     # The kernel multiplies by one plus its weight.
-    return bound.norm(x, layer.weight.float() - 1, layer.variance_epsilon)
+    return bound.norm(x, layer.weight.float() - 1, layer.variance_epsilon, **rotation)
 
 
 def swiglu_mlp(layer: Any, bound: Bound, x: Tensor) -> Tensor:

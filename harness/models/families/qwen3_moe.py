@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, cast
 
 from attrs import evolve
+from torch import Tensor
 
-from harness.kernels.bound import Bound
+from harness.kernels.bound import Bound, require_whole_rows
 from harness.kernels.packages import modeling
 from harness.models.families import layers, proxy
 from harness.models.families.hybrid import Hybrid
@@ -110,6 +111,27 @@ class Qwen3Moe(_QwenMoe):
 
     @contextmanager
     def bind_layers(self, bound: Bound) -> Iterator[None]:
-        fused = layers.if_fused(bound, {"Qwen3MoeRMSNorm": layers.rms_norm})
+        fused = layers.if_fused(
+            bound, {"Qwen3MoeRMSNorm": layers.rms_norm, "Qwen3MoeAttention": _attention}
+        )
         with layers.forwards(bound, modeling(self.name), {**self._routed, **fused}):
             yield
+
+
+def _attention(
+    layer: Any,
+    bound: Bound,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Any = None,
+    **given: Any,
+) -> tuple[Tensor, None]:
+    """With the norm and the rotation of the queries, and of the keys, in one kernel."""
+    require_whole_rows(given)
+    projections, (cos, sin) = (layer.q_proj, layer.k_proj, layer.v_proj), position_embeddings
+    q, k, v = (each(hidden_states).unflatten(-1, (-1, layer.head_dim)) for each in projections)
+    q = layers.rms_norm(layer.q_norm, bound, q, cos=cos, sin=sin).transpose(1, 2)
+    k = layers.rms_norm(layer.k_norm, bound, k, cos=cos, sin=sin).transpose(1, 2)
+    options = {"scaling": layer.scaling, "sliding_window": layer.sliding_window}
+    mixed, _ = bound.attention(layer, q, k, v.transpose(1, 2), attention_mask, **options, **given)
+    return layer.o_proj(mixed.flatten(2)), None

@@ -45,7 +45,7 @@ class Gemma2(_Windowed):
         | {"model_type": "gemma2", "hidden_size": 2304, "sliding_window": 4096}
         | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     }
-    shipped_attention = "eager"  # transformers' SDPA path leaves the cap out
+    shipped_attention = "eager"  # SDPA has no cap, and older transformers drops it in silence
 
     def lacks(self, config: Mapping[str, Any]) -> set[str]:
         return set() if config.get("attn_logit_softcapping", True) else {"capped_attention"}
