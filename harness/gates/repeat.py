@@ -1,9 +1,9 @@
 """Does a function give the same bits again, here and in a fresh process?"""
 
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -81,10 +81,10 @@ def observe(work: Workload) -> Observation:
 
 
 def compare_bits(first: Observation, second: Observation, run: str) -> Iterator[Figure]:
-    for step, again in zip_longest(first.trace, second.trace):
-        if step != again:
-            yield fault("modules", f"in {run}, the runs first part at {(step or again)[0]}")
-            break
+    # Order alone is no difference: Gemma 3 makes its rotary tables in the order of a set.
+    ours, theirs = Counter(first.trace), Counter(second.trace)
+    if parted := [step for step in first.trace + second.trace if ours[step] != theirs[step]]:
+        yield fault("modules", f"in {run}, the runs first part at {parted[0][0]}")
     for name in first.tensors | second.tensors:
         one, other = first.tensors.get(name), second.tensors.get(name)
         if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):

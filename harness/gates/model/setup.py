@@ -122,7 +122,8 @@ def bound_kernels(
     """The back end `fused` is fla's, with the fused LoRA layer in place of PEFT's."""
     use, delta = ("fla", "fused") if variant.backend == "fused" else (variant.backend, "peft")
     family = variant.bench.family
-    chosen = chosen or family.backends(use, variant.device, variant.precision, delta)
+    if chosen is None:
+        chosen = family.backends(use, variant.device, variant.precision, delta)
     with family.bind(chosen, variant.device) as usage:
         yield
     usage.require_ran(backward=backward)
