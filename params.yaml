@@ -32,7 +32,8 @@ model:
   base: tiny  # tiny, a checkpoint's folder, or a name on the hub
   revision: null  # for a name on the hub: its commit, in quotes
   remote_code: false  # whether the base's own Python code may run
-  preset: qwen3.5-9b  # the head sizes of the tiny base
+  family: auto  # or generic: any causal model, with no kernel gated alone
+  preset: qwen3.5-9b  # the architecture and head sizes of the tiny base
   seed: 0  # of the tiny base, or of the proxy model that the gates run on
 
 parity:

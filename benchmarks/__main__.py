@@ -24,6 +24,7 @@ def commands(plan: Path) -> list[Command]:
         (["harness", "tune", "--output", str(plan)], gpu),
         (["benchmarks.gpu_step", str(plan)], gpu),
         (["benchmarks.gpu_start", str(plan)], gpu),
+        (["benchmarks.gpu_families"], gpu),
         (["benchmarks.gpu_9b", str(plan)], gpu),
         (["benchmarks.cpu_step", clinc150], "" if clinc150 else "CLINC150_TRAIN, a train.csv"),
         (["benchmarks.receipt_cost"], trained),

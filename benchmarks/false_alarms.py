@@ -6,6 +6,9 @@ The repeat gate has no bound for a seed to be unlucky with.
 import argparse
 import sys
 
+from attrs import evolve
+
+from benchmarks.faults.trial import bench_of
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import MODEL, plan, run_jobs
@@ -21,17 +24,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--kernel", action="append", help="Or model. Default: all.")
+    parser.add_argument("--preset", help="For the model gates, on a CPU. Default: Qwen3.5's.")
+    parser.add_argument("--backend", action="append", help="Default: torch and fla.")
     options = parser.parse_args()
     runtime = Runtime(options.device, threads=1)
     set_determinism(runtime, 0)
     shapes = QWEN_SHAPES["qwen3.5-9b"].for_device(options.device)
+    first_bench = bench_of(options.preset) if options.preset else Bench(runtime, shapes)
+    kernels = options.kernel or [*KERNEL_GATES, MODEL]
+    backends = options.backend or ["torch", "fla"]
 
     cases = alarms = 0
     closest: dict[str, float] = {}
     for first in range(0, options.seeds, _SEEDS_AT_A_TIME):
         seeds = range(first, min(first + _SEEDS_AT_A_TIME, options.seeds))
-        benches = [Bench(runtime, shapes, seed) for seed in seeds]
-        kernels, backends = [*KERNEL_GATES, MODEL], ["torch", "fla"]
+        benches = [evolve(first_bench, seed=seed) for seed in seeds]
         outcomes = run_jobs(
             [job for one in benches for job in plan("parity", one, kernels, backends)]
         )

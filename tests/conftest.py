@@ -16,6 +16,7 @@ SLOW = (
     "docs/test_contributing.py",
     "evaluation/test_evaluate_command.py",
     "evaluation/test_peft_sweep.py",
+    "gates/test_family_gates.py",
     "gates/test_planted_faults.py",
     "integrations",
     "pipeline",
@@ -29,6 +30,7 @@ SLOW = (
     "review/test_replay_of_programs.py",
     "review/test_sweeps.py",
     "standalone",
+    "training/test_families_repeat.py",
 )
 
 

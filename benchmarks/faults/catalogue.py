@@ -1,4 +1,4 @@
-"""Every planted fault."""
+"""Every planted fault. Those of the other families than dense Qwen3.5 are in `families`."""
 
 import json
 import random
@@ -12,16 +12,20 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.faults import families
+from benchmarks.faults.families import KDA, QKV
 from benchmarks.faults.planting import (
     Fault,
     Function,
     Misbehaviour,
     Site,
+    groups_by_remainder,
     one_ulp_up,
     read_as_contiguous,
     rounded,
     scaled,
     with_gradient,
+    with_options,
     wrong_gradient,
     wrong_input,
     wrong_output,
@@ -31,9 +35,7 @@ from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packing import Packing
 from harness.training.config import GatedTraining
 
-QKV = ("q", "k", "v")
 GDN = Site("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", "gdn", "fla", QKV)
-KDA = Site("fla.ops.kda", "chunk_kda", "kda", "fla")
 CONV = Site("fla.modules.causal_conv1d", "causal_conv1d", "conv", "fla", ("x", "weight"))
 FLASH = Site("harness.kernels.attention", "flash_attention", "attention", "flash", QKV)
 SDPA = Site("harness.kernels.attention", "scaled_dot_product_attention", "attention", "flash", QKV)
@@ -97,19 +99,6 @@ def _last_keys_lose_dv(healthy: Function, q: Tensor, k: Tensor, v: Tensor) -> Te
     return healthy(q, k, with_gradient(v, lambda gradient: gradient * in_whole_tiles))
 
 
-def _groups_by_remainder(axis: int, heads_of: str, heads_axis: int, *names: str) -> Misbehaviour:
-    """Head h reads group `h % groups`, where it should read `h // (heads / groups)`."""
-
-    def misbehave(healthy: Function, **arguments: Any) -> Any:
-        heads = torch.arange(arguments[heads_of].shape[heads_axis])
-        for name in names:
-            tensor = arguments[name]
-            arguments[name] = tensor.index_select(axis, heads % tensor.shape[axis])
-        return healthy(**arguments)
-
-    return misbehave
-
-
 def _first_boundary_late(bounds: Tensor) -> Tensor:
     return bounds + (torch.arange(len(bounds)) == 1)
 
@@ -151,10 +140,6 @@ def _with_weight_decay(healthy: Function, *arguments: Any) -> Any:
     optimizer = healthy(*arguments)
     optimizer._adamw.param_groups[0]["weight_decay"] = 0.01
     return optimizer
-
-
-def _with_options(**wrong: Any) -> Misbehaviour:
-    return lambda healthy, *arguments, **options: healthy(*arguments, **options | wrong)
 
 
 def _biases_decay(healthy: Function, *arguments: Any) -> Any:
@@ -309,9 +294,9 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("attention: no dv past the last whole tile", FLASH, _last_keys_lose_dv),
     ],
     "heads in the wrong group": [
-        ("GDN: key head by remainder", GDN, _groups_by_remainder(2, "v", 2, "q", "k")),
-        ("attention: KV head by remainder", FLASH, _groups_by_remainder(1, "q", 1, "k", "v")),
-        ("Mamba-3: group by remainder", MAMBA, _groups_by_remainder(3, "v", 2, "q", "k")),
+        ("GDN: key head by remainder", GDN, groups_by_remainder(2, "v", 2, "q", "k")),
+        ("attention: KV head by remainder", FLASH, groups_by_remainder(1, "q", 1, "k", "v")),
+        ("Mamba-3: group by remainder", MAMBA, groups_by_remainder(3, "v", 2, "q", "k")),
     ],
     "state leaks between packed rows": [
         ("fused conv: positions ignored", SPLIT_CONV, wrong_input("positions", lambda _: None)),
@@ -367,9 +352,9 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         (
             "every linear layer is adapted, whatever the targets",
             TARGETS,
-            _with_options(targets=None),
+            with_options(targets=None),
         ),
-        ("rsLoRA is scaled as plain LoRA", TARGETS, _with_options(rslora=False)),
+        ("rsLoRA is scaled as plain LoRA", TARGETS, with_options(rslora=False)),
         ("rsLoRA is saved as plain LoRA", evolve(SAVING, training=CONTROLS), _saved_without_rslora),
         (
             "the weight decay is 5% short",
@@ -417,6 +402,6 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
 
 FAULTS = {
     name: Fault(kind, name, site, misbehave)
-    for kind, faults in _BY_KIND.items()
+    for kind, faults in (*_BY_KIND.items(), *families.BY_KIND.items())
     for name, site, misbehave in faults
 }

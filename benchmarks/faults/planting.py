@@ -28,6 +28,10 @@ class Site:
     backend: str
     positional: tuple[str, ...] = ()
     training: GatedTraining = field(factory=GatedTraining)
+    preset: str | None = None
+    """Of the model that the gates run, with `+generic` for that family. By default, Qwen3.5."""
+    cases: str = "*"
+    """A pattern for the names of the cases that reach the function."""
 
 
 @frozen
@@ -38,14 +42,16 @@ class Fault:
     misbehave: Misbehaviour
 
     def planted(self) -> AbstractContextManager[Any]:
+        owner, _, name = self.site.function.rpartition(".")
         module = import_module(self.site.module)
-        healthy = getattr(module, self.site.function)
+        holder = getattr(module, owner) if owner else module
+        healthy = getattr(holder, name)
 
         def faulty(*args: Any, **kwargs: Any) -> Any:
             named = dict(zip(self.site.positional, args, strict=False))
             return self.misbehave(healthy, *args[len(named) :], **named, **kwargs)
 
-        return patch.object(module, self.site.function, faulty)
+        return patch.object(holder, name, faulty)
 
 
 def with_gradient(tensor: Tensor, change: Change) -> Tensor:
@@ -73,6 +79,23 @@ def wrong_output(change: Change) -> Misbehaviour:
     def misbehave(healthy: Function, **arguments: Any) -> Any:
         result = healthy(**arguments)
         return (change(result[0]), *result[1:]) if isinstance(result, tuple) else change(result)
+
+    return misbehave
+
+
+def with_options(**wrong: Any) -> Misbehaviour:
+    return lambda healthy, *arguments, **options: healthy(*arguments, **options | wrong)
+
+
+def groups_by_remainder(axis: int, heads_of: str, heads_axis: int, *names: str) -> Misbehaviour:
+    """Head h reads group `h % groups`, where it should read `h // (heads / groups)`."""
+
+    def misbehave(healthy: Function, **arguments: Any) -> Any:
+        heads = torch.arange(arguments[heads_of].shape[heads_axis])
+        for name in names:
+            tensor = arguments[name]
+            arguments[name] = tensor.index_select(axis, heads % tensor.shape[axis])
+        return healthy(**arguments)
 
     return misbehave
 

@@ -1,8 +1,14 @@
 """Put a planted fault before the gates, in the processes that they would run in."""
 
+import atexit
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +23,7 @@ from harness.gates.engine.jobs import Job, Outcome, plan, run_job, run_once, wit
 from harness.gates.engine.report import Figure, relative_difference
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.kernels.launch.interpreter import ENVIRONMENT
+from harness.models.families import PRESETS, family_of
 from harness.models.families.qwen3_5 import QWEN_SHAPES
 
 BENCH = Bench(Runtime(threads=1), QWEN_SHAPES["qwen3.5-9b"].for_device("cpu"))
@@ -62,14 +69,25 @@ def open_trial() -> Iterator[Trial]:
 def cases_over(fault: str) -> list[Job]:
     """All the FP32 cases of the gates over the faulty function, in their usual order."""
     site = FAULTS[fault].site
+    bench = evolve(bench_of(site.preset) if site.preset else BENCH, training=site.training)
     return [
         job
         for mode in ("parity", "repeat")
-        for job in plan(
-            mode, evolve(BENCH, training=site.training), [site.kernel], ["torch", "fla"]
-        )
+        for job in plan(mode, bench, [site.kernel], ["torch", "fla"])
         if (job.variant.backend, job.variant.precision) == (site.backend, "fp32")
+        and fnmatchcase(job.name, site.cases)
     ]
+
+
+@cache
+def bench_of(preset: str) -> Bench:
+    """`+generic` after its name chooses that family."""
+    name, _, generic = preset.partition("+")
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    family = family_of(PRESETS[name], generic=bool(generic))
+    shapes = family.write_preset(PRESETS[name], folder, "cpu", 0)
+    return evolve(BENCH, shapes=shapes, tiny=folder, family=family_of(folder))
 
 
 def _attempt(task: Callable[[Job], Outcome], fault: str | None, job: Job) -> tuple[Outcome, bool]:

@@ -8,7 +8,7 @@ from attrs import astuple, evolve, frozen
 from torch import Tensor, nn
 
 from harness.adapters.settings import Settings
-from harness.models.families import family_of
+from harness.models.families import vision_tower_of
 from harness.models.heads import PEFT_PREFIX
 
 # Where a multimodal family's text model lies: in the wrapper with a head and without one, under a
@@ -53,7 +53,7 @@ def choose_naming(model: nn.Module, keys: Collection[str], root: str | None = No
     text_models = [
         (f"{name}." if name else "", tower)
         for name, module in model.named_modules()
-        if hasattr(module, "embed_tokens") and (tower := family_of(module).vision_tower)
+        if hasattr(module, "embed_tokens") and (tower := vision_tower_of(module))
     ]
     if len(text_models) != 1:
         return Naming()
@@ -76,7 +76,7 @@ def text_part(
     Also gives how many tensors belong to a tower that the model was loaded without.
     """
     was_wrapped, is_wrapped = (root.endswith(_TEXT_MODEL) for root in astuple(naming))
-    tower = family_of(model.get_submodule(naming.in_model.removesuffix("."))).vision_tower
+    tower = vision_tower_of(model.get_submodule(naming.in_model.removesuffix(".")))
     if is_wrapped or not (was_wrapped and tower):
         return settings, tensors, {}
     prefix = f"{PEFT_PREFIX}{naming.in_file.removesuffix(_TEXT_MODEL)}{tower.name}."

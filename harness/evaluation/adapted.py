@@ -24,8 +24,7 @@ from harness.evaluation.scorers.interface import Adapted, Job, Scorer
 from harness.identity.base import identify_base_cached
 from harness.kernels.packages import pytorch_alone
 from harness.kernels.usage import Usage
-from harness.models.families import family_of
-from harness.models.families.interface import ModelFamily
+from harness.models.families import family_of, name_family
 from harness.models.loading import load_base
 from harness.receipts.results import KernelCalls
 from harness.recording.stage import Run
@@ -41,14 +40,10 @@ class Loaded:
     base: dict[str, str]
     """The digests of its files."""
 
-    @property
-    def family(self) -> ModelFamily:
-        return family_of(self.adapted.model)
-
     @contextmanager
     def bound(self) -> Iterator[Usage]:
         """A model that no family binds runs as transformers ships it, on PyTorch's operators."""
-        job, family = self.job, self.family
+        job, family = self.job, family_of(self.adapted.model)
         if not family.is_bound or (self.scorer.auto_class and not family.own_kernels("torch")):
             with pytorch_alone():
                 yield Usage({})
@@ -76,7 +71,7 @@ class Loaded:
         return {
             "adapter": installed.digest,
             "base": self.base | {"loaded": installed.base_weights},
-            "family": self.family.name,
+            "family": name_family(self.adapted.model),
             "task": scorer.name,
             "arithmetic": installed.arithmetic,
             "install": installed.details,

@@ -30,7 +30,7 @@ from harness.identity.adapter import read_note
 from harness.identity.base import identify_base_cached
 from harness.integrations.prompting import Prompter
 from harness.kernels.packages import pytorch_alone
-from harness.models.families import family_of
+from harness.models.families import family_of, name_family
 from harness.receipts.results import LmEvalResults
 from harness.tasks.generate import wrote_note
 
@@ -116,6 +116,7 @@ class AdaptedLM(HFLM):
         return LmEvalResults(
             adapter=installed.digest,
             base=self._stored | {"loaded": installed.base_weights},
+            family=name_family(self.model),
             base_source=self._source.describe(),
             prompting=self._prompter.describe() | self._decoding(),
             arithmetic=installed.arithmetic,

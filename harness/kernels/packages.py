@@ -79,6 +79,20 @@ def hide_fla() -> None:
         del sys.modules["fla"]
 
 
+@contextmanager
+def without_fla_models() -> Iterator[None]:
+    """Once imported, fla puts models of its own under transformers' names, such as `mamba2`."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+
+    added = CONFIG_MAPPING._extra_content
+    taken = [name for name in CONFIG_MAPPING_NAMES if name in added]
+    hidden = {name: added.pop(name) for name in taken if added[name].__module__.startswith("fla.")}
+    try:
+        yield
+    finally:
+        added.update(hidden)
+
+
 def silence_cpu_warning() -> None:
     """Loading the model imports fla, which warns of every CPU though nothing uses it there."""
     warnings.filterwarnings("ignore", message="Triton is not supported on current platform")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -78,13 +78,18 @@ class NextToken(Head):
         return cls(model.get_output_embeddings(), falcon * cohere / granite, cap)
 
     def forward(self, hidden: Tensor) -> dict[str, Tensor]:
-        return {COMPLETION: self._logits(hidden)}
+        return {COMPLETION: self._logits(self._narrowed(hidden))}
 
     def loss(self, hidden: Tensor, labels: Mapping[str, Tensor], counts: Counter[str]) -> Tensor:
-        given = (hidden, labels[COMPLETION], counts[COMPLETION])
+        given = (self._narrowed(hidden), labels[COMPLETION], counts[COMPLETION])
         if self.scale == 1 and not self.cap:
             return loss.output_loss(self.layer, *given)
         return loss.loss_of_logits(self._logits, *given)
+
+    def _narrowed(self, hidden: Tensor) -> Tensor:
+        """Mamba keeps its residual stream in FP32, and rounds it for the output layer."""
+        weight = cast(Tensor, self.layer.weight)
+        return hidden.to(weight.dtype) if weight.dtype == torch.bfloat16 else hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = lora.project_logits(self.layer, hidden)

@@ -12,7 +12,7 @@ from harness.errors import UsageError, one_line
 from harness.identity.base import base_weight_files, named_code, read_config
 from harness.identity.canonical import digest_value
 from harness.identity.weights import describe_tensors, locate_tensors
-from harness.kernels.packages import silence_cpu_warning
+from harness.kernels.packages import silence_cpu_warning, without_fla_models
 from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
@@ -20,6 +20,7 @@ from harness.models.precision import bare, restore_stored_types, widen_where_nee
 _WIDER = (torch.float32, torch.float16)
 
 
+@without_fla_models()
 def load_config(folder: Path, *, remote_code: bool) -> Any:
     from transformers import AutoConfig
 
@@ -164,6 +165,7 @@ def load_base(
     return Base(model.requires_grad_(False), root, dict(left_out))
 
 
+@without_fla_models()
 def load_pretrained(
     folder: Path, auto_class: str, *, head: bool, round_to_bf16: bool, **options: Any
 ) -> tuple[Any, set[str]]:

@@ -63,6 +63,9 @@ def widen_where_needed(model: nn.Module, keep: Collection[str] = ()) -> None:
             continue
         if any(tensor.dtype in (torch.float32, torch.float16) for tensor in module.parameters()):
             compute_in_fp32(module, keep=name in keep)
+            # A Mamba block casts its input to this weight's type, and its mixer is in BF16.
+            if hasattr(model.get_submodule(name.rpartition(".")[0]), "mixer"):
+                module.register_forward_hook(lambda _, __, output: output.bfloat16())
 
 
 def own_tensors(module: nn.Module) -> dict[str, Any]:

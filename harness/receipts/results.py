@@ -287,6 +287,7 @@ class PredictResults(Result):
 class LmEvalResults(Result):
     adapter: str
     base: dict[str, Any]
+    family: str | None = None
     base_source: BaseName
     prompting: dict[str, Any]
     arithmetic: str

@@ -5,7 +5,6 @@ import tempfile
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import cast
 
 from attrs import evolve, field, frozen
 
@@ -79,12 +78,13 @@ def check(request: Request, *, receipt: bool) -> Checked:
     require_device(request.runtime.device)
     set_determinism(request.runtime, request.seed)
     with tempfile.TemporaryDirectory() as scratch:
-        bench = _bench(request, Path(scratch))
+        bench, refusal = _bench(request, Path(scratch))
         config = _resolve(request, bench)
         checked = _run(request, config, _select(request, config, bench), receipt=receipt)
         if not request.model:
             return checked
-        return evolve(checked, coverage=cover(bench, checked.results, request.model))
+        coverage = cover(bench, checked.results, request.model, refusal, whole=not request.cases)
+        return evolve(checked, coverage=coverage)
 
 
 def _run(request: Request, config: _Config, jobs: list[Job], *, receipt: bool) -> Checked:
@@ -107,41 +107,36 @@ def _run(request: Request, config: _Config, jobs: list[Job], *, receipt: bool) -
     return checked
 
 
-def _bench(request: Request, scratch: Path) -> Bench:
-    """With `--model`, its proxy is built in `scratch`."""
+def _bench(request: Request, scratch: Path) -> tuple[Bench, str | None]:
+    """With `--model`, its proxy is built in `scratch`. Gives why the pipeline would refuse it."""
     if request.model and request.tiny:
         raise UsageError("--tiny brings its own shapes, so it cannot go with --model")
     if request.generic and not request.model:
         raise UsageError("--family says how to run the model that --model names")
-    device, tiny = request.runtime.device, request.tiny
+    device, model, tiny, refusal = request.runtime.device, request.model, request.tiny, None
     shapes = Shapes().for_device(device)
-    if request.model and _has_qwen_shapes(request):
-        shapes = read_shapes(request.model).for_device(device)
-    elif request.model:
-        tiny, options = scratch, {"remote_code": request.remote_code}
-        config = read_text_config(request.model, generic=request.generic, **options)
-        family = family_of(request.model, generic=request.generic)
-        family.write_proxy(request.model, config, tiny, device, request.seed, **options)
+    if model:
+        family, allowed = family_of(model, generic=request.generic), request.remote_code
+        try:
+            config = read_text_config(model, generic=request.generic, remote_code=allowed)
+            family.write_proxy(model, config, scratch, device, request.seed, remote_code=allowed)
+            tiny = scratch
+        except UsageError as error:
+            if not isinstance(family, Qwen35) and "model_type" in read_config(model):
+                raise
+            # Its sizes alone are enough for Qwen3.5's kernels.
+            shapes, refusal = read_shapes(model).for_device(device), str(error)
     bench = Bench(
         request.runtime,
-        shapes,
+        read_shapes(tiny) if tiny else shapes,
         request.seed,
+        tiny,
+        family_of(tiny) if tiny else Qwen35(),
         remote_code=request.remote_code,
         plan=tuple(read_plan(request.plan, device).items()),
         training=request.training,
     )
-    return (
-        evolve(bench, shapes=read_shapes(tiny), tiny=tiny, family=family_of(tiny))
-        if tiny
-        else bench
-    )
-
-
-def _has_qwen_shapes(request: Request) -> bool:
-    """A config with no model type may still give the sizes for Qwen3.5's kernels."""
-    config = read_config(cast(Path, request.model))
-    is_qwen = isinstance(family_of(config), Qwen35) or "model_type" not in config
-    return is_qwen and not request.generic
+    return bench, refusal
 
 
 def _resolve(request: Request, bench: Bench) -> _Config:
@@ -153,7 +148,7 @@ def _resolve(request: Request, bench: Bench) -> _Config:
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"{flag} {unknown[0]} is unknown: give {', '.join(known)}")
     backends, usual = tuple(dict.fromkeys(request.backends or _BACKENDS)), every_kernel
-    if request.model and bench.tiny and not request.cases:
+    if request.model and not (isinstance(bench.family, Qwen35) or request.cases):
         usual = (*kernels_to_gate(bench, "fla" if "fla" in backends else "torch"), MODEL)
     kernels = tuple(dict.fromkeys(request.kernels or usual))
     settings = (request.seed, request.training, bench.family.name, request.remote_code)

@@ -27,35 +27,42 @@ class Coverage:
     parts: list[Part]
 
 
-def cover(bench: Bench, results: GateResults, model: Path) -> Coverage:
-    parts = [*_kernels(bench, results), _whole(results), *_layers(bench)]
+def cover(
+    bench: Bench, results: GateResults, model: Path, refusal: str | None, *, whole: bool
+) -> Coverage:
+    """`whole` says that each gate that ran did so with all of its cases."""
+    passed = "gated" if whole else "partly gated"
+    parts = [*_kernels(bench, results, passed)]
+    if refusal:
+        return Coverage(bench.family.name, [*parts, Part("the whole model", "refused", refusal)])
+    parts += [_whole(results, passed), *_layers(bench)]
     if "vision_config" in read_config(model):
         parts.append(Part("vision tower", "refused", "only the text model is loaded"))
     return Coverage(bench.family.name, parts)
 
 
-def _kernels(bench: Bench, results: GateResults) -> Iterator[Part]:
+def _kernels(bench: Bench, results: GateResults, passed: str) -> Iterator[Part]:
     if not bench.family.is_bound:
         yield Part("its kernels", "not bound", "transformers' own PyTorch code, unpacked")
     for kernel in kernels_to_gate(bench, "fla"):
         ran = {
             title: ok for title, ok in results.statuses.items() if title.startswith(f"{kernel}/")
         }
-        passed = results.backends.get(kernel, {})
-        detail = "; ".join(f"{name} in {' and '.join(each)}" for name, each in passed.items())
-        yield Part(kernel, f"bound, {_verdict(set(ran.values()))}", detail)
+        backends = results.backends.get(kernel, {})
+        detail = "; ".join(f"{name} in {' and '.join(each)}" for name, each in backends.items())
+        yield Part(kernel, f"bound, {_verdict(set(ran.values()), passed)}", detail)
 
 
-def _whole(results: GateResults) -> Part:
+def _whole(results: GateResults, passed: str) -> Part:
     ran = {k: ok for k, ok in results.statuses.items() if k.partition("/")[0] not in KERNEL_GATES}
     names = dict.fromkeys(title.partition("/")[0] for title in ran)
-    return Part("the whole model", _verdict(set(ran.values())), ", ".join(names))
+    return Part("the whole model", _verdict(set(ran.values()), passed), ", ".join(names))
 
 
-def _verdict(statuses: set[str]) -> str:
+def _verdict(statuses: set[str], passed: str) -> str:
     if "fail" in statuses:
         return "FAILED"
-    return "gated" if "pass" in statuses and "not run" not in statuses else "not gated"
+    return passed if "pass" in statuses and "not run" not in statuses else "not gated"
 
 
 def _layers(bench: Bench) -> Iterator[Part]:

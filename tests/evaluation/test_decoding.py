@@ -12,9 +12,11 @@ from harness.evaluation.decoding import decode
 from harness.evaluation.scorers.interface import Adapted
 from harness.gates.ungated_base import gate_decoding
 from harness.kernels.cache import Cache
+from harness.kernels.packages import pytorch_alone
 from harness.models.families import family_of
 from harness.models.loading import load_base
 from tests.models.checkpoints import edit_config, write_checkpoint
+from tests.models.published import write_published
 
 _draw = random.Random(0)
 PROMPTS = [_draw.choices(range(3, 260), k=length) for length in (9, 1, 120, 2, 65, 3, 30)]
@@ -33,9 +35,10 @@ def decoded(model, prompts=PROMPTS, *, batch=4, stops=(), max_new_tokens=12, **o
 
 def generated(folder, prompt, stops, most):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    options = {"do_sample": False, "max_new_tokens": most, "eos_token_id": stops, "pad_token_id": 0}
+    options = {"do_sample": False, "max_new_tokens": most, "pad_token_id": 0}
+    options["eos_token_id"] = stops or None
     tokens = torch.tensor([prompt])
-    with family_of(model).transformers_layers():
+    with pytorch_alone():
         written = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
     return written[0, len(prompt) :].tolist()
 
@@ -50,6 +53,22 @@ def test_it_writes_what_generate_does(tmp_path, name):
     found = decoded(model, stops=stops)
     assert found == [generated(tmp_path, prompt, stops, 12) for prompt in PROMPTS]
     assert len({len(tokens) for tokens in found}) > 1
+
+
+@pytest.mark.parametrize(
+    ("preset", "generic"),
+    [
+        *((name, False) for name in ("kimi-linear-48b-a3b", "granite-4.0-h-tiny", "lfm2-1.2b")),
+        *((name, False) for name in ("gemma-2-2b", "mistral-7b", "qwen4")),
+        ("falcon-h1-3b", True),
+    ],
+)
+@pytest.mark.slow
+def test_a_family_writes_what_generate_does_past_its_window(tmp_path, preset, generic):
+    write_published(tmp_path, preset)
+    model = load_base(tmp_path, head=True, generic=generic).place("cpu", "fp32").model
+    prompts = [PROMPTS[0], PROMPTS[1], PROMPTS[6]]
+    assert decoded(model, prompts) == [generated(tmp_path, one, [], 12) for one in prompts]
 
 
 def test_the_caller_can_end_a_row(tmp_path):

@@ -58,6 +58,18 @@ def test_the_first_module_where_runs_part_is_named():
     assert figures[0].detail == "in repeat 1, the runs first part at the output of 1"
 
 
+def test_modules_that_give_the_same_bits_in_another_order_repeat():
+    layers = [torch.nn.Tanh(), torch.nn.Sigmoid()]
+
+    def in_turns(x):
+        layers.reverse()
+        return layers[0](x) + layers[1](x)
+
+    _, figures = repeat_in_process(Workload(in_turns, INPUTS, backward=True))
+    assert figures
+    assert all(figure.passed for figure in figures)
+
+
 def test_a_reused_buffer_does_not_hide_a_difference():
     buffer = torch.zeros(8)
     _, figures = repeat_in_process(Workload(lambda x: buffer.add_(x), INPUTS, backward=False))

@@ -46,6 +46,8 @@ BUILDERS = {
     "granite": lambda: hf.GraniteForCausalLM(
         hf.GraniteConfig(**_DECODER, logits_scaling=2.0, attention_multiplier=0.1)
     ),
+    # It ignores the value that Granite divides by.
+    "unscaled": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**_DECODER, logits_scaling=2.0)),
 }
 _KEPT_IN_FP32 = ("A_log", "linear_attn.norm.weight")
 

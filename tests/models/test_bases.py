@@ -79,7 +79,7 @@ def test_a_base_is_the_same_in_any_shards_and_another_with_another_tokenizer(tmp
         ({"num_hidden_layers": 3}, "lacks 9 of the base's tensors"),
         ({"intermediate_size": 64}, "lacks 6 of the base's tensors"),
         ({"model_type": "bert"}, "is no causal decoder"),
-        ({"model_type": "qwen3_next"}, "linear_attention layers, whose kernels have no gate"),
+        ({"model_type": "minimax"}, "linear_attention layers, whose kernels have no gate"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"model_type": "unheard-of"}, "cannot read the base's config.json"),
     ],
@@ -203,9 +203,10 @@ def test_the_adapter_refuses_another_base_of_the_same_shape(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "failing"), [("llama", set()), ("gpt2", set()), ("granite", {"completion"})]
+    ("name", "failing"),
+    [("llama", set()), ("gpt2", set()), ("granite", set()), ("unscaled", {"completion"})],
 )
-def test_a_decoders_proxy_is_gated_and_scaled_logits_bar_it_from_generating(
+def test_a_decoders_proxy_is_gated_and_logits_scaled_in_another_way_bar_it_from_generating(
     tmp_path, name, failing
 ):
     write_checkpoint(tmp_path / "base", name)

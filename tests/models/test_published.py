@@ -103,7 +103,8 @@ def test_its_adapter_gives_the_same_logits_in_peft_and_installs(saved, tmp_path)
     assert held == set(load_file(tmp_path / "adapter_model.safetensors"))
     assert distance(their_logits(theirs), expected) < 1e-4
 
-    for fresh in (load_base(folder, head=True).model, load_as_declared(folder, preset, "auto")):
+    ours = (load_base(folder, head=True, generic=generic).model for generic in (False, True))
+    for fresh in (*ours, load_as_declared(folder, preset, "auto")):
         installed = install_adapter(fresh, tmp_path)
         assert installed.details["base_recognised_by"] == "digest"
         assert 2 * len(installed.layers) == len(held)

@@ -98,12 +98,15 @@ def test_anothers_adapter_answers_as_in_transformers(answering):
         assert found["identity"] != score["identity"]
 
 
-def test_a_base_that_scales_its_logits_gets_no_perplexity(answering):
+def test_a_base_that_scales_its_logits_in_an_unknown_way_gets_no_perplexity(answering):
     as_anothers(answering)
-    config = json.loads((answering / "base/config.json").read_text())
+    config = json.loads((answering / "base/config.json").read_text()) | {"logits_scaling": 8.0}
     granite = {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
-    answering.write("base/config.json", json.dumps(config | granite | {"logits_scaling": 8.0}))
-    assert "scales or caps its logits" in evaluate(answering, "--generate").err
+    answering.write("base/config.json", json.dumps(config | granite))
+    assert scored(answering, "--generate", "--max-new-tokens=2")[0]["perplexity"] > 1
+    # Llama ignores the value.
+    answering.write("base/config.json", json.dumps(config))
+    assert "changes its logits in a way" in evaluate(answering, "--generate").err
 
 
 def test_plain_text_is_scored_whole_and_nothing_is_decoded(answering):

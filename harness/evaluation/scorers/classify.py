@@ -79,7 +79,7 @@ class ClassScorer(Scorer):
         self, adapted: Adapted, examples: Sequence[Any], rows: Sequence[Row], *, baseline: bool
     ) -> dict[str, dict[str, Tensor]]:
         """By column of the predictions and by head."""
-        # Where attention is bound, it has no window.
+        # Where attention is bound, some families' window is not seen.
         window = NO_LIMIT if self.auto_class else longest_row(adapted.model.config)
         limit = _require_rows_fit(rows, examples, adapted.model, window)
         forward: Forward = partial(self.forward, adapted)

@@ -96,7 +96,7 @@ def _capped_cases(variant: Variant) -> ParityCases:
         "mild-scores": Form((70,), cap=cap),
         "sharp-scores": Form((70,), cap=cap, sharpness=8.0),
         "scores-past-the-cap": Form((70,), cap=1.5, sharpness=2.0),
-        "length-2": Form((2,), cap=cap),
+        "under-tile": Form((9,), cap=cap),
         "non-contiguous": Form((20,), cap=1.5, layout="sliced"),
         "packed": Form((3, 70, 1), cap=1.5),
     } | {name: evolve(form, cap=1.5) for name, form in _WINDOWS.items()}

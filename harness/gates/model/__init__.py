@@ -47,9 +47,13 @@ def _packing_cases(variant: Variant) -> ParityCases:
 
 
 def _choice_cases(variant: Variant) -> ParityCases:
-    """In FP32, where logits next to never tie: transformers leaves a tie to the device."""
-    chooses = {"routing", "sparse_attention"} & variant.bench.family.own_kernels("torch").keys()
-    return {"against-transformers": same_choices} if chooses and variant.precision == "fp32" else {}
+    """With nothing held, and so in FP32 alone, where two scores next to never tie."""
+    kernels = variant.bench.family.own_kernels("torch") if variant.precision == "fp32" else {}
+    if "sparse_attention" not in kernels:
+        return {"against-transformers": same_choices} if "routing" in kernels else {}
+    # A token's blocks depend on its whole row, so packing and the caches can get them wrong.
+    cached = {"cached-steps": decoding.cached_steps} if variant.bench.output_layer else {}
+    return {"against-transformers": same_choices, "packing": rows.packing} | cached
 
 
 def _completion_cases(variant: Variant) -> ParityCases:

@@ -59,7 +59,7 @@ def _table(device: torch.device) -> Tensor:
 
 
 @contextmanager
-def held_choices() -> Iterator[Held]:
+def held_choices(*, blocks: bool = True) -> Iterator[Held]:
     """For our kernels, and for transformers' code, which chooses with `topk`."""
     held, topk, choose, rank = Held(), torch.topk, routing.choose, sparse_attention.rank_blocks
 
@@ -69,12 +69,15 @@ def held_choices() -> Iterator[Held]:
         chosen = topk(held.merit(found), k, **options).indices
         return torch.return_types.topk((found.gather(-1, chosen), chosen))
 
+    def held_rank(merit: Tensor, positions: Tensor) -> Tensor:
+        return rank(held.merit(merit, positions) if blocks else merit, positions)
+
     with (
         register_module_forward_pre_hook(held.see),
         replaced(torch, topk=held_topk),
         replaced(Tensor, topk=held_topk),
         replaced(routing, choose=lambda merit, count: choose(held.merit(merit), count)),
-        replaced(sparse_attention, rank_blocks=lambda x, at: rank(held.merit(x, at), at)),
+        replaced(sparse_attention, rank_blocks=held_rank),
     ):
         yield held
 

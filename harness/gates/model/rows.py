@@ -80,7 +80,7 @@ def leak(variant: Variant) -> Report:
         return torch.cat(list(by_head.values()), dim=1).split(_NEIGHBOURS)
 
     pairs, figures = {}, []
-    with held_choices() as held, bound_kernels(variant, backward=False):
+    with held_choices(blocks=False) as held, bound_kernels(variant, backward=False):
         first = logits(rows)
         held.is_frozen = True  # the size of an expert's share decides how its product is summed
         for kept in (0, 1):

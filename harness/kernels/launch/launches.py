@@ -62,14 +62,16 @@ def planned(configs: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def refusing_other_kernels() -> Iterator[None]:
     """Inside, a Triton kernel that is not one of ours is an error."""
+    from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
     def guarded(launch: Any) -> Any:
         def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if not kernel.fn.__module__.startswith("harness."):
+            function = getattr(kernel, "base_fn", kernel.fn)
+            if not function.__module__.startswith("harness."):
                 raise NotRun(
-                    f"the model launched the Triton kernel {kernel.fn.__name__}, which no gate has "
+                    f"the model launched the Triton kernel {function.__name__}, which no gate has "
                     "checked; here it may run on PyTorch's own operators alone"
                 )
             return launch(kernel, *args, **kwargs)
@@ -77,7 +79,7 @@ def refusing_other_kernels() -> Iterator[None]:
         return run
 
     with ExitStack() as stack:
-        for launcher in (JITFunction, InterpretedFunction):
+        for launcher in (Autotuner, JITFunction, InterpretedFunction):
             stack.enter_context(replaced(launcher, run=guarded(launcher.run)))
         yield
 

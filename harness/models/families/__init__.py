@@ -6,10 +6,12 @@ from typing import Any
 
 from attrs import evolve
 
+from harness.config import GENERIC
+from harness.errors import UsageError
 from harness.identity.base import read_config
-from harness.models.families.decoder import Decoder
+from harness.models.families.decoder import Decoder, is_causal
 from harness.models.families.generic import Generic
-from harness.models.families.interface import ModelFamily
+from harness.models.families.interface import ModelFamily, VisionTower
 from harness.models.families.kimi_linear import KimiLinear
 from harness.models.families.lfm2 import Lfm2
 from harness.models.families.mamba2 import FalconH1, GraniteHybrid, NemotronH
@@ -44,12 +46,32 @@ def family_of(model: Any, *, generic: bool = False) -> ModelFamily:
     """Of a checkpoint's folder, a loaded model, or a config. `generic` is the user's choice."""
     if generic:
         return Generic()
-    config: Mapping[str, Any]
-    if isinstance(model, Path):
-        config = read_config(model)
-    elif isinstance(model, Mapping):
-        config = model
-    else:
-        config = getattr(getattr(model, "config", model), "to_dict", dict)()
+    config = _as_json(model)
     family = next(family for family in FAMILIES if family.accepts(config))
     return evolve(family, lacking=frozenset(family.lacks(config)))
+
+
+def vision_tower_of(model: Any) -> VisionTower | None:
+    """It is a fact of the checkpoint, whichever family runs that."""
+    config = _as_json(model)
+    return next((x.vision_tower for x in FAMILIES if x.vision_tower and x.accepts(config)), None)
+
+
+def name_family(model: Any) -> str:
+    """For a receipt. Scoring takes a causal model that no family does, on transformers' code."""
+    family = family_of(model)
+    if not is_causal(model.config):
+        return "other"
+    try:
+        family.require_trainable(model.config)
+    except UsageError:
+        return GENERIC
+    return family.name
+
+
+def _as_json(model: Any) -> Mapping[str, Any]:
+    if isinstance(model, Path):
+        return read_config(model)
+    if isinstance(model, Mapping):
+        return model
+    return getattr(getattr(model, "config", model), "to_dict", dict)()

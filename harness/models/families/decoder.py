@@ -76,12 +76,16 @@ def attention_shapes(config: Any) -> Shapes:
     )
 
 
-def require_causal(config: Any) -> None:
+def is_causal(config: Any) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
     # GPT-NeoX and a few other decoders have `is_decoder: false` too, and never read it.
     is_encoder = config.model_type in MASKED and not getattr(config, "is_decoder", False)
-    if config.is_encoder_decoder or is_encoder:
+    return not (config.is_encoder_decoder or is_encoder)
+
+
+def require_causal(config: Any) -> None:
+    if not is_causal(config):
         raise UsageError(
             f"the base, a {config.model_type}, is no causal decoder. For such a model, see "
             "harness.stage"

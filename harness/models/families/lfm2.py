@@ -23,6 +23,8 @@ class Lfm2(Hybrid):
             "hidden_size": 2048,
             "num_attention_heads": 32,
             "num_key_value_heads": 8,
+            "num_hidden_layers": 16,
+            "full_attn_idxs": [2, 5, 8, 10, 12, 14],
             "conv_L_cache": 3,
             "conv_bias": False,
             "rope_theta": 1e6,
