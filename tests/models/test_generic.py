@@ -9,6 +9,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearForgetGate
 
 from harness.errors import NotRun, UsageError
+from harness.kernels.experts import is_experts
 from harness.kernels.packages import pytorch_alone, qwen_module
 from harness.models.families import family_of, name_family
 from harness.models.heads import Heads, ModelWithHead, NextToken
@@ -67,6 +68,16 @@ def test_a_receipt_calls_a_model_that_no_family_takes_generic():
     configs = (hf.Lfm2MoeConfig(layer_types=["conv"] * 32), hf.LlamaConfig(), hf.BertConfig())
     names = [name_family(SimpleNamespace(config=config)) for config in configs]
     assert names == ["generic", "decoder", "other"]
+
+
+def test_a_kind_of_layer_that_comes_late_is_in_the_proxy_too(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = hf.DeepseekV3Config(
+        **sizes, num_hidden_layers=10, first_k_dense_replace=9, n_routed_experts=16
+    )
+    family = family_of(config, generic=True)
+    family.write_proxy(tmp_path, config, tmp_path, "cpu", 0, remote_code=False)
+    assert any(map(is_experts, load_base(tmp_path).model.modules()))
 
 
 def test_gpt_neox_is_a_decoder(tmp_path):

@@ -115,6 +115,7 @@ def test_its_adapter_gives_the_same_logits_in_peft_and_installs(saved, tmp_path)
     [
         ("granite-4.0-h-tiny", {"num_local_experts": 0}, "experts"),
         ("granite-4.0-h-tiny", {"layer_types": ["attention"] * 2}, "ssd"),
+        ("granite-4.0-h-tiny", {"mamba_expand": 5, "mamba_d_head": 40}, "kda"),
         ("nemotron-3-nano-30b-a3b", {"hybrid_override_pattern": "M-*"}, "routing"),
         ("falcon-h1-3b", {"mamba_rms_norm": False}, "gated_norm"),
         ("gemma-2-2b", {"attn_logit_softcapping": None}, "capped_attention"),

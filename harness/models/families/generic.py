@@ -1,9 +1,11 @@
 """Any causal model, on transformers' own PyTorch code. None of its kernels is gated alone."""
 
+import copy
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,7 @@ class Generic(ModelFamily):
         causes = []
         for kept, settings in _ever_fewer_changes(config, shapes):
             try:
-                model = _try_proxy(proxy.changed(config, settings), seed, remote_code)
+                model = _try_proxy(config, settings, seed, remote_code)
                 break
             except Exception as error:  # an unknown model may fail in any way
                 causes.append(f"\n  with {kept}: {one_line(error)[:200]}")
@@ -90,7 +92,7 @@ def _ever_fewer_changes(config: Any, shapes: Shapes) -> Iterator[tuple[str, dict
     stored = config.to_dict()
     common = proxy.common_settings(shapes, [])
     heads = {name: common.pop(name) for name in ("num_attention_heads", "num_key_value_heads")}
-    del common["hidden_size"], common["layer_types"]
+    del common["hidden_size"], common["layer_types"], common["num_hidden_layers"]
     heads["num_kv_heads"] = shapes.num_key_value_heads
     width = shapes.num_attention_heads * shapes.head_dim
     heads |= dict.fromkeys(("hidden_size", "word_embed_proj_dim"), width)
@@ -105,14 +107,18 @@ def _ever_fewer_changes(config: Any, shapes: Shapes) -> Iterator[tuple[str, dict
         if isinstance(stored.get(name), int) and isinstance(top_k, int):
             feed_forward[name] = min(stored[name], 2 * top_k * groups)
     common |= dict.fromkeys(("chunk_size", "mamba_chunk_size"), 32)  # so that rows span several
-    shallow = common | _few_layers(config, stored)
-    for kept, settings in {
-        "fewer heads": shallow | feed_forward | heads,
-        "narrower feed-forward layers": shallow | feed_forward,
-        "the base's widths": shallow,
-        "the base's layers": {**common, "num_hidden_layers": config.num_hidden_layers},
-    }.items():
-        yield kept, {name: value for name, value in settings.items() if _is_set(config, name)}
+    depths = {"a few layers": _few_layers(config, stored), "all layers": {}}
+    widths = {
+        "fewer heads": feed_forward | heads,
+        "narrower feed-forward layers": feed_forward,
+        "the base's widths": {},
+    }
+    for (depth, layers), (kept, sizes) in product(depths.items(), widths.items()):
+        settings = (common | layers | sizes).items()
+        yield (
+            f"{depth} and {kept}",
+            {name: value for name, value in settings if _is_set(config, name)},
+        )
 
 
 def _is_set(config: Any, name: str) -> bool:
@@ -141,11 +147,18 @@ def _few_layers(config: Any, stored: Mapping[str, Any]) -> dict[str, Any]:
     return lists | {"num_hidden_layers": len(chosen)}
 
 
-def _try_proxy(config: Any, seed: int, remote_code: bool) -> Any:
+def _try_proxy(real: Any, settings: Mapping[str, Any], seed: int, remote_code: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
+    config = proxy.changed(real, settings)
     with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(config, trust_remote_code=remote_code)
+        whole, empty = (
+            AutoModelForCausalLM.from_config(each, trust_remote_code=remote_code)
+            for each in (copy.deepcopy(real), config)
+        )
+    wanted, found = ({type(x).__name__ for x in model.modules()} for model in (whole, empty))
+    if lost := sorted(wanted - found):
+        raise UsageError(f"it would have no {lost[0]}, which would then go unchecked")
     if (count := empty.num_parameters()) > _MOST_PARAMETERS:
         raise UsageError(f"it would have {count:,} parameters, of {_MOST_PARAMETERS:,} at most")
     config.validate()

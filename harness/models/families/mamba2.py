@@ -1,5 +1,6 @@
 """The Mamba-2 hybrids: Granite 4 hybrid, Nemotron-H and Falcon-H1. They share one mixer."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, cast
@@ -78,8 +79,9 @@ class GraniteHybrid(_Mamba2Hybrid):
 
     def proxy_settings(self, config: Any, shapes: Shapes) -> dict[str, Any]:
         mamba = cast(Mamba, shapes.mamba)
-        # Its mixer is a whole number of times as wide as the model.
-        expand = -(-mamba.heads * mamba.head_dim // shapes.hidden_size)
+        # Its mixer is a whole number of times as wide as the model, and of whole groups of heads.
+        unit = math.lcm(shapes.hidden_size, mamba.head_dim * mamba.groups)
+        expand = math.ceil(mamba.heads * mamba.head_dim / unit) * unit // shapes.hidden_size
         kinds = [kind for kind in self.proxy_layers if kind in config.layer_types]
         return super().proxy_settings(config, shapes) | {
             "layer_types": kinds,
@@ -251,7 +253,7 @@ def _mix(layer: Any, bound: Bound, projected: Tensor, given: Mapping[str, Any]) 
         layer.D,
         **given,
     ).flatten(2)
-    if "gated_norm" not in bound.usage.backends:
+    if not getattr(layer, "mamba_rms_norm", True):
         return layer.out_proj(y * silu(gate))
     norm = layer.norm
     options = {
