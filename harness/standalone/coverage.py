@@ -50,6 +50,8 @@ def _kernels(bench: Bench, results: GateResults, passed: str) -> Iterator[Part]:
         }
         backends = results.backends.get(kernel, {})
         detail = "; ".join(f"{name} in {' and '.join(each)}" for name, each in backends.items())
+        if not ran and kernel not in kernels_to_gate(bench, "torch"):
+            detail = "it is written in Triton, and runs only with kernels.use: fla"
         yield Part(kernel, f"bound, {_verdict(set(ran.values()), passed)}", detail)
 
 
