@@ -98,7 +98,7 @@ def _capped_cases(variant: Variant) -> ParityCases:
         "scores-past-the-cap": Form((70,), cap=1.5, sharpness=2.0),
         "under-tile": Form((9,), cap=cap),
         "non-contiguous": Form((20,), cap=1.5, layout="sliced"),
-        "packed": Form((3, 70, 1), cap=1.5),
+        "packed": Form((3, 1, 100), cap=1.5),
     } | {name: evolve(form, cap=1.5) for name, form in _WINDOWS.items()}
     return {name: partial(check_form, form) for name, form in forms.items()}
 
@@ -149,7 +149,7 @@ SPARSE_GATE = Gate(
         "past-budget": partial(_check_sparse, 70, 10_000, 4),
         "ties": partial(_check_sparse, 70, 3, 4),
         "under-budget": partial(_check_sparse, 22, 10_000, 4),
-        "under-block": partial(_check_sparse, 3, 10_000, 4),
+        "under-block": partial(_check_sparse, 11, 10_000, 12),
         "blocks-of-three": partial(_check_sparse, 45, 10_000, 3),
     },
     repeat=lambda _: {
