@@ -244,6 +244,7 @@ stages:
     outs:
       - artifacts/evaluate/predictions.jsonl
       - artifacts/evaluate/validation.jsonl
+      - artifacts/evaluate/reference.json
       - artifacts/evaluate/confusion.json: {cache: false}
       - receipts/evaluate.json: {cache: false, persist: true}
     metrics:

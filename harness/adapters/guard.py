@@ -7,6 +7,7 @@ inference mode. `verify` digests every byte again, and sees those unless they we
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,6 +73,14 @@ class Guard:
                 f"{first_few(self.changed, 3)} changed after the adapter was installed, so "
                 "no score is issued under its identity; load the base and install it again"
             )
+
+    @contextmanager
+    def own_change(self) -> Iterator[None]:
+        """For a setting that is changed on purpose, and put back before any score is issued."""
+        self.check()
+        yield
+        self._look()
+        self.drop_caches()
 
     def before_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.check()

@@ -96,6 +96,17 @@ def install_adapter(
     )
 
 
+def plan_adapter(model: nn.Module, adapter: AdapterFolder) -> Plan:
+    """What `install_adapter` would install. It reads no weights, so the model need have none."""
+    reasons = Reasons()
+    settings = with_bare_names_read(model, read_settings(adapter.config, reasons), reasons)
+    modules = choose_naming(model, adapter.tensors, adapter.note.root).modules(model)
+    selection = select(model, modules, settings, adapter.tensors, reasons)
+    plan = make_plan(modules, selection, settings, adapter.tensors, reasons)
+    reasons.raise_if_any()
+    return plan
+
+
 def _require_fresh(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"install_adapter takes a torch module, not a {type(model).__name__}")

@@ -55,6 +55,16 @@ class InstalledAdapter:
         finally:
             self._enable(True)
 
+    @contextmanager
+    def scaled(self, factor: float) -> Iterator[None]:
+        """Run with every delta multiplied by this."""
+        scales = {layer: layer.scale for layer in self.layers.values()}
+        self._set_scales({layer: scale * factor for layer, scale in scales.items()})
+        try:
+            yield
+        finally:
+            self._set_scales(scales)
+
     def identities(
         self,
         roles: Mapping[str, Sequence[str]],
@@ -91,6 +101,11 @@ class InstalledAdapter:
         for layer in self.layers.values():
             layer.enabled = enabled
         self.guard.drop_caches()
+
+    def _set_scales(self, scales: Mapping[DeltaLayer, float]) -> None:
+        with self.guard.own_change():
+            for layer, scale in scales.items():
+                layer.scale = scale
 
     def _require_sound(self) -> None:
         """Every rank hears of a fault on any one, so that none goes on to issue a score."""

@@ -86,8 +86,6 @@ def why_unfit(module: nn.Module) -> tuple[str, str] | None:
 def why_weight_unfit(module: nn.Module, weight: Any) -> tuple[str, str] | None:
     if _is_quantised(module, weight):
         return "adapted matrices are quantised", "Load the base unquantised, in BF16."
-    if weight.is_meta:
-        return "adapted matrices are not loaded", "Load the base whole, without offloading."
     if weight.dtype != torch.bfloat16:
         return "adapted matrices are not BF16", "Load the base with dtype=torch.bfloat16."
     return None

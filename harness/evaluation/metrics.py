@@ -69,7 +69,7 @@ def score_head(
     figures: dict[str, Any] = {}
     if all("nll" in row for row in rows):
         figures |= _perplexities(rows)
-    else:
+    elif not all("cut_off" in row for row in rows):  # a server may give texts with no `nll`
         predicted = [row["predicted"][head] for row in rows]
         figures["macro_f1"] = round(macro_f1(labels, predicted), DECIMALS)
         figures["classes"] = score_classes(labels, predicted)

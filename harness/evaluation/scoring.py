@@ -9,6 +9,7 @@ from harness.data.examples import digest_rows
 from harness.errors import UsageError
 from harness.evaluation.adapted import BACKBONE, load_adapted, role_of
 from harness.evaluation.metrics import Prediction, score_head
+from harness.evaluation.reference import Reference
 from harness.evaluation.scorers.interface import Job, Predicted
 from harness.evaluation.text_metrics import describe_metrics, load_metrics
 from harness.identity.roles import SCORE_LABEL, score_identity
@@ -23,9 +24,10 @@ class Scored:
     validation: list[Prediction]
     results: ScoreResults
     usage: Usage
+    reference: Reference | None
 
 
-def score_adapter(job: Job, run: Run[Any]) -> Scored:
+def score_adapter(job: Job, run: Run[Any], *, reference: bool = False) -> Scored:
     """With a process group, every rank calls this, and the model is sharded over them."""
     if not job.examples:
         raise UsageError("there are no rows to score")
@@ -38,6 +40,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         test = scorer.predict(loaded.adapted, job.examples, baseline=True)
         if job.validation:
             validation = scorer.predict(loaded.adapted, job.validation, baseline=False)
+        kept = scorer.reference(loaded.adapted, job.examples, test.rows) if reference else None
     described = loaded.describe(run, usage, **sources)
     identities = described["identities"]
     heads = {head: identities.get(role_of(head), identities[BACKBONE]) for head in scorer.classes}
@@ -48,7 +51,7 @@ def score_adapter(job: Job, run: Run[Any]) -> Scored:
         graph_replays=loaded.adapted.installed.graph_replays,
         validation=SplitScores(**_score(job.validation, validation, heads)) if validation else None,
     )
-    return Scored(test.rows, validation.rows if validation else [], results, usage)
+    return Scored(test.rows, validation.rows if validation else [], results, usage, kept)
 
 
 def _score(examples: Sequence[Any], found: Predicted, heads: Mapping[str, str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from attrs import evolve, frozen
 
 from harness.config import Data, Kernels, Model, Runtime
 from harness.evaluation.config import Evaluate
+from harness.evaluation.reference import write_reference
 from harness.evaluation.report import score_table, write_confusion, write_metrics, write_predictions
 from harness.evaluation.scorers.interface import Job
 from harness.evaluation.scoring import score_adapter
@@ -16,11 +17,11 @@ from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.project.dvc_yaml import Project
+from harness.project.layout import PREDICTIONS, REFERENCE
 from harness.recording.stage import Run, stage
 
 logger = logging.getLogger(__name__)
 
-PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 VALIDATION = "artifacts/evaluate/validation.jsonl"
 CONFUSION = "artifacts/evaluate/confusion.json"
 
@@ -43,12 +44,14 @@ def main() -> None:
     ) as run:
         hide_fla()
         with planned(inputs.planned_configs(run, "bf16")):
-            scored = score_adapter(_job(run), run)
+            scored = score_adapter(_job(run), run, reference=run.declares(REFERENCE))
         inputs.require_checked_launches(run, scored.usage.launches, "bf16")
         write_predictions(run.output(PREDICTIONS), scored.predictions)
         write_predictions(run.output(VALIDATION), scored.validation)
         if run.declares(CONFUSION):
             write_confusion(run.output(CONFUSION), scored.predictions)
+        if scored.reference:
+            write_reference(run.output(REFERENCE), scored.reference)
         write_metrics(run.output("artifacts/evaluate/metrics.json"), scored.results)
         validation = scored.results.validation
         results = evolve(

@@ -1,4 +1,4 @@
-"""The files by which the bundled stages hand rows on."""
+"""The files by which the bundled stages hand rows and scores on."""
 
 ROWS = "artifacts/data"
 """One out of `data` in an older dvc.yaml. Now `data` and `held_out` each have files in it."""
@@ -9,3 +9,12 @@ VALIDATION_SHARE = f"{ROWS}/validation_share.jsonl"
 """The validation rows that come out of the train file: `train` cannot wait for `held_out`."""
 TOKENIZER = f"{ROWS}/tokenizer.json"
 CURVE = "artifacts/train/validation.csv"
+PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
+REFERENCE = "artifacts/evaluate/reference.json"
+EXPORT_DEPS = (
+    TEST_ROWS,
+    "artifacts/train/adapter",
+    PREDICTIONS,
+    REFERENCE,
+    "receipts/evaluate.json",
+)

@@ -27,7 +27,7 @@ from harness.tasks.chats import Exchange, has_thought
 from harness.tasks.generate_readme import make_readme
 from harness.tasks.interface import ReadmeParts
 from harness.tasks.messages import as_text
-from harness.tasks.templates import ChatTemplate
+from harness.tasks.templates import ChatTemplate, for_a_template
 
 NOTED = ("format", "messages", "prompt", "completion", "text", "chat", "train_on")
 """The params under `data` that an adapter remembers."""
@@ -71,6 +71,13 @@ class GenerateFormat:
             rows.append(Row(array("i", self._end_of(prompt, self.max_tokens)), {}))
         return Encoded(rows, truncated)
 
+    def as_asked(self, exchange: Exchange) -> tuple[str, tuple[Any, Any, bool] | None]:
+        """A prompt's text; and for a chat its messages, its tools and whether thinking is on."""
+        if not self._template:
+            return "".join(as_texts(exchange)[: 1 if self.has_prompts else 2]), None
+        (chat, tools), thinks = for_a_template(exchange), has_thought(exchange.messages[-1])
+        return self._template.render_prompt(exchange, thinks), (chat[:-1], tools, thinks)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return decode_exactly(self.tokenizer, tokens)
 
@@ -105,7 +112,7 @@ class GenerateFormat:
 
     def stop_tokens(self) -> set[int]:
         """Those that end an answer and a tool call in training, and the tokenizer's own."""
-        stops = (self._answer_stop, self._call_stop, self.tokenizer.eos_token_id)
+        stops = (self.answer_stop, self._call_stop, self.tokenizer.eos_token_id)
         return {token for token in stops if token is not None}
 
     def lead_in(self) -> str:
@@ -227,13 +234,13 @@ class GenerateFormat:
         return self.stop_tokens()
 
     @cached_property
-    def _answer_stop(self) -> int:
+    def answer_stop(self) -> int:
         closing = self._closing_tokens(tokens := self._sample_tokens(self._sample))
         return tokens[closing[0]] if closing else self._end_token
 
     @cached_property
     def _boundary(self) -> str:
-        return boundary_text(self.tokenizer, self._answer_stop) if self.chat_template else ""
+        return boundary_text(self.tokenizer, self.answer_stop) if self.chat_template else ""
 
     @cached_property
     def _is_blank(self) -> Callable[[int], bool]:
@@ -247,7 +254,7 @@ class GenerateFormat:
             with contextlib.suppress(UsageError):  # the template takes one call, or none
                 tokens = self._sample_tokens(evolve(_SAMPLE, completion=[message]))
                 closing = [tokens[place] for place in self._closing_tokens(tokens)]
-                if self._answer_stop in closing:
+                if self.answer_stop in closing:
                     return None
                 return next((token for token in closing[::-1] if tokens.count(token) == 1), None)
         return None

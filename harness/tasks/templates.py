@@ -29,7 +29,7 @@ class ChatTemplate:
     def render_answers(self, exchange: Exchange, places: Sequence[int]) -> list[tuple[str, str]]:
         """For each of these messages: the prompt that asks for it, and the text that follows."""
         stored, pairs = exchange.messages, []
-        chat, tools = _for_a_template(exchange)
+        chat, tools = for_a_template(exchange)
         for place in reversed(places):  # the whole chat shows the most that could be wrong
             # With thinking left on, an empty thought would be part of every completion.
             thinks = has_thought(stored[place])
@@ -49,7 +49,7 @@ class ChatTemplate:
         return pairs[::-1]
 
     def render_prompt(self, exchange: Exchange, thinks: bool) -> str:
-        chat, tools = _for_a_template(exchange)
+        chat, tools = for_a_template(exchange)
         asked = self._render(exchange, chat[:-1], tools, thinks, asking=True)
         self._require_shown(exchange, exchange.messages[:-1], tools, thinks, asking=True)
         return asked
@@ -103,7 +103,7 @@ def outline(message: Message) -> tuple[Any, ...]:
     return message["role"], *message, bool(content.strip()), END_OF_THOUGHT in content, arguments
 
 
-def _for_a_template(exchange: Exchange) -> tuple[list[dict[str, Any]], Any]:
+def for_a_template(exchange: Exchange) -> tuple[list[dict[str, Any]], Any]:
     return list(map(_expanded, exchange.messages)), exchange.tools and json.loads(exchange.tools)
 
 

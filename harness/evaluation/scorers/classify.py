@@ -20,6 +20,8 @@ from harness.data.tokens import TOKENIZER_FILE, load_tokenizer, open_ended
 from harness.errors import HarnessError, UsageError
 from harness.evaluation.loading import is_language_model, require_same_format, trained_as
 from harness.evaluation.metrics import DECIMALS, Prediction
+from harness.evaluation.reference import SCALES, Reference, ReferenceRow
+from harness.evaluation.reference_rows import ROWS, choose_places
 from harness.evaluation.scorers.interface import NO_LIMIT, Adapted, Job, Predicted, Scorer
 from harness.identity.adapter import Note
 from harness.identity.base import read_config
@@ -105,6 +107,24 @@ class OwnHeads(ClassScorer):
     def forward(self, adapted: Adapted, tokens: Tensor, spans: Tensor) -> dict[str, Tensor]:
         places = last_places(tokens, spans[:, 1])
         return ModelWithHead(adapted.model, cast(Heads, adapted.installed.heads))(tokens, places)
+
+    def reference(
+        self, adapted: Adapted, examples: Sequence[Any], predictions: Sequence[Prediction]
+    ) -> Reference:
+        if len(self.classes) > 1:
+            return super().reference(adapted, examples, predictions)
+
+        def read(row: Row, _: Sequence[int]) -> Tensor:
+            forward, limit = partial(self.forward, adapted), longest_row(adapted.model.config)
+            (logits,) = compute_logits(forward, [row], adapted, self.padding, limit).values()
+            return logits.log_softmax(1)
+
+        chosen, rows = [examples[index] for index in range(len(examples))[:ROWS]], []
+        for example, row in zip(chosen, self.encode(chosen).rows, strict=True):
+            whole = [len(row.tokens)]
+            places = choose_places(adapted.installed, partial(read, row), whole, lambda _: [])
+            rows.append(ReferenceRow(example.id, list(row.tokens), places))
+        return Reference(rows, [], list(SCALES))
 
 
 class SequenceClassification(ClassScorer):

@@ -1,6 +1,7 @@
 """Score completions: the surprise of their tokens, and what greedy decoding gives."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,6 +18,14 @@ from harness.errors import HarnessError, UsageError
 from harness.evaluation.decoding import GoesOn, decode
 from harness.evaluation.loading import is_language_model, require_same_format
 from harness.evaluation.metrics import CUT, DECIMALS, Prediction
+from harness.evaluation.reference import SCALES, Reference, ReferenceRow
+from harness.evaluation.reference_rows import (
+    FIRST_PLACES,
+    ROWS,
+    Spelling,
+    choose_places,
+    describe_prompt,
+)
 from harness.evaluation.scorers.interface import NO_LIMIT, Adapted, Job, Predicted, Scorer
 from harness.evaluation.text_metrics import load_metrics, with_metrics
 from harness.identity.adapter import Note
@@ -92,6 +101,22 @@ class Completion(Scorer):
             for example, (text, is_cut) in zip(examples, map(self._text, written), strict=True)
         ]
         return Predicted(rows, digest_value(written), prompts.truncated)
+
+    @torch.no_grad()
+    def reference(
+        self, adapted: Adapted, examples: Sequence[Any], predictions: Sequence[Prediction]
+    ) -> Reference:
+        gaps = [abs(row["base_nll"] - row["nll"]) / row["tokens"] for row in predictions]
+        chosen = sorted(sorted(range(len(gaps)), key=lambda index: -gaps[index])[:ROWS])
+        rows, spell = [], Spelling(self.format.tokenizer)
+        for example in (examples[index] for index in chosen):
+            (row,) = self.format.encode([example]).rows
+            contexts = range(row.start, len(row.tokens))[:FIRST_PLACES]
+            read = partial(_logprobs_after, adapted, row.tokens[: contexts[-1]])
+            places = choose_places(adapted.installed, read, contexts, spell)
+            prompt = describe_prompt(self.format, example)
+            rows.append(ReferenceRow(example.id, list(row.tokens), places, prompt))
+        return Reference(rows, sorted(self.format.stop_tokens()), list(SCALES))
 
     def describe_format(self, note: Note) -> dict[str, Any]:
         return note.format or self.format.describe()
@@ -214,6 +239,12 @@ def _require_plain_logits(adapted: Adapted, row: Row) -> None:
             "harness does not know, so its perplexity would be wrong here: score this "
             "adapter with harness lm-eval"
         )
+
+
+def _logprobs_after(adapted: Adapted, tokens: Sequence[int], contexts: Sequence[int]) -> Tensor:
+    model = ModelWithHead(adapted.model.base_model, NextToken.on(adapted.model))
+    row, ends = (torch.tensor(part, device=adapted.device) for part in ([tokens], contexts))
+    return model(row, ends - 1)[COMPLETION].log_softmax(1).cpu()
 
 
 def _add_surprises(

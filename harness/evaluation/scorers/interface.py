@@ -11,6 +11,7 @@ from harness.adapters import InstalledAdapter
 from harness.config import Data
 from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import Prediction
+from harness.evaluation.reference import Reference
 from harness.evaluation.source import BaseSource
 from harness.identity.adapter import Note
 from harness.tasks.interface import Format
@@ -87,6 +88,12 @@ class Scorer(ABC):
     @abstractmethod
     def infer(self, adapted: Adapted, examples: Sequence[Any], note: Note) -> Predicted:
         """What `predict` gives under `predicted`, for rows that need no label."""
+
+    def reference(
+        self, adapted: Adapted, examples: Sequence[Any], predictions: Sequence[Prediction]
+    ) -> Reference:
+        """What an export is compared with. It has no rows if this model has no export."""
+        return Reference([], [], [])
 
     def describe_format(self, note: Note) -> dict[str, Any]:
         return note.format
