@@ -29,6 +29,8 @@ _COMMANDS = {
     "evaluate": "scoring.evaluate",
     "predict": "predict.predict",
     "lm-eval": "scoring.lm_eval",
+    "export": "serving.export",
+    "check-server": "serving.check_server",
     "tune": "kernels.tune",
 }
 _HELP = (

@@ -5,6 +5,7 @@ from attrs import field, fields_dict, frozen
 from harness.config import Data, Kernels, Model, Runtime
 from harness.config.structuring import Invalid, structure
 from harness.evaluation.config import Evaluate
+from harness.export.config import STAGE_COMMAND, Export
 from harness.gates.config import Gate
 from harness.project.dvc_yaml import Project
 from harness.project.params import PARAMS_FILE, read_mapping
@@ -23,6 +24,7 @@ class Params:
     repeat: Gate = field(factory=Gate)
     train: Train = field(factory=Train)
     evaluate: Evaluate = field(factory=Evaluate)
+    export: Export = field(factory=Export)
 
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
@@ -35,5 +37,7 @@ def read_params(project: Project) -> Params:
     """The typed sections, leaving out those that only a stage of the user's own reads."""
     declared = {key.split(".")[0] for stage in project.stages.values() for key in stage.params}
     theirs = declared - fields_dict(Params).keys()
+    if not any(STAGE_COMMAND in stage.command for stage in project.stages.values()):
+        theirs |= declared & {"export"}  # a project may have had such a section before we did
     values = read_mapping(project.root / PARAMS_FILE)
     return structure({key: value for key, value in values.items() if key not in theirs}, Params)

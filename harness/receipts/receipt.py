@@ -8,6 +8,7 @@ from attrs import asdict, field, frozen
 from harness.identity.canonical import digest_value
 from harness.project.dvc_yaml import is_within
 from harness.receipts.results import GateResults, ScoreResults, TrainingResults
+from harness.receipts.serving import ExportCheck, ServerCheck
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:harness:receipt:v1"
@@ -70,6 +71,16 @@ class Receipt:
     @functools.cached_property
     def scoring(self) -> ScoreResults:
         return ScoreResults.read(self.results)
+
+    @functools.cached_property
+    def export_check(self) -> ExportCheck | None:
+        found = self.results.get("export_check")
+        return ExportCheck.read(found) if isinstance(found, dict) else None
+
+    @functools.cached_property
+    def server_check(self) -> ServerCheck | None:
+        found = self.results.get("server_check")
+        return ServerCheck.read(found) if isinstance(found, dict) else None
 
     @property
     def from_dvc(self) -> bool:

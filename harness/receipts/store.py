@@ -120,4 +120,6 @@ def has_made(receipt: Receipt, adapter: str, metadata: AdapterMetadata) -> bool:
 
 
 def adapters_made(receipt: Receipt) -> list[str]:
+    if receipt.export_check:  # its copy of an adapter has no training behind it
+        return []
     return [digests["adapter"] for digests in receipt.outputs.values() if "adapter" in digests]

@@ -18,7 +18,15 @@ from harness.receipts.receipt import Receipt
 from harness.receipts.results import Score, SplitScores
 
 VALIDATION = "validation."
-OF_OUR_STAGES = ("gates", "chain", "head_counts", "shared_rows", "install")
+OF_OUR_STAGES = (
+    "gates",
+    "chain",
+    "head_counts",
+    "shared_rows",
+    "install",
+    "export_check",
+    "server_check",
+)
 """Keys of results by which the bundled stages are known: their other figures are no scores."""
 _NO_SCORES = ("metrics", "backends", "failures", "leftovers", "format", "truncated", "base")
 _NOT_FROM_ROWS = ("identity", "label")
@@ -76,7 +84,7 @@ def _perplexities_alone(receipt: Receipt) -> dict[str, Any]:
 
 
 def is_score(receipt: Receipt) -> bool:
-    return bool(receipt.scoring.scores or figures(receipt))
+    return bool(receipt.scoring.scores or figures(receipt) or receipt.server_check)
 
 
 def predictions_name(receipt: Receipt, split: SplitScores) -> str | None:

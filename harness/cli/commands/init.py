@@ -12,8 +12,10 @@ import typer
 from harness.cli.output import JsonFlag, finish
 from harness.cli.render.text import Row, aligned, shown
 from harness.errors import UsageError, require_train_extra
+from harness.project.dvc_yaml import PIPELINE_FILE
 from harness.receipts.findings import Finding
 from harness.scaffold.create import Started, start_project
+from harness.scaffold.export_stage import add_export_stage
 from harness.scaffold.upgrade import upgrade_project
 
 _KEPT = {
@@ -37,16 +39,27 @@ def init(
         bool, typer.Option("--upgrade", help="Add what this harness needs to an older project.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the upgrade.")] = False,
+    export: Annotated[
+        bool, typer.Option("--export", help="Add the export stage, to a new project or an old one.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Start a project: the pipeline, its params and scripts, git and DVC. Overwrites nothing."""
     if upgrade and git_predictions:
         raise UsageError("--git-predictions is for a new project: an upgrade does not move them")
+    if upgrade and export:
+        raise UsageError("upgrade first, and then run `harness init --export`")
     if upgrade:
         _upgrade(folder, gpu=gpu, dry_run=dry_run, as_json=as_json)
     if dry_run:
         raise UsageError("--dry-run goes with --upgrade")
+    if export and (folder / PIPELINE_FILE).exists():
+        changed = add_export_stage(folder)
+        lines = [f"added the export stage to {name}" for name in changed]
+        finish(lines or ["it has the export stage already"], as_json=as_json, written=changed)
     started = start_project(folder, gpu=gpu, git_predictions=git_predictions)
+    if export:
+        add_export_stage(folder)
     steps = list(_next_steps(folder, started))
     rows = [("wrote", name) for name in started.written]
     rows += [("set up", tool) for tool in started.set_up]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.cli.render.scores import describe_score, places_in_tree
+from harness.cli.render.serving import export_rows, server_rows
 from harness.cli.render.text import Row, count, inert, markdown_table, shown, some, without_repeats
 from harness.config import GENERIC
 from harness.errors import printable
@@ -40,6 +41,8 @@ def trace_rows(trace: Trace) -> list[Row]:
     for label, scores in (("score", trace.scores), ("validation", trace.validation)):
         rows += [(label, describe_score(h, one)) for h, one in scores.items() if one.has_accuracy]
     rows += [("metric", f"{name} {shown(value)}") for name, value in trace.metrics.items()]
+    rows += export_rows(trace.export_check) if trace.export_check else ()
+    rows += server_rows(trace.server_check) if trace.server_check else ()
     if trace.adapter:
         rows.append(("adapter", _adapter(trace)))
     rows += [("selection", line) for line in _selection(trace)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from harness.cli.render.serving import name_export
 from harness.cli.render.text import Row, count, percent, shown, some
 from harness.receipts.results import Score
 from harness.review.audit.trace import RunSummary, SeedGroup
@@ -17,7 +18,7 @@ def figure(value: Any) -> str:
 
 
 def describe_score(head: str, score: Score) -> str:
-    measure = "accuracy" if score.perplexity is None else "exact match"
+    measure = "accuracy" if score.perplexity is None and score.cut_off is None else "exact match"
     text = f"{head} {measure} {percent(score.accuracy)}"
     if score.interval:
         text += f" ({' to '.join(map(percent, score.interval))})"
@@ -71,8 +72,14 @@ def score_row(run: RunSummary) -> Row:
         run.id[:8],
         shown(run.adapter) + declared,
         _GATED[run.gated],
-        some(heads, 6) if run.verdict == "pass" else "verdict fail",
+        _whose(run) + (some(heads, 6) if run.verdict == "pass" else "verdict fail"),
     )
+
+
+def _whose(run: RunSummary) -> str:
+    if server := run.server_check:
+        return f"observed at {server.url} ({server.outcome}) "
+    return f"exported as {name_export(run.export_check)}: " if run.export_check else ""
 
 
 def group_rows(group: SeedGroup) -> Iterator[Row]:

@@ -56,6 +56,8 @@ def summarise(seen: HistoryEntry, known: LookUp) -> RunSummary:
         commit=seen.commit,
         date=seen.date,
         experiment=seen.experiment,
+        export_check=receipt.export_check,
+        server_check=receipt.server_check,
     )
 
 

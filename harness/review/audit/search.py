@@ -8,8 +8,16 @@ from typing import Any
 from attrs import define, field
 
 from harness.errors import UsageError
-from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
-from harness.identity.artifacts import adapter_folder, has_weights, identify, identify_tensors
+from harness.identity.adapter import ADAPTER_NOTE, ADAPTER_WEIGHTS, is_adapter
+from harness.identity.artifacts import (
+    EXPORT_NOTE,
+    adapter_folder,
+    digest_bytes,
+    has_weights,
+    identify,
+    identify_tensors,
+)
+from harness.identity.strict_json import read_object
 from harness.identity.weights import digest_weights
 from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
@@ -72,11 +80,17 @@ def _resolve(project: Project, history: History, target: str) -> tuple[Entries, 
             report.findings += [] if read in report.findings else [read]
             return [], []
         runs = [history.by_id(read.id) or HistoryEntry(read)]
-        return runs, _scores_of(history, runs)
+        return runs, _scores_of(history, runs) + _served(history, runs)
+    if (exports := _match_export(history, path)) is not None:
+        if not exports:
+            report.findings.append(Finding("unknown", "", target))
+        return exports, _served(history, exports)
     for digest in _digests(history, target):
         if (folder := adapter_folder(path)) and history.containing(digest):
             return _match_folder(history, digest, folder)
         runs, users = _match(history, digest)
+        if runs and all(seen.receipt.export_check for seen in runs):
+            return runs, _served(history, runs)
         if runs or users:
             return runs, users
     if is_adapter(path) and (path / ADAPTER_WEIGHTS).exists():
@@ -89,6 +103,25 @@ def _resolve(project: Project, history: History, target: str) -> tuple[Entries, 
             return runs, []
     report.findings.append(Finding("unsearched" if history.git.shallow else "unknown", "", target))
     return [], []
+
+
+def _match_export(history: History, path: Path) -> Entries | None:
+    """None unless it is an export's folder, or weights in one. Those may equal the adapter's."""
+    folder = path.parent if path.suffix == ".safetensors" else path
+    if not (folder / EXPORT_NOTE).is_file() or not path.exists():
+        return None
+    if (folder / ADAPTER_NOTE).exists() or "adapter" not in read_object(folder / EXPORT_NOTE):
+        return None  # a file of that name which is the user's own
+    digest = digest_bytes(folder if is_adapter(folder) else path)
+    return [seen for seen in history.containing(digest) if seen.receipt.export_check]
+
+
+def _served(history: History, runs: Entries) -> Entries:
+    """What was observed at servers, of those runs that are exports."""
+    exports = [seen.receipt.id for seen in runs if seen.receipt.export_check]
+    return [
+        seen for one in exports for seen in history.containing(one) if seen.receipt.server_check
+    ]
 
 
 def _looks_like_receipt(path: Path) -> bool:
@@ -127,7 +160,7 @@ def _match(history: History, digest: str) -> tuple[Entries, Entries]:
 def _match_folder(history: History, adapter: str, folder: Path) -> tuple[Entries, Entries]:
     metadata, mentions = AdapterMetadata.of_folder(folder), history.containing(adapter)
     own, report = _agreeing(history, adapter, [metadata]), history.report
-    made = [seen for seen in own or mentions if _among(adapter, seen.receipt.outputs)]
+    made = [seen for seen in own or mentions if adapter in adapters_made(seen.receipt)]
     if not own:
         stage, details = (made or mentions)[0].receipt.stage, {"meaning": True}
         report.findings.append(Finding("near-match", stage, str(folder), adapter, adapter, details))

@@ -5,6 +5,7 @@ from typing import Any
 from attrs import field, frozen
 
 from harness.receipts.results import Result, Score, ValidationResults
+from harness.receipts.serving import ExportCheck, ServerCheck
 from harness.review.storage.git import Commit
 
 Statuses = dict[str, Any]
@@ -29,6 +30,8 @@ class RunSummary(Result):
     commit: str | None
     date: str | None
     experiment: str | None
+    export_check: ExportCheck | None = None
+    server_check: ServerCheck | None = None
 
 
 @frozen

@@ -100,6 +100,7 @@ class History:
             for text in self._texts
             if b'"scores"' in text.content
             or b'"metrics"' in text.content
+            or b'"server_check"' in text.content
             or not any(key in text.content for key in ours)
         )
         return [seen for seen in self._entries(likely) if is_score(seen.receipt)]

@@ -1,0 +1,1 @@
+"""What each export does to a score, and which wrong servers `check-server` tells apart."""

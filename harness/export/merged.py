@@ -1,0 +1,77 @@
+"""A whole checkpoint. Each shard is copied, and then its adapted tensors are written over."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from harness.adapters.kinds import kind_of
+from harness.export.source import Source, product, refuse, write_json
+from harness.identity.base import CONFIG, SHARD_INDEX, base_weight_files, code_files, read_config
+from harness.identity.weights import StoredTensor, locate_tensors, tensor_bytes
+from harness.models.precision import bare
+
+
+def write_merged(source: Source, folder: Path, changes: Mapping[str, Any]) -> None:
+    """`changes` are to its config."""
+    shards, head = base_weight_files(source.base), source.head("merged") if source.labels else {}
+    count = len(shards) + bool(head)
+    files = [folder / f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    for shard, file in zip(shards, files, strict=False):
+        shutil.copyfile(shard, file)
+    if head:
+        files[-1].write_bytes(save(head, metadata={"format": "pt"}))
+    stored, model = locate_tensors(files), source.text_model
+    keys = {bare(key, model): key for key in stored}
+    for name, delta in _stored_deltas(source):
+        key = keys.get(bare(name, model))
+        if key is None or stored[key].shape != list(delta.shape):
+            refuse("merged", f"the checkpoint has no tensor of its own for {name}: export peft")
+        _add(stored[key], key, delta, rounded=source.settings.round_to_bf16)
+    places = {key: stored[key].path.name for key in sorted(stored)}
+    total = sum(tensor.size for tensor in stored.values())
+    write_json(folder / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    write_json(folder / CONFIG, _config(source, changes))
+    for file in (*code_files(source.base), *source.base.glob("*processor_config.json")):
+        shutil.copyfile(file, folder / file.name)
+    source.save_tokenizer(folder)
+
+
+def _stored_deltas(source: Source) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, named and split as in a checkpoint, which may not be as in the model."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model = source.text_model
+    for name, delta in source.deltas.items():
+        change = product(delta)
+        if kind_of(model.base_model.get_submodule(name.rpartition(".")[0])) == "transposed":
+            change = change.T
+        whole = f"{model.base_model_prefix}.{name}"
+        yield from revert_weight_conversion(model, {whole: change}).items()
+
+
+def _add(place: StoredTensor, key: str, delta: Tensor, *, rounded: bool) -> None:
+    with safe_open(place.path, "pt") as file:
+        weight = file.get_tensor(key)
+        scored = weight.bfloat16() if rounded else weight
+        merged = torch.add(scored, delta, out=torch.empty(weight.shape, dtype=weight.dtype))
+    if not merged.isfinite().all():
+        refuse("merged", f"with its delta, {key} overflows {place.dtype}")
+    with place.path.open("r+b") as stream:
+        stream.seek(place.offset)
+        stream.write(tensor_bytes(merged))
+
+
+def _config(source: Source, changes: Mapping[str, Any]) -> dict[str, Any]:
+    config: dict[str, Any] = dict(read_config(source.base))
+    for outdated in ("transformers_weights", "torch_dtype", "num_labels"):
+        config.pop(outdated, None)
+    if "text_config" in config:  # a wrapper's head may read either
+        config["text_config"] = config["text_config"] | changes
+    named = {"architectures": [type(source.consumers_model).__name__], "dtype": "bfloat16"}
+    return config | named | dict(changes)

@@ -1,0 +1,1 @@
+"""Ask a served model about test rows, and compare it with the scored one. No torch."""
