@@ -1,6 +1,6 @@
 """Run the speed benchmarks that this machine can, and name the others: `python -m benchmarks`.
 
-The gates' catch rate and false alarms are studies, and run alone.
+The gates' catch rate, their false alarms and `serving` are studies, and run alone.
 """
 
 import os
@@ -34,6 +34,7 @@ def commands(plan: Path) -> list[Command]:
         (["benchmarks.decoding", device], ""),
         (["benchmarks.mamba3_speed", "--device", device], ""),
         (["benchmarks.data_scale"], ""),
+        (["benchmarks.merge_memory"], ""),
         (["benchmarks.review_commands"], trained),
         (["benchmarks.review_history"], trained),
         (["benchmarks.review_id"], ""),

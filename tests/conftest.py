@@ -16,6 +16,7 @@ SLOW = (
     "docs/test_contributing.py",
     "evaluation/test_evaluate_command.py",
     "evaluation/test_peft_sweep.py",
+    "export",
     "gates/test_family_gates.py",
     "gates/test_planted_faults.py",
     "integrations",
@@ -29,6 +30,9 @@ SLOW = (
     "review/test_mangled_results.py",
     "review/test_replay_of_programs.py",
     "review/test_sweeps.py",
+    "serving/test_check_server.py",
+    "serving/test_export_command.py",
+    "serving/test_vllm.py",
     "standalone",
     "training/test_families_repeat.py",
 )

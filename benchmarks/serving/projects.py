@@ -47,8 +47,8 @@ _QWEN = {
     # With one key head, or as many as value heads, their order could not be wrong.
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
     "max_position_embeddings": 512,
 }
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
@@ -142,14 +142,18 @@ def write_wrong_adapters(root: Path, folder: Path) -> None:
     """As GGUF files: another seed's, the checkpoint at 90% of the steps, and half the layers."""
     source, steps = source_of(root), read_params(Project(root)).train.steps or 0
     folder.mkdir()
+    write_half_the_layers(source, folder / "half.gguf")
+    changes = {"seed": {"seed": 1}, "earlier": {"steps": steps * 9 // 10}}
+    for name, adapter in _retrained(root, changes):
+        write_adapter(evolve(source, adapter=adapter), folder / f"{name}.gguf")
+
+
+def write_half_the_layers(source: Source, path: Path) -> None:
     kept = {
         key: tensor * (int(key.partition(".layers.")[2].partition(".")[0]) % 2)
         for key, tensor in source.adapter.tensors.items()
     }
-    adapters = {"half": evolve(source.adapter, tensors=kept)}
-    adapters |= _retrained(root, {"seed": {"seed": 1}, "earlier": {"steps": steps * 9 // 10}})
-    for name, adapter in adapters.items():
-        write_adapter(evolve(source, adapter=adapter), folder / f"{name}.gguf")
+    write_adapter(evolve(source, adapter=evolve(source.adapter, tensors=kept)), path)
 
 
 def _retrained(root: Path, changes: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Any]]:

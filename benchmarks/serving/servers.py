@@ -16,7 +16,7 @@ from harness.serving.endpoint import Endpoint
 KEY = "the-study-s-key-0123456789"
 # Not as the export ran: other threads, several slots, and another kernel for attention.
 ELSEWHERE = ["--threads", "2", "--parallel", "2", "--ctx-size", "1024", "--flash-attn", "off"]
-_OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 class Case(NamedTuple):
@@ -42,7 +42,7 @@ def cases(exports: Path, wrong: Path, suffix: str) -> dict[str, Case]:
         "scale 0.5": other("--lora-scaled", f"{adapter}:0.5"),
         "another seed": other("--lora", wrong / "seed.gguf"),
         "half the layers": other("--lora", wrong / "half.gguf"),
-        "another template": Case(merged, [*model, "--chat-template", _OTHER_TEMPLATE], "template"),
+        "another template": Case(merged, [*model, "--chat-template", OTHER_TEMPLATE], "template"),
         "scale 0.9": other("--lora-scaled", f"{adapter}:0.9"),
         "an earlier checkpoint": other("--lora", wrong / "earlier.gguf"),
     }

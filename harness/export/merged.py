@@ -26,12 +26,8 @@ def write_merged(source: Source, folder: Path, changes: Mapping[str, Any]) -> No
         shutil.copyfile(shard, file)
     if head:
         files[-1].write_bytes(save(head, metadata={"format": "pt"}))
-    stored, model = locate_tensors(files), source.text_model
-    keys = {bare(key, model): key for key in stored}
-    for name, delta in _stored_deltas(source):
-        key = keys.get(bare(name, model))
-        if key is None or stored[key].shape != list(delta.shape):
-            refuse("merged", f"the checkpoint has no tensor of its own for {name}: export peft")
+    stored = locate_tensors(files)
+    for key, delta in _stored_deltas(source, stored):
         _add(stored[key], key, delta, rounded=source.settings.round_to_bf16)
     places = {key: stored[key].path.name for key in sorted(stored)}
     total = sum(tensor.size for tensor in stored.values())
@@ -42,17 +38,30 @@ def write_merged(source: Source, folder: Path, changes: Mapping[str, Any]) -> No
     source.save_tokenizer(folder)
 
 
-def _stored_deltas(source: Source) -> Iterator[tuple[str, Tensor]]:
+def _stored_deltas(
+    source: Source, stored: Mapping[str, StoredTensor]
+) -> Iterator[tuple[str, Tensor]]:
     """One at a time, named and split as in a checkpoint, which may not be as in the model."""
     from transformers.core_model_loading import revert_weight_conversion
 
     model = source.text_model
+    keys = {bare(key, model): key for key in stored}
+
+    def is_stored(name: str, part: Tensor) -> bool:
+        key = keys.get(bare(name, model))
+        return key is not None and stored[key].shape == list(part.shape)
+
     for name, delta in source.deltas.items():
         change = product(delta)
         if kind_of(model.base_model.get_submodule(name.rpartition(".")[0])) == "transposed":
             change = change.T
         whole = f"{model.base_model_prefix}.{name}"
-        yield from revert_weight_conversion(model, {whole: change}).items()
+        # transformers also loads a tensor that is stored just as the model holds it.
+        layouts = (revert_weight_conversion(model, {whole: change}), {whole: change})
+        parts = next((one for one in layouts if all(map(is_stored, one, one.values()))), None)
+        if not parts:
+            refuse("merged", f"the checkpoint has no tensor of its own for {name}: export peft")
+        yield from ((keys[bare(key, model)], part) for key, part in parts.items())
 
 
 def _add(place: StoredTensor, key: str, delta: Tensor, *, rounded: bool) -> None:

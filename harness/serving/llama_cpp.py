@@ -1,7 +1,12 @@
-"""llama.cpp's `llama-server`."""
+"""llama.cpp's `llama-server`.
+
+With a hybrid model, it aborts if a prompt is just what a slot's cache holds. No request here is
+such a prompt, and none leaves a row's prompt in a slot for a client to send again.
+"""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from attrs import define
 
@@ -21,7 +26,7 @@ class LlamaServer(OpenAIServer):
             return self.endpoint.without_secrets(answer["build_info"])
 
     def next_tokens(self, tokens: Sequence[int]) -> dict[int, float]:
-        return self._likeliest(tokens, LISTED, cached=False)
+        return self._likeliest(tokens, LISTED, n_predict=2, cache_prompt=False)
 
     def generate(self, prompts: Sequence[Sequence[int]], limit: int) -> Iterator[Written]:
         for prompt in prompts:
@@ -37,12 +42,13 @@ class LlamaServer(OpenAIServer):
         """It gives no probabilities for a prompt, so each token takes a request or more."""
         total = 0.0
         for place in range(start, len(tokens)):
-            count, listed = LISTED, self._likeliest(tokens[:place], LISTED, cached=place > start)
+            ask = partial(self._likeliest, tokens[:place], n_predict=1, id_slot=0)
+            count, listed = LISTED, ask(LISTED, cache_prompt=place > start)
             while tokens[place] not in listed:
                 if len(listed) < count:
                     raise NotGiven(f"the server gives the token {tokens[place]} no probability")
                 count *= 16
-                listed = self._likeliest(tokens[:place], count, cached=True)
+                listed = ask(count, cache_prompt=False)
             total -= listed[tokens[place]]
         return total
 
@@ -58,10 +64,10 @@ class LlamaServer(OpenAIServer):
 
     @cached_property
     def _whole_character(self) -> int:
-        return self.tokenize("a", special=False)[-1]
+        return self.tokenize("~", special=False)[-1]
 
-    def _likeliest(self, tokens: Sequence[int], count: int, *, cached: bool) -> dict[int, float]:
-        body = {"prompt": list(tokens), "n_predict": 1, "n_probs": count, "cache_prompt": cached}
+    def _likeliest(self, tokens: Sequence[int], count: int, **options: Any) -> dict[int, float]:
+        body = {"prompt": list(tokens), "n_probs": count} | options
         # It withholds the list if the token that it chose ends inside a character. The list is of
         # the logits from before the bias.
         body |= {"logit_bias": [[self._whole_character, 1000]], "post_sampling_probs": False}

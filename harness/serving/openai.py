@@ -2,11 +2,12 @@
 
 import json
 import math
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
-from attrs import define
+from attrs import define, evolve
 
 from harness.evaluation.reference import Prompt
 from harness.serving.endpoint import Endpoint
@@ -28,6 +29,8 @@ class OpenAIServer(ServedModel):
 
     kind: ClassVar[str] = "OpenAI-compatible"
     shows_tokens: ClassVar[bool] = False
+    extras: ClassVar[dict[str, Any]] = {"cache_prompt": False}
+    """It may be llama.cpp, which aborts if a hybrid model is sent just what its cache holds."""
 
     def version(self) -> str | None:
         return None
@@ -52,18 +55,29 @@ class OpenAIServer(ServedModel):
     def stops_at(self, token: int, prompt: Prompt) -> bool:
         """Makes the model choose that token, and sees whether the answer ends there."""
         body = {"logit_bias": {str(token): _FORCED}, "max_tokens": 2, "temperature": 0}
-        asked = {"prompt": prompt.text} if prompt.messages is None else chat_request(prompt)
-        with self.answer(COMPLETIONS if prompt.messages is None else CHAT, body | asked) as answer:
-            return answer["choices"][0]["finish_reason"] == "stop"
+        text = secrets.token_hex(4)  # it stays in the cache, so no client may send it again
+        path, asked = COMPLETIONS, {"prompt": text}
+        if prompt.messages:
+            messages = [*prompt.messages[:-1], prompt.messages[-1] | {"content": text}]
+            path, asked = CHAT, chat_request(evolve(prompt, messages=messages))
+        with self.answer(path, body | asked) as answer:
+            is_first = answer["usage"]["completion_tokens"] <= 1
+            return is_first and answer["choices"][0]["finish_reason"] == "stop"
 
     @contextmanager
     def answer(self, path: str, body: dict[str, Any] | None = None) -> Iterator[Any]:
         """Read the answer inside, so that one of another form is told as that."""
-        answer = self.endpoint.ask(path, body and {"model": self.model} | body)
+        answer = self._ask(path, body and {"model": self.model} | body)
         try:
             yield answer
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise NotGiven(f"the answer of {path} lacks what was asked for") from None
+
+    def _ask(self, path: str, body: Any) -> Any:
+        if self.extras and path in (COMPLETIONS, CHAT):
+            with suppress(NotGiven):  # a strict server refuses a key that it does not know
+                return self.endpoint.ask(path, self.extras | body)
+        return self.endpoint.ask(path, body)
 
     def _listing(self, path: str, count: str, body: dict[str, Any]) -> tuple[Logprobs, int | None]:
         while True:

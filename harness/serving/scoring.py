@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,10 @@ def find_flipped(rows: Sequence[Prediction], native: Sequence[str | None], head:
         now, label = row["predicted"][head], row["label"][head]
         if now == was or "cut_off" not in row or label in (now, was):
             return now == was
-        short, long = sorted((str(now), str(was)), key=len)
-        return short.endswith(CUT) and long.startswith(short.removesuffix(CUT))
+        return any(
+            cut.endswith(CUT) and other.startswith(cut.removesuffix(CUT))
+            for cut, other in permutations((str(now), str(was)))
+        )
 
     pairs = [(row, was) for row, was in zip(rows, native, strict=True) if not agree(row, was)]
     return Flipped(

@@ -1,7 +1,7 @@
 """vLLM's OpenAI-compatible server."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from harness.evaluation.reference import Prompt
 from harness.serving.model import LISTED, Written
@@ -20,6 +20,7 @@ _AS_TRAINED = {"repetition_penalty": 1, "top_k": -1, "min_p": 0}
 
 class VllmServer(OpenAIServer):
     kind, shows_tokens = "vLLM", True
+    extras: ClassVar[dict[str, Any]] = {}
 
     def version(self) -> str:
         with self.answer("/version") as answer:

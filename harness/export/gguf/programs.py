@@ -40,7 +40,7 @@ def versions(*, quantizes: bool) -> dict[str, str]:
     if not quantizes:
         return server
     # It has no flag for its version, and prints that as it starts on a file.
-    said = _run([find_program(QUANTIZE), os.devnull, os.devnull, "q8_0"], check=False)
+    said = _run([find_program(QUANTIZE), os.devnull, f"{os.devnull}/none", "q8_0"], check=False)
     found = re.search(r"build\W+(\w+ \(\w+\))", said)
     return server | {QUANTIZE: found[1] if found else digest_file(find_program(QUANTIZE))}
 

@@ -7,7 +7,7 @@ from typing import Any
 from attrs import asdict, frozen
 
 from harness.errors import HarnessError
-from harness.project.layout import TOKENIZER, VALIDATION_SHARE
+from harness.project.layout import PREDICTIONS, REFERENCE, TOKENIZER, VALIDATION_SHARE
 from harness.receipts.checks import check_verdict
 from harness.receipts.curves import validation_of
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
@@ -237,7 +237,9 @@ def _data(receipt: Receipt) -> dict[str, Any]:
     inputs = receipt.inputs.artifacts
     models = {_folder(name) for name, digests in inputs.items() if "weights" in digests} - {"."}
     # A pretrained base has its own tokenizer, and a training reports its validation rows itself.
-    no_data = ("checkpoint", VALIDATION_SHARE, *([TOKENIZER] if BASE in inputs else []))
+    no_data = ["checkpoint", VALIDATION_SHARE, *([TOKENIZER] if BASE in inputs else [])]
+    if receipt.export_check or receipt.server_check:
+        no_data += [PREDICTIONS, REFERENCE]
     return {
         name: identity_of(digests)
         for name, digests in inputs.items()

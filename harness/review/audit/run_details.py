@@ -106,6 +106,6 @@ def input_names(receipt: Receipt) -> dict[str, str]:
 
 def main_settings(receipt: Receipt) -> dict[str, Any]:
     """The config's section for this stage, where it has one; otherwise all of the config."""
-    config = receipt.inputs.config
-    own = section(config, receipt.stage) or {k: v for k, v in config.items() if k != "runtime"}
+    config, name = receipt.inputs.config, "export" if receipt.export_check else receipt.stage
+    own = section(config, name) or {k: v for k, v in config.items() if k != "runtime"}
     return {key: value for key, value in flatten(own).items() if value not in (None, [], {})}
