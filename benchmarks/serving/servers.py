@@ -1,6 +1,8 @@
 """Right and wrong servers, each a real `llama-server`, and what the check makes of them."""
 
 import contextlib
+import functools
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -57,5 +59,8 @@ def observe(root: Path, case: Case, seeds: Iterable[int]) -> list[Observed]:
         started([*case.options, "--jinja", *ELSEWHERE], KEY) as url,
         contextlib.closing(Endpoint(url, KEY, 60)) as endpoint,
     ):
+        # The draws share their rows, so each request is made once.
+        once = functools.cache(lambda path, body, ask=endpoint.ask: ask(path, json.loads(body)))
+        vars(endpoint)["ask"] = lambda path, body=None: once(path, json.dumps(body))
         server = connect(endpoint, None)
         return [check_server(server, reference, draw_rows(reference, x), export) for x in seeds]

@@ -12,21 +12,24 @@ from harness.evaluation.config import Evaluate
 from harness.evaluation.metrics import Prediction, score_head
 from harness.evaluation.reference import Reference
 from harness.export.config import Export
-from harness.export.folder import drafted, move_into_place
+from harness.export.folder import drafted
 from harness.export.gguf import programs, writing
 from harness.export.loaded import LoadedExport, load_export
 from harness.export.merged import write_merged
 from harness.export.peft import write_peft
 from harness.export.readme import make_readme
 from harness.export.scoring import classify_all, find_prompt_fault, make_questions, measure
-from harness.export.source import Source
+from harness.export.source import Source, write_json
 from harness.identity.artifacts import digest_bytes, identify_cached
+from harness.identity.export import EXPORT_NOTE
 from harness.identity.packages import package_version
 from harness.models.loading import longest_row
 from harness.receipts.results import Score
 from harness.receipts.serving import ExportCheck
 from harness.serving.model import ServedModel
+from harness.serving.openai import OpenAIServer
 from harness.serving.scoring import Question, answer_all, find_drops, find_flipped, too_far
+from harness.serving.stops import stop_fault
 
 
 @frozen
@@ -62,16 +65,18 @@ def written(source: Source, settings: Export, folder: Path) -> Iterator[Path]:
         else:
             write_merged(source, draft, _config_changes(source))
         (draft / "README.md").write_bytes(make_readme(source, settings).encode())
+        _write_note(source, settings, draft)
         yield draft
 
 
-def place(source: Source, settings: Export, draft: Path, folder: Path) -> None:
+def _write_note(source: Source, settings: Export, folder: Path) -> None:
     note: dict[str, Any] = {"version": 1, "format": settings.format, "quantize": settings.quantize}
     note["adapter"] = source.adapter.digest
     if source.labels:
         note |= {key: source.adapter.note.format[key] for key in ("suffix", "max_tokens")}
         note |= {"labels": source.labels, "config": _config_changes(source)}
-    move_into_place(draft, folder, note)
+    note["files"] = sorted(path.name for path in folder.iterdir())
+    write_json(folder / EXPORT_NOTE, note)
 
 
 def consumer_versions(settings: Export) -> dict[str, str]:
@@ -88,12 +93,14 @@ def score_export(
     questions = [] if source.labels else make_questions(source, native.examples, native.predictions)
     limit = native.settings.max_new_tokens or source.adapter.note.format["max_tokens"]
     with _consumer(source, settings, folder, native, runtime, limit) as model:
-        measured = measure(model, native.reference.rows)
+        measured, weights_fault = measure(model, native.reference.rows)
         if source.labels:
             rows, same = classify_all(cast(LoadedExport, model), source, native.examples)
             fault = None if same else "its tokenizer gives some test rows other tokens"
         else:
-            fault = find_prompt_fault(model, questions)
+            fault = find_prompt_fault(model, source, questions)
+            if isinstance(model, OpenAIServer) and not fault:
+                fault = stop_fault(model, native.reference, questions[0].prompt, [])
             rows = answer_all(model, questions, limit, metrics)
     score = score_head(rows, head, native.score.majority_label, metrics)
     drops = find_drops(native.score, score)
@@ -107,7 +114,7 @@ def score_export(
         max_new_tokens=limit if questions else None,
         notes=list(_notes(source, settings)),
     )
-    failures = [*filter(None, [fault]), *too_far(drops, settings.max_drop)]
+    failures = [*filter(None, [weights_fault, fault]), *too_far(drops, settings.max_drop)]
     return Exported(check, score, rows, questions, failures)
 
 

@@ -30,6 +30,7 @@ def write_peft(source: Source, folder: Path) -> None:
         mapping = {"base_model_class": source.auto_class, "parent_library": "transformers"}
         config |= {"task_type": None, "auto_mapping": mapping}
     named = {PEFT_PREFIX + key: value for key, value in tensors.items()}
-    (folder / ADAPTER_WEIGHTS).write_bytes(save(named, metadata={"format": "pt"}))
+    # Other bytes than the adapter's own file, so that an audit tells the two apart.
+    (folder / ADAPTER_WEIGHTS).write_bytes(save(named, metadata={"harness": "export"}))
     write_json(folder / ADAPTER_CONFIG, config)
     source.save_tokenizer(folder)

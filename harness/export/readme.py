@@ -1,5 +1,6 @@
 """The page in an export's folder that says how to run it."""
 
+import json
 import shlex
 
 from harness.export.config import Export
@@ -60,10 +61,16 @@ def make_readme(source: Source, settings: Export) -> str:
         load = _LOAD_PEFT.format(base=base, revision=f", revision={revision!a}" if revision else "")
         imports = "import peft\n" * is_peft
         return _TITLE + _CLASSIFY.format(imports=imports, load=load if is_peft else _LOAD_MERGED)
+    mode = source.adapter.note.thinking if "enable_thinking" in (source.template or "") else None
+    mode = None if mode == "mixed" else mode
     words = ["vllm", "serve", ".", "--served-model-name", "merged"]
     if is_peft:
         rank = next((size for size in _VLLM_RANKS if size >= config["r"]), config["r"])
         words = ["vllm", "serve", base, *["--revision", revision] * bool(revision)]
         words += ["--tokenizer", ".", "--generation-config", ".", "--dtype", "bfloat16"]
         words += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", "adapter=."]
-    return _TITLE + _SERVE.format(command=_GGUF.get(settings.format) or shlex.join(words))
+    if settings.is_gguf:
+        words = [*_GGUF[settings.format].split(), *(["--reasoning", mode] if mode else [])]
+    elif mode:
+        words += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": mode == "on"})]
+    return _TITLE + _SERVE.format(command=shlex.join(words))

@@ -7,6 +7,7 @@ from typing import Any, cast
 from attrs import frozen
 
 from harness.data.rows import COMPLETION
+from harness.data.tokens import decode_exactly
 from harness.evaluation.metrics import Prediction
 from harness.evaluation.reference import ReferenceRow
 from harness.evaluation.reference_rows import describe_prompt
@@ -25,12 +26,13 @@ class Measured:
     first_token_bound: float
 
 
-def measure(model: ServedModel, rows: Sequence[ReferenceRow]) -> Measured:
+def measure(model: ServedModel, rows: Sequence[ReferenceRow]) -> tuple[Measured, str | None]:
+    """With a fault if the delta is lost, which the score may not show when it gained little."""
     answers = ask(model, rows)
-    firsts = [own[:1] for own in answers]
-    return Measured(
-        divergence(rows, answers).nats, bound_for(rows, answers), bound_for(rows, firsts)
-    )
+    found, from_base = (divergence(rows, answers, base=base).nats for base in (False, True))
+    bounds = bound_for(rows, answers), bound_for(rows, [own[:1] for own in answers])
+    fault = f"it is {found:.3g} nats from the adapter, and only {from_base:.3g} from the base alone"
+    return Measured(found, *bounds), fault if from_base < found else None
 
 
 def make_questions(
@@ -50,11 +52,21 @@ def make_questions(
     return questions
 
 
-def find_prompt_fault(model: ServedModel, questions: Sequence[Question]) -> str | None:
+def find_prompt_fault(
+    model: ServedModel, source: Source, questions: Sequence[Question]
+) -> str | None:
     """The rows are scored in training's tokens, which the export must therefore give too."""
     faults = [(one.id, fault) for one in questions if (fault := prompt_fault(model, one.prompt))]
-    for name, (cause, how) in faults:
-        return f"its {cause} changes {len(faults):,} of the test rows: row {name} gets {how}"
+    for name, fault in faults:
+        around = slice(max(fault.place - 4, 0), fault.place + 12)
+        found, trained = (
+            decode_exactly(source.format.tokenizer, tokens[around])
+            for tokens in (fault.found, fault.trained)
+        )
+        return (
+            f"its {fault.cause} changes {len(faults):,} of the test rows: row {name} gets "
+            f"{fault.describe()}, with {found!r} for {trained!r}"
+        )
     return None
 
 

@@ -13,8 +13,6 @@ from harness.identity.weights import digest_weights, safetensors_in, weight_file
 
 Digests = dict[str, str]
 """`sha256`, with `weights` for safetensors; for an adapter, `adapter`, `note` and `tokenizer`."""
-EXPORT_NOTE = "export.json"
-"""In an export's folder: its format, its adapter and the names of its files."""
 _BESIDE_AN_ADAPTER = (adapter.ADAPTER_CONFIG, adapter.ADAPTER_NOTE, *TOKENIZER_FILES)
 
 

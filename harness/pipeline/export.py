@@ -21,7 +21,7 @@ from harness.evaluation.report import encode_predictions, write_predictions
 from harness.evaluation.text_metrics import project_sources
 from harness.export import exporting
 from harness.export.config import Export
-from harness.export.folder import require_replaceable
+from harness.export.folder import move_into_place, require_replaceable
 from harness.export.source import Source
 from harness.identity.files import write_atomically
 from harness.identity.packages import MODEL_PACKAGES
@@ -93,7 +93,7 @@ def export_to(folder: Path, name: str | None, given: Mapping[str, Any]) -> Run[C
 
 
 class _Job:
-    """The files are drafted before the last receipt is removed, so a refusal loses nothing."""
+    """All the work is on a draft, before the last receipt is removed, so an error loses nothing."""
 
     def __init__(self, name: str, folder: Path, drafts: contextlib.ExitStack) -> None:
         self._rows, self._folder, self._drafts = f"artifacts/{name}", folder, drafts
@@ -113,29 +113,21 @@ class _Job:
         if not adapter.note.format:
             raise UsageError("this adapter does not record the format of its rows: train it again")
         place = inputs.tokenizer_place(run)
-        self._source = Source(
+        source = Source(
             inputs.base_folder(run), config.model, adapter, inputs.row_format(run), place
         )
-        written = exporting.written(self._source, config.export, self._folder)
+        written = exporting.written(source, config.export, self._folder)
         self._files = self._drafts.enter_context(written)
+        self._done = exporting.score_export(
+            source, config.export, self._files, _native(run), config.runtime
+        )
 
     def finish(self, run: Run[Config]) -> None:
-        config, scored = run.config, run.upstream["evaluate"].scoring
-        ((head, score),) = scored.scores.items()
-        lines = run.input(PREDICTIONS).read_bytes().splitlines()
-        native = exporting.Native(
-            examples=inputs.read_split(run, "test"),
-            predictions=list(map(json.loads, lines)),
-            head=head,
-            score=score,
-            reference=read_reference(run.input(REFERENCE)),
-            settings=config.evaluate,
-        )
-        exporting.place(self._source, config.export, self._files, self._folder)
+        done, scored = self._done, run.upstream["evaluate"].scoring
+        (head,) = scored.scores
+        if not done.failures:
+            move_into_place(self._files, self._folder)
         self._drafts.close()
-        done = exporting.score_export(
-            self._source, config.export, self._folder, native, config.runtime
-        )
         predictions, questions = (f"{self._rows}/{x}.jsonl" for x in ("predictions", "questions"))
         write_predictions(run.output(predictions), done.predictions)
         write_atomically(
@@ -154,6 +146,18 @@ class _Job:
         if done.failures:
             run.report(failures=done.failures)
             raise GateFailed(f"the export is not what was scored: {'; '.join(done.failures)}")
+
+
+def _native(run: Run[Config]) -> exporting.Native:
+    ((head, score),) = run.upstream["evaluate"].scoring.scores.items()
+    return exporting.Native(
+        examples=inputs.read_split(run, "test"),
+        predictions=list(map(json.loads, run.input(PREDICTIONS).read_bytes().splitlines())),
+        head=head,
+        score=score,
+        reference=read_reference(run.input(REFERENCE)),
+        settings=run.config.evaluate,
+    )
 
 
 def _named_inputs(config: Config) -> external_inputs.PathsByRole:

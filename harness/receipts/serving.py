@@ -37,6 +37,14 @@ class ExportCheck(Result):
     max_new_tokens: int | None = None
     notes: list[str]
 
+    def part_with(self, digest: str) -> str | None:
+        """The name of this file, if it is one of ours that holds none of the adapter."""
+        for name, digests in self.files.items():
+            is_adapted = name.endswith((".gguf", ".safetensors")) and name != "base.gguf"
+            if digest in digests.values() and not is_adapted:
+                return name
+        return None
+
 
 @frozen(kw_only=True)
 class ServerCheck(Result):

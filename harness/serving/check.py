@@ -6,16 +6,17 @@ from contextlib import contextmanager
 
 from attrs import define, field
 
+from harness.errors import CannotTell
 from harness.evaluation.reference import Prompt, Reference, ReferenceRow
 from harness.receipts.serving import ExportCheck
 from harness.serving.divergence import DRAWN, Answers, ask, divergence, root_mean_square
 from harness.serving.model import NotGiven, prompt_fault
 from harness.serving.openai import OpenAIServer
+from harness.serving.stops import stop_fault
 
 _MOST_UNLISTED = 0.1
 _MUST_SEE = 0.5
 """A check that would pass the adapter at this scale passes nothing."""
-_TOKENS_WRITTEN = 16
 
 
 @define
@@ -38,7 +39,7 @@ class Observed:
     def unless_withheld(self, what: str) -> Iterator[None]:
         try:
             yield
-        except NotGiven as error:
+        except CannotTell as error:
             self.doubts.append(f"{what} could not be checked: {error}")
 
 
@@ -49,19 +50,32 @@ def draw_rows(reference: Reference, seed: int) -> list[ReferenceRow]:
 
 
 def check_server(
-    server: OpenAIServer, reference: Reference, rows: Sequence[ReferenceRow], export: ExportCheck
+    server: OpenAIServer,
+    reference: Reference,
+    rows: Sequence[ReferenceRow],
+    export: ExportCheck,
+    *,
+    explicit_thinking: bool = False,
 ) -> Observed:
     seen, asked = Observed(), [(row.id, row.prompt) for row in rows if row.prompt]
+    is_mixed = len({row.prompt.thinking for row in reference.rows if row.prompt}) > 1
+    if explicit_thinking or is_mixed:
+        seen.notes.append("its clients must send enable_thinking in chat_template_kwargs")
+    as_default = not (explicit_thinking or is_mixed)
     if server.shows_tokens:
         with seen.unless_withheld("the weights"):
             _judge_weights(seen, reference, rows, ask(server, rows), export, first=False)
         with seen.unless_withheld("the tokenizer and template"):
             check_prompts(seen, server, asked)
+            if as_default and not seen.faults:
+                _check_default(seen, server, asked[0][1])
     else:
-        _check_without_tokens(seen, server, reference, rows, export)
+        with seen.unless_withheld("the model"):
+            _check_without_tokens(seen, server, reference, rows, export, as_default)
     if not seen.faults:
         with seen.unless_withheld("the stop token"):
-            _check_stops(seen, server, reference, rows, asked[0][1])
+            if fault := stop_fault(server, reference, asked[0][1], seen.notes):
+                seen.faults["stop-token"] = fault
     return seen
 
 
@@ -108,14 +122,17 @@ def check_prompts(
 ) -> None:
     for name, prompt in prompts:
         if fault := prompt_fault(server, prompt):
-            cause, how = fault
-            seen.faults.setdefault(cause, f"its {cause} gives row {name} {how}")
+            how = f"its {fault.cause} gives row {name} {fault.describe()}"
+            seen.faults.setdefault(fault.cause, how)
             return
-    _, prompt = prompts[0]
+
+
+def _check_default(seen: Observed, server: OpenAIServer, prompt: Prompt) -> None:
     if prompt.messages and server.chat_tokens(prompt, as_default=True) != prompt.tokens:
-        setting = f'"enable_thinking": {str(prompt.thinking).lower()}'
-        note = f"its default differs from training: clients must send {setting}"
-        seen.notes = [f"{note} in chat_template_kwargs"]
+        seen.faults["template"] = (
+            f"training had thinking {'on' if prompt.thinking else 'off'}, and by default it does "
+            "not: start it as the export's README says, or pass --explicit-thinking"
+        )
 
 
 def _check_without_tokens(
@@ -124,6 +141,7 @@ def _check_without_tokens(
     reference: Reference,
     rows: Sequence[ReferenceRow],
     export: ExportCheck,
+    as_default: bool,
 ) -> None:
     """The answer's first token, asked for as a client would, shows the template and tokenizer."""
     try:
@@ -139,7 +157,8 @@ def _check_without_tokens(
         if not all(row.id in whole for row in rows):
             raise NotGiven("the server shows no tokens, and some rows were cut or have no prompt")
         asked = [
-            (prompt, *server.first_tokens(prompt)) for _, prompt in (whole[r.id] for r in rows)
+            (prompt, *server.first_tokens(prompt, as_default=as_default))
+            for _, prompt in (whole[r.id] for r in rows)
         ]
         answers = [[listed] for _, listed, _ in asked]
         if not seen.bound:
@@ -147,28 +166,8 @@ def _check_without_tokens(
         found = divergence(rows, answers)
         is_other = any(count not in (None, len(prompt.tokens)) for prompt, _, count in asked)
         if is_other or (found.nats > export.first_token_bound and not seen.faults):
-            seen.faults["template"] = "its chat template or its tokenizer gives other tokens"
+            seen.faults["template"] = (
+                "its chat template, its default for thinking or its tokenizer differs"
+            )
         elif found.unlisted > _MOST_UNLISTED and not seen.faults:
             raise NotGiven("its lists are too short")
-
-
-def _check_stops(
-    seen: Observed,
-    server: OpenAIServer,
-    reference: Reference,
-    rows: Sequence[ReferenceRow],
-    prompt: Prompt,
-) -> None:
-    endings = {row.tokens[-1] for row in reference.rows}.intersection(reference.stops)
-    for token in sorted(endings or reference.stops):
-        if server.stops_at(token, prompt):
-            continue
-        if not server.shows_tokens:
-            raise NotGiven(f"it goes on after the token {token}, or it ignores logit_bias")
-        seen.faults["stop-token"] = f"it goes on after the token {token}, which ends an answer"
-        return
-    starts = [row.tokens[: row.places[0].context] for row in rows if server.shows_tokens]
-    for written in server.generate(starts, _TOKENS_WRITTEN):
-        if written.stopped and written.last not in reference.stops:
-            seen.faults["stop-token"] = f"it stops at the token {written.last}, inside an answer"
-            return

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from harness.config.structuring import POSITIVE, SEED
+from harness.config.structuring import SEED, must
 from harness.data.rows import COMPLETION
 from harness.errors import CannotTell, GateFailed, UsageError
 from harness.evaluation.metrics import score_head
@@ -33,7 +33,10 @@ from harness.serving.scoring import answer_all, find_drops, find_flipped, read_q
 class Config:
     seed: int = field(default=0, validator=SEED)
     full: bool = False
-    timeout: float = field(default=60.0, validator=POSITIVE)
+    explicit_thinking: bool = False
+    timeout: float = field(
+        default=60.0, validator=must(lambda x: 0 < x <= 86400, "above 0 and at most a day")
+    )
 
 
 @frozen
@@ -56,12 +59,15 @@ def observe(url: str, model: str | None, export: str | None, name: str, config: 
         _recorded_file(project, exported.receipt, deps[-1])
         load_metrics(_metrics(exported))
     key = os.environ.get(KEY_VARIABLE)
-    with contextlib.closing(Endpoint(url, key, config.timeout)) as endpoint:
+    endpoint, seen = Endpoint(url, key, config.timeout), Observed()
+    server, version, results = OpenAIServer(endpoint, model or ""), None, dict[str, Any]()
+    with contextlib.closing(endpoint), seen.unless_withheld("the server"):
         server = connect(endpoint, model)
-        seen, version = check_server(server, reference, rows, exported.check), None
+        seen = check_server(
+            server, reference, rows, exported.check, explicit_thinking=config.explicit_thinking
+        )
         with contextlib.suppress(CannotTell):  # a proxy may hide it, and nothing rests on it
             version = server.version()
-        results: dict[str, Any] = {}
         with seen.unless_withheld("the whole split"):
             results = _score_split(project, server, exported, seen) if config.full else {}
     predictions = results.pop("predictions", None)
@@ -90,6 +96,7 @@ def observe(url: str, model: str | None, export: str | None, name: str, config: 
     )
     command = ["harness", "check-server", endpoint.url, "--export", check.export]
     command += ["--model", named, "--seed", str(config.seed), *["--full"] * config.full]
+    command += ["--explicit-thinking"] * config.explicit_thinking
     declared = Declaration(name, deps=tuple(deps), outs=outs)
     with (
         contextlib.suppress(GateFailed),

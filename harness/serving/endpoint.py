@@ -1,6 +1,7 @@
 """JSON over HTTP to one server and no other, with its secrets kept out of every message."""
 
 import json
+import re
 import ssl
 import time
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import httpx
 
 from harness.errors import CannotTell, UsageError, one_line
-from harness.serving.model import NotGiven
+from harness.serving.model import NotGiven, Refused
 
 KEY_VARIABLE = "HARNESS_API_KEY"
 _PAUSES = (0.5, 1.0, 2.0)
@@ -35,7 +36,7 @@ class Endpoint:
             trust_env=False,  # a proxy would be another host
             verify=ssl.create_default_context(),
         )
-        self._secrets = [key, given.password or given.username, *given.params.values()]
+        self._secrets = [key, given.password or given.username, *_values(given)]
 
     def close(self) -> None:
         self._client.close()
@@ -60,7 +61,9 @@ class Endpoint:
         """A server may quote the request in what it says."""
         text = one_line(said)
         for secret in filter(None, self._secrets):
-            text = text.replace(secret, "<redacted>")
+            # However it is quoted, only its punctuation is escaped.
+            words = re.findall("[A-Za-z0-9]+", secret) or [re.escape(secret)]
+            text = re.sub(".{1,24}?".join(words), "<redacted>", text)
         return text[:300]
 
     def _send(self, path: str, body: Any) -> tuple[int, bytes]:
@@ -86,12 +89,17 @@ class Endpoint:
             raise UsageError(f"{self.url} redirects, which is not followed: give the final URL")
         if status != 200:
             said = self.without_secrets(content.decode(errors="replace"))
-            raise NotGiven(f"{path} gave HTTP {status}: {said}")
+            raise (Refused if status < 500 else NotGiven)(f"{path} gave HTTP {status}: {said}")
         try:
             # llama.cpp may end a token's text inside a character.
             return json.loads(content.decode(errors="replace"))
         except (ValueError, RecursionError):
             raise NotGiven(f"the answer of {path} is not JSON") from None
+
+
+def _values(url: httpx.URL) -> list[str]:
+    """Those of its query. One with no `=` is all name."""
+    return [value or name for name, value in url.params.multi_items()]
 
 
 def _parse(url: str) -> httpx.URL:

@@ -33,9 +33,8 @@ class LlamaServer(OpenAIServer):
             body = {"prompt": list(prompt), "n_predict": limit, "return_tokens": True}
             with self.answer("/completion", _GREEDY | body | {"cache_prompt": False}) as answer:
                 tokens, stopped = answer["tokens"], answer["stop_type"] in ("eos", "word")
-                last = int(tokens[-1])
             with self.answer("/detokenize", {"tokens": tokens[: -1 if stopped else None]}) as text:
-                written = Written(str(text["content"]), stopped, last)
+                written = Written(str(text["content"]), stopped)
             yield written
 
     def surprise(self, tokens: Sequence[int], start: int) -> float:

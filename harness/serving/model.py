@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import ClassVar
 
 from attrs import frozen
@@ -17,7 +18,11 @@ Logprobs = dict[int, float] | dict[str, float]
 
 
 class NotGiven(CannotTell):
-    """The server refused a request, or its answer lacks what was asked for."""
+    """A request failed at the server, or its answer lacks what was asked for."""
+
+
+class Refused(NotGiven):
+    """The server did no work on the request, so another form of it may be tried."""
 
 
 @frozen
@@ -25,8 +30,6 @@ class Written:
     text: str
     """Without the stop token."""
     stopped: bool
-    last: int | None = None
-    """The id of the last token, if that is given."""
 
 
 class ServedModel(ABC):
@@ -53,14 +56,25 @@ class ServedModel(ABC):
         raise NotGiven("this server does not show what its chat template gives")
 
 
-def prompt_fault(model: ServedModel, prompt: Prompt) -> tuple[str, str] | None:
-    """Whether the `tokenizer` or the `template` gives this row other tokens, and where."""
+@frozen
+class PromptFault:
+    cause: str
+    """`tokenizer` or `template`."""
+    found: list[int]
+    trained: list[int]
+
+    @property
+    def place(self) -> int:
+        pairs = zip_longest(self.found, self.trained)
+        return next(place for place, (theirs, ours) in enumerate(pairs) if theirs != ours)
+
+    def describe(self) -> str:
+        counts = f"{len(self.found):,} tokens where training had {len(self.trained):,}"
+        return f"{counts}, and they differ from token {self.place + 1:,} on"
+
+
+def prompt_fault(model: ServedModel, prompt: Prompt) -> PromptFault | None:
     found, cause = model.tokenize(prompt.text, special=prompt.messages is None), "tokenizer"
     if found == prompt.tokens and prompt.messages is not None:
         found, cause = model.chat_tokens(prompt), "template"
-    if found == prompt.tokens:
-        return None
-    pairs = zip([*found, None], [*prompt.tokens, None], strict=False)
-    first = next(number for number, (theirs, ours) in enumerate(pairs, 1) if theirs != ours)
-    counts = f"{len(found):,} tokens where training had {len(prompt.tokens):,}"
-    return cause, f"{counts}, and they differ from token {first:,} on"
+    return None if found == prompt.tokens else PromptFault(cause, found, prompt.tokens)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
-from attrs import define, evolve
+from attrs import define
 
 from harness.evaluation.reference import Prompt
 from harness.serving.endpoint import Endpoint
-from harness.serving.model import LISTED, Logprobs, NotGiven, ServedModel, Written
+from harness.serving.model import LISTED, Logprobs, NotGiven, Refused, ServedModel, Written
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}
@@ -38,11 +38,12 @@ class OpenAIServer(ServedModel):
     def next_tokens(self, tokens: Sequence[int]) -> Logprobs:
         return self._listing(COMPLETIONS, "logprobs", {"prompt": list(tokens)})[0]
 
-    def first_tokens(self, prompt: Prompt) -> tuple[Logprobs, int | None]:
+    def first_tokens(self, prompt: Prompt, *, as_default: bool) -> tuple[Logprobs, int | None]:
         """Through its own template and tokenizer. With the number of tokens that those gave."""
         if prompt.messages is None:
             return self._listing(COMPLETIONS, "logprobs", {"prompt": prompt.text})
-        return self._listing(CHAT, "top_logprobs", chat_request(prompt) | {"logprobs": True})
+        request = chat_request(prompt, as_default=as_default) | {"logprobs": True}
+        return self._listing(CHAT, "top_logprobs", request)
 
     def generate(self, prompts: Sequence[Sequence[int]], limit: int) -> Iterator[Written]:
         for prompt in prompts:
@@ -56,10 +57,9 @@ class OpenAIServer(ServedModel):
         """Makes the model choose that token, and sees whether the answer ends there."""
         body = {"logit_bias": {str(token): _FORCED}, "max_tokens": 2, "temperature": 0}
         text = secrets.token_hex(4)  # it stays in the cache, so no client may send it again
-        path, asked = COMPLETIONS, {"prompt": text}
+        path, asked = COMPLETIONS, dict[str, Any](prompt=text)
         if prompt.messages:
-            messages = [*prompt.messages[:-1], prompt.messages[-1] | {"content": text}]
-            path, asked = CHAT, chat_request(evolve(prompt, messages=messages))
+            path, asked = CHAT, {"messages": [{"role": "user", "content": text}]}
         with self.answer(path, body | asked) as answer:
             is_first = answer["usage"]["completion_tokens"] <= 1
             return is_first and answer["choices"][0]["finish_reason"] == "stop"
@@ -75,7 +75,7 @@ class OpenAIServer(ServedModel):
 
     def _ask(self, path: str, body: Any) -> Any:
         if self.extras and path in (COMPLETIONS, CHAT):
-            with suppress(NotGiven):  # a strict server refuses a key that it does not know
+            with suppress(Refused):  # a strict server refuses a key that it does not know
                 return self.endpoint.ask(path, self.extras | body)
         return self.endpoint.ask(path, body)
 
@@ -85,7 +85,7 @@ class OpenAIServer(ServedModel):
                 with self.answer(path, UNFILTERED | body | {count: self.listed}) as answer:
                     used = (answer.get("usage") or {}).get("prompt_tokens")
                     return _by_text(answer["choices"][0].get("logprobs")), used and int(used)
-            except NotGiven:
+            except Refused:
                 if self.listed == _LISTED_BY_ALL:
                     raise
                 self.listed = _LISTED_BY_ALL  # the most that OpenAI's own completions give

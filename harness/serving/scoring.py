@@ -91,6 +91,8 @@ def find_drops(native: Score, found: Score) -> dict[str, float]:
     # Long answers never match exactly, so without this no export of theirs could fail.
     if native.perplexity and found.perplexity:
         drops["perplexity"] = 1 - native.perplexity / found.perplexity
+    if native.cut_off is not None and found.cut_off is not None:
+        drops["cut_off"] = (found.cut_off - native.cut_off) / (found.rows or 1)
     for name, metric in (found.metrics or {}).items():
         if name in BUILT_IN:
             drops[name] = (native.metrics or {})[name].mean - metric.mean

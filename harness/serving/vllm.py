@@ -41,9 +41,8 @@ class VllmServer(OpenAIServer):
             with self.answer(COMPLETIONS, body) as answer:
                 choice = answer["choices"][0]
                 tokens, stopped = choice["token_ids"], choice["finish_reason"] == "stop"
-                last = int(tokens[-1])
             with self.answer("/detokenize", {"tokens": tokens[: -1 if stopped else None]}) as text:
-                written = Written(str(text["prompt"]), stopped, last)
+                written = Written(str(text["prompt"]), stopped)
             yield written
 
     def surprise(self, tokens: Sequence[int], start: int) -> float:

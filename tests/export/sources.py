@@ -10,6 +10,7 @@ from harness.config import Model
 from harness.data.tokens import load_tokenizer
 from harness.export import exporting
 from harness.export.config import Export
+from harness.export.folder import move_into_place
 from harness.export.source import Source
 from harness.identity.base import identify_base
 from harness.models.families import family_of
@@ -51,7 +52,7 @@ def adapt(base, *, heads=(), template=TEMPLATE, std=0.05, **options):
 def write(source, folder, form, quantize=None):
     settings = Export(form, quantize)
     with exporting.written(source, settings, folder) as draft:
-        exporting.place(source, settings, draft, folder)
+        move_into_place(draft, folder)
     return folder
 
 

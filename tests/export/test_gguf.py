@@ -1,20 +1,40 @@
 """GGUF exports, as llama.cpp's own programs read them."""
 
+import contextlib
 import json
+import re
 import subprocess
+import sys
+from pathlib import Path
 
 import gguf
+import psutil
 import pytest
 import torch
 import transformers as hf
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from harness.errors import UsageError
+from harness.evaluation.reference_rows import describe_prompt
 from harness.export.gguf import layouts, programs
 from harness.export.gguf.vocabulary import _PRE_TOKENIZERS
+from harness.export.scoring import find_prompt_fault
+from harness.identity.files import digest_file
+from harness.serving.scoring import Question
+from harness.tasks.generate import Exchange
 from tests.export.sources import ROW, adapt, contents, distance, write
 from tests.models.checkpoints import SPECIAL, TEMPLATE, byte_tokenizer, store
 from tests.models.published import write_published
+from tests.tasks.chats import call, dialogue, read, says, settings
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # llama.cpp quantizes rows in blocks of 32.
@@ -100,7 +120,8 @@ def test_llama_quantize_quantizes_it_to_the_same_bytes_at_a_recorded_version(tmp
     types = {x.tensor_type.name for x in gguf.GGUFReader(tmp_path / "gguf/model.gguf").tensors}
     assert types == {"Q8_0", "F32"}
     versions = programs.versions(quantizes=True)
-    assert versions["llama-quantize"] == versions["llama-server"]
+    unnamed = digest_file(programs.find_program("llama-quantize"))  # newer ones print no version
+    assert versions["llama-quantize"] in (versions["llama-server"], unnamed)
 
 
 def trained_tokenizer(steps):
@@ -157,6 +178,49 @@ def test_those_of_sentencepiece_are_too(tmp_path):
     assert llama_tokenize(tmp_path, tokenizer, texts) == list(map(tokenizer.encode, texts))
 
 
+def chat_faults(tmp_path, template, exchanges, tokenizer=None):
+    source, _ = adapt(write_base(tmp_path / "base", tokenizer=tokenizer), template=template)
+    model = write(source, tmp_path / "out", "gguf") / "model.gguf"
+    questions = [
+        Question(x.id, describe_prompt(source.format, x), None, [], None, None) for x in exchanges
+    ]
+    with programs.serving(model, None, 64, 1) as server:
+        return [find_prompt_fault(server, source, [one]) for one in questions]
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_5_think"])
+def test_a_published_template_gives_a_chat_and_a_tool_call_the_same_tokens(tmp_path, name):
+    found = list(Path(sys.prefix, "lm-eval").glob(f"**/trl/chat_templates/{name}.jinja"))
+    if not found:
+        pytest.skip("TRL, which ships the templates, is installed by `make test`")
+    tool = {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}
+    tools = json.dumps([{"type": "function", "function": tool}])
+    calls = says("assistant", "", tool_calls=[call({"town": "Tromsø", "days": 2}, "look")])
+    chat = [*dialogue("Hi", "Hello", "Rain?"), calls, says("tool", "Dry"), says("assistant", "No")]
+    rows = [
+        Exchange("plain", "1", "2"),
+        *read(tmp_path, settings(), {"messages": chat, "tools": tools}),
+    ]
+    tokenizer = byte_tokenizer()
+    tokenizer.bos_token = "<turn>"
+    assert chat_faults(tmp_path, found[0].read_text(), rows, tokenizer) == [None, None]
+
+
+def test_sentencepiece_gets_no_space_after_a_special_token(tmp_path):
+    template = "<turn>{% for m in messages %} {{ m.content }}<end>{% endfor %}"
+    rows = [Exchange("1", "the ab", "then")]
+    assert chat_faults(tmp_path, template, rows, sentencepiece()) == [None]
+
+
+def test_a_row_that_llama_cpp_spells_otherwise_is_shown(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace("q", "k")
+    rows = [Exchange("7", "unique", "2"), Exchange("8", "same", "2")]
+    wrong, right = chat_faults(tmp_path, TEMPLATE, rows, tokenizer)
+    assert re.search("its tokenizer changes .* row 7 .* with '.*unique.*' for '.*unikue", wrong)
+    assert right is None
+
+
 def test_it_has_the_template_and_ends_where_training_did(tmp_path):
     source, _ = adapt(write_base(tmp_path / "base"))
     fields = gguf.GGUFReader(write(source, tmp_path / "out", "gguf") / "model.gguf").fields
@@ -190,6 +254,19 @@ def test_so_are_a_classifier_another_family_and_an_unknown_splitting_rule(tmp_pa
         with pytest.raises(UsageError, match=cause):
             write(adapt(base, heads=heads)[0], tmp_path / "out", "gguf-lora")
         assert not (tmp_path / "out").exists()
+
+
+def test_the_server_does_not_outlive_an_export_that_is_killed(tmp_path):
+    model = write(adapt(write_base(tmp_path / "base"))[0], tmp_path / "out", "gguf") / "model.gguf"
+    script = "import sys, time; from harness.export.gguf.programs import started\n"
+    script += "with started(['--model', sys.argv[1]], 'k'): print(flush=True); time.sleep(60)"
+    with subprocess.Popen([sys.executable, "-c", script, model], stdout=subprocess.PIPE) as export:
+        export.stdout.readline()
+        (server,) = (x for x in psutil.Process(export.pid).children() if x.name() == "llama-server")
+        export.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):  # or it has ended, and nobody has reaped it
+        psutil.wait_procs([server], timeout=5)
+        assert server.status() == psutil.STATUS_ZOMBIE
 
 
 def test_without_llama_cpp_it_says_what_to_install(monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from harness.errors import UsageError
+from harness.evaluation.reference import Place, ReferenceRow, Token
 from harness.export.loaded import load_export
+from harness.export.scoring import measure
 from harness.kernels.packages import pytorch_alone
 from tests.export.sources import ROW, adapt, contents, distance, write
 from tests.models.checkpoints import BUILDERS, store, write_checkpoint
@@ -105,6 +108,14 @@ def test_two_heads_are_refused_by_name(base, form):
         write(adapt(base, heads=["a", "b"])[0], base.with_name("out"), form)
 
 
+def test_an_export_that_lost_the_delta_has_a_fault_whatever_its_score():
+    place = Place(1, [Token(7, -1.0, [])], [Token(7, -1.2, [])], [])
+    for logprob, is_lost in ((-1.05, False), (-1.15, True)):
+        model = SimpleNamespace(next_tokens=lambda _, logprob=logprob: {7: logprob})
+        _, fault = measure(model, [ReferenceRow("r", [1, 7], [place])])
+        assert bool(fault) == is_lost
+
+
 def test_a_refusal_leaves_the_last_export_and_no_draft(base):
     stored = write_checkpoint(base, "llama")
     source, _ = adapt(base)
@@ -124,7 +135,10 @@ def test_an_export_replaces_an_export_and_never_a_file_of_the_users(base):
     fresh = contents(write(source, base.with_name("fresh"), "peft"))
     assert contents(write(source, folder, "peft")) == fresh
     (folder / "notes.txt").write_text("mine")
-    for taken in (folder, base):
+    (theirs := base.with_name("theirs")).mkdir()
+    (theirs / "export.json").write_text('{"files": ["notes.txt"]}')
+    (theirs / "notes.txt").write_text("mine")
+    for taken in (folder, base, theirs):
         before = contents(taken)
         with pytest.raises(UsageError, match="which no export wrote"):
             write(source, taken, "merged")

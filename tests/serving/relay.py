@@ -38,14 +38,19 @@ def listening(respond):
 
 
 @contextlib.contextmanager
-def relayed(url, key, *, asking=dict, answering=dict, openai_alone=True):
+def relayed(url, key, *, asking=dict, answering=dict, openai_alone=True, busy=()):
     """With `openai_alone`, nothing shows which program is behind it."""
 
     def respond(path, body, _):
+        if path in busy:
+            return 503, {}
         if openai_alone and not path.startswith("/v1/"):
             return 404, {}
         if body and (body := asking(body)) is None:
             return 400, {"error": "not supported"}
+        if openai_alone and body and "logprobs" in body:
+            # Or a random model would often draw half a character, which llama.cpp cannot return.
+            body["logit_bias"] = [["~", 1000]]
         done = client.request("POST" if body else "GET", url + path, json=body or None)
         answer = json.loads(done.text)
         if path.startswith("/v1/models") and openai_alone:

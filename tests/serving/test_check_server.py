@@ -1,20 +1,23 @@
 """`harness check-server` against real `llama-server`s, right and wrong."""
 
 import contextlib
-import json
 import shutil
 import sys
 
 import gguf
 import pytest
+from attrs import evolve
 
 from benchmarks.serving import projects
 from benchmarks.serving.servers import KEY, OTHER_TEMPLATE
 from harness.evaluation.reference import read_reference
+from harness.export.config import Export
+from harness.export.readme import make_readme
 from harness.project.layout import REFERENCE
+from harness.serving import endpoint
 from harness.serving.endpoint import Endpoint
 from tests.serving.conftest import MODEL
-from tests.serving.relay import relayed
+from tests.serving.relay import listening, relayed
 
 pytestmark = [pytest.mark.xdist_group("served"), pytest.mark.filterwarnings("ignore")]
 
@@ -64,18 +67,46 @@ def test_half_the_layers_fail(project, serve, tmp_path):
         assert check(project, url) == (1, "other-model")
 
 
-@pytest.mark.parametrize(("ending", "fault"), [(0, "goes on after"), (None, "inside an answer")])
-def test_another_stop_token_fails(project, serve, ending, fault):
-    reference = json.loads((project / REFERENCE).read_text())
-    if ending is None:
-        digits = [row["places"][0]["adapter"][0]["id"] for row in reference["rows"]]
-        changes = f"tokenizer.ggml.eom_token_id=int:{max(digits, key=digits.count)}"
-    else:
-        changes = f"tokenizer.ggml.eos_token_id=int:{ending}"
-    with serve("--lora", "ADAPTER", "--override-kv", changes) as url:
-        outcomes = (check(project, url, f"--seed={seed}") for seed in range(5))
-        assert (1, "stop-token") in outcomes
-    assert fault in project.receipt("server").server_check.faults["stop-token"]
+def test_another_stop_token_fails(project, serve):
+    digit = read_reference(project / REFERENCE).rows[0].tokens[-2]
+    for change, fault, through_openai in (
+        ("eos_token_id=int:0", "goes on after", (3, "unknown")),
+        (f"eom_token_id=int:{digit}", f"{digit}, inside an answer", (1, "stop-token")),
+    ):
+        with (
+            serve("--lora", "ADAPTER", "--override-kv", f"tokenizer.ggml.{change}") as url,
+            relayed(url, KEY) as generic,
+        ):
+            assert check(project, generic) == through_openai
+            assert check(project, url) == (1, "stop-token")
+        assert fault in project.receipt("server").server_check.faults["stop-token"]
+
+
+def test_thinking_by_default_fails_unless_the_clients_turn_it_off(project, serve):
+    source = projects.source_of(project.root)
+    template = source.template + "{% if enable_thinking %}<think>{% endif %}"
+    with serve("--lora", "ADAPTER", "--chat-template", template) as url, relayed(url, KEY) as other:
+        assert check(project, url) == check(project, other) == (1, "template")
+        assert check(project, url, "--explicit-thinking") == (0, "adapter")
+    readme = make_readme(
+        evolve(source, format=evolve(source.format, chat_template=template)), Export("gguf-lora")
+    )
+    flags = readme.partition("adapter.gguf")[2].splitlines()[0].split()
+    with serve("--lora", "ADAPTER", "--chat-template", template, *flags) as url:
+        assert check(project, url) == (0, "adapter")
+
+
+def test_a_server_that_goes_away_keeps_its_fault_and_leaves_no_old_pass(
+    project, serve, right, monkeypatch
+):
+    monkeypatch.setattr(endpoint, "_PAUSES", ())
+    assert check(project, right) == (0, "adapter")
+    with listening(lambda *_: (503, {})) as url:
+        assert check(project, url) == (3, "unknown")
+    assert project.receipt("server").verdict == "fail"
+    with serve() as url, relayed(url, KEY, openai_alone=False, busy=["/apply-template"]) as flaky:
+        assert check(project, flaky) == (1, "base")
+    assert project.harness("check-server", right, "--timeout=1e30").code == 2
 
 
 def test_another_tokenizer_fails(project, serve, tmp_path):

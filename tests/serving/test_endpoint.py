@@ -11,6 +11,7 @@ from harness.serving import endpoint
 from harness.serving.connecting import connect
 from harness.serving.endpoint import Endpoint
 from harness.serving.model import NotGiven
+from harness.serving.openai import OpenAIServer
 from tests.serving.relay import listening
 
 SECRET = "s3cret-0123456789"
@@ -35,6 +36,18 @@ def test_a_busy_server_is_asked_four_times_and_no_more():
     assert statuses == [503]
     with pytest.raises(CannotTell, match="cannot reach"):
         ask(url)
+
+
+@pytest.mark.parametrize(("status", "sent"), [(400, [False, None] * 2), (500, [False])])
+def test_a_prompt_that_may_be_in_the_cache_is_not_sent_again_without_cache_prompt(status, sent):
+    bodies = []
+    with (
+        listening(lambda _, body, __: bodies.append(body) or (status, {})) as url,
+        contextlib.closing(Endpoint(url, None, 10)) as own,
+        pytest.raises(NotGiven),
+    ):
+        OpenAIServer(own, "a").next_tokens([1])
+    assert [body.get("cache_prompt") for body in bodies] == sent
 
 
 def test_a_slow_one_is_given_up():
@@ -62,6 +75,9 @@ def test_neither_a_redirect_nor_a_proxy_is_followed(monkeypatch):
         ("http://{}", SECRET, SECRET),
         (f"http://me:{SECRET}@{{}}", None, base64.b64encode(f"me:{SECRET}".encode()).decode()),
         (f"http://{{}}?key={SECRET}", None, SECRET),
+        (f"http://{{}}?key={SECRET}%2Ba%2Fb%3D&key=other", None, SECRET),
+        (f"http://{{}}?{SECRET}", None, SECRET),
+        ("http://{}", f'{SECRET}"\\a', SECRET),
     ],
 )
 def test_a_secret_is_sent_and_never_shown_though_the_server_quotes_it(form, key, sent):

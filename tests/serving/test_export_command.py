@@ -68,7 +68,8 @@ def test_a_peft_export_has_the_adapters_tensors_and_still_not_its_score(project)
     done = export(project, "--format=peft", "-o", "out")
     assert done.returncode == 0, done.stdout
     assert project.verify().code == 0
-    for target in ("out", "out/adapter_model.safetensors"):
+    shutil.copyfile(project / "out/adapter_model.safetensors", project / "x.safetensors")
+    for target in ("out", "x.safetensors"):
         assert [trace["stage"] for trace in audited(project, target)] == ["export-peft"]
     assert audited(project, "artifacts/train/adapter")[0]["stage"] == "train"
     project.edit("out/chat_template.jinja", "<turn>a", "<turn>b")
@@ -76,11 +77,17 @@ def test_a_peft_export_has_the_adapters_tensors_and_still_not_its_score(project)
 
 
 def test_an_export_that_loses_too_much_fails_and_no_server_is_held_to_it(project, right):
-    done = export(project, "--format=gguf", "--quantize=q4_k_m", "--max-drop=0.01", "-o", "out")
-    assert (done.returncode, "export.max_drop allows 1.0%" in done.stdout) == (1, True)
+    before = digest_bytes(shutil.copytree(project / MODEL, project / "out"))
+    done = export(project, "--format=gguf", "--quantize=q4_k_m", "--max-drop=0", "-o", "out")
+    assert (done.returncode, "export.max_drop allows 0.0%" in done.stdout) == (1, True)
     assert project.receipt("export-gguf-q4_k_m").verdict == "fail"
-    assert project.harness("audit", "out/model.gguf").code == 1
+    assert digest_bytes(project / "out") == before
     assert project.harness("check-server", right, "--export=export-gguf-q4_k_m").code == 2
+
+
+def test_the_base_file_alone_has_no_score(project):
+    done = project.harness("audit", f"{MODEL}/base.gguf")
+    assert (done.code, "holds none of the adapter" in done.out, "%" in done.out) == (1, True, False)
 
 
 @pytest.mark.parametrize(

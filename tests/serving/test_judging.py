@@ -50,6 +50,11 @@ def test_a_row_flips_unless_it_only_goes_on_from_a_text_that_was_cut():
     assert (flipped.ids, flipped.gained, flipped.lost) == (["1", "2", "4"], 1, 1)
 
 
+def test_answers_that_no_longer_stop_are_a_drop():
+    native, found = (Score.read({"rows": 10, "cut_off": cut}) for cut in (1, 4))
+    assert find_drops(native, found) == {"cut_off": 0.3}
+
+
 def test_a_worse_perplexity_fails_where_no_answer_matches_exactly():
     native, found = (Score.read({"accuracy": 0.0, "perplexity": x}) for x in (1.9, 2.0))
     drops = find_drops(native, found)

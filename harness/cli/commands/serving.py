@@ -39,7 +39,10 @@ def export(
     run = export_to(out, name, {key: value for key, value in given.items() if value is not None})
     if (receipt := run.receipt) and receipt.export_check:
         failures = receipt.results.get("failures", [])
-        rows = [("wrote", str(out)), *export_rows(receipt.export_check)]
+        rows = [
+            ("wrote", "no model, for it failed" if failures else str(out)),
+            *export_rows(receipt.export_check),
+        ]
         findings = [Finding("export", receipt.stage, "score", found=one) for one in failures]
         rows += [("FAILED", failure) for failure in failures]
         _report(receipt, rows, findings, int(bool(failures)), as_json)
@@ -52,6 +55,9 @@ def check_server(
         str | None, _option("The export's receipt, by name, if there are several.", "--export")
     ] = None,
     full: Annotated[bool, _option("Also score the whole test split.", "--full")] = False,
+    explicit_thinking: Annotated[
+        bool, _option("Its clients send enable_thinking themselves.", "--explicit-thinking")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Draws the rows.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds for one request.")] = 60,
     name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "server",
@@ -60,7 +66,8 @@ def check_server(
     """Does this server run the model that was scored? Its key goes in HARNESS_API_KEY."""
     from harness.serving.command import Config, observe
 
-    config = structure({"seed": seed, "full": full, "timeout": timeout}, Config)
+    given = {"seed": seed, "full": full, "explicit_thinking": explicit_thinking, "timeout": timeout}
+    config = structure(given, Config)
     run = observe(url, model, exported, name, config)
     if (receipt := run.receipt) and (check := receipt.server_check):
         findings = [

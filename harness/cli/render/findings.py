@@ -18,6 +18,8 @@ _SENTENCES = {
     "run the later of the two stages again",
     "dangling": "{found}: bring that back with `dvc pull`, or mend the link",
     "digest": "{name} is recorded as {expected}, and is {found}: run it again",
+    "export-part": "{name} is an export's {found}, which holds none of the adapter, so the "
+    "export's score is not its own",
     "extras-unchecked": "{name} has rarer tokenizer files, of which this older receipt has no "
     "digest: run it again to have them checked",
     "fewer-metrics": "its result files differ, and an older receipt has only their plain numbers, "

@@ -24,7 +24,8 @@ def export_rows(check: ExportCheck) -> Iterator[Row]:
 
 def server_rows(check: ServerCheck) -> Iterator[Row]:
     server = " ".join(filter(None, (check.server, check.version)))
-    yield "observed", f"at {check.url}, the model {check.model} ({server}), against {check.export}"
+    model = f", the model {check.model} ({server})," if check.model else ""
+    yield "observed", f"at {check.url}{model} against {check.export}"
     if check.flipped:
         yield from _against_native(check.flipped, check.drops or {})
     if check.divergence is not None:

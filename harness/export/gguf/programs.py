@@ -61,14 +61,19 @@ def started(options: Sequence[str | Path], key: str) -> Iterator[str]:
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
+        # If we are killed, its input closes, and it ends the server for us.
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -9 {process.pid}"], stdin=subprocess.PIPE
+        )
         try:
             if not _came_up(process, url):
                 log.seek(0)
                 raise HarnessError(f"{SERVER} did not load the model: {_errors(log.read())}")
             yield url
         finally:
-            process.kill()
-            process.wait()
+            for child in (watchdog, process):
+                child.kill()
+                child.communicate()
 
 
 @contextlib.contextmanager

@@ -12,6 +12,8 @@ _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"[^\r\n\p{L}\p{N}]?"
 _BYTES = "ByteLevel"
+_DATES = ("date_string", "datetime")
+"""llama.cpp sets these to today in a template. In training they were undefined."""
 _PRE_TOKENIZERS = {
     (_BYTES,): "gpt-2",
     ("Digits", _BYTES): "smollm",
@@ -37,6 +39,10 @@ def describe_vocabulary(source: Source, writer: Any) -> None:
             types[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
     if model.get("byte_fallback"):
         _describe_sentencepiece(tokenizer, model, tokens, types, writer)
+        # llama.cpp would add the space after every special token too, and a chat is full of them.
+        before = [tokenizer.eos_token] if source.template else []
+        pieces = tokenizer.tokenize("".join([*before, "a"]))
+        writer.add_add_space_prefix(pieces[len(before)].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_name_pre_tokenizer(stored["pre_tokenizer"]))
@@ -74,7 +80,6 @@ def _describe_sentencepiece(
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
-    writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
     for byte in range(256):
         if (number := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
             types[number] = TokenType.BYTE
@@ -90,7 +95,8 @@ def _describe_special(source: Source, writer: Any) -> None:
         asked = [{"role": "user", "content": "a"}]
         text = tokenizer.apply_chat_template(asked, chat_template=source.template, tokenize=False)
         opens, closes = opens and text.startswith(tokenizer.decode(whole[:1])), False
-        writer.add_chat_template(source.template)
+        unset = (f"{{% set {x} = undefined %}}" for x in _DATES if x in source.template)
+        writer.add_chat_template("".join(unset) + source.template)
     writer.add_add_bos_token(opens)
     writer.add_add_eos_token(closes)
     # Left unset, these would be llama.cpp's defaults, which are ordinary tokens here.

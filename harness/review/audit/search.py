@@ -8,16 +8,15 @@ from typing import Any
 from attrs import define, field
 
 from harness.errors import UsageError
-from harness.identity.adapter import ADAPTER_NOTE, ADAPTER_WEIGHTS, is_adapter
+from harness.identity.adapter import ADAPTER_WEIGHTS, is_adapter
 from harness.identity.artifacts import (
-    EXPORT_NOTE,
     adapter_folder,
     digest_bytes,
     has_weights,
     identify,
     identify_tensors,
 )
-from harness.identity.strict_json import read_object
+from harness.identity.export import exported_files
 from harness.identity.weights import digest_weights
 from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
@@ -81,7 +80,7 @@ def _resolve(project: Project, history: History, target: str) -> tuple[Entries, 
             return [], []
         runs = [history.by_id(read.id) or HistoryEntry(read)]
         return runs, _scores_of(history, runs) + _served(history, runs)
-    if (exports := _match_export(history, path)) is not None:
+    if (exports := _match_export(history, path)) or exported_files(path):
         if not exports:
             report.findings.append(Finding("unknown", "", target))
         return exports, _served(history, exports)
@@ -89,7 +88,12 @@ def _resolve(project: Project, history: History, target: str) -> tuple[Entries, 
         if (folder := adapter_folder(path)) and history.containing(digest):
             return _match_folder(history, digest, folder)
         runs, users = _match(history, digest)
-        if runs and all(seen.receipt.export_check for seen in runs):
+        checks = [check for seen in runs if (check := seen.receipt.export_check)]
+        if runs and len(checks) == len(runs):
+            if part := checks[0].part_with(digest):
+                stage = runs[0].receipt.stage
+                report.findings.append(Finding("export-part", stage, target, found=part))
+                return [], []
             return runs, _served(history, runs)
         if runs or users:
             return runs, users
@@ -105,15 +109,18 @@ def _resolve(project: Project, history: History, target: str) -> tuple[Entries, 
     return [], []
 
 
-def _match_export(history: History, path: Path) -> Entries | None:
-    """None unless it is an export's folder, or weights in one. Those may equal the adapter's."""
-    folder = path.parent if path.suffix == ".safetensors" else path
-    if not (folder / EXPORT_NOTE).is_file() or not path.exists():
-        return None
-    if (folder / ADAPTER_NOTE).exists() or "adapter" not in read_object(folder / EXPORT_NOTE):
-        return None  # a file of that name which is the user's own
-    digest = digest_bytes(folder if is_adapter(folder) else path)
-    return [seen for seen in history.containing(digest) if seen.receipt.export_check]
+def _match_export(history: History, path: Path) -> Entries:
+    """By bytes, for the tensors of a `peft` export may be those of the adapter."""
+    is_weights = path.is_file() and path.suffix == ".safetensors"
+    if not (is_weights or exported_files(path)) or not history.containing("export_check"):
+        return []
+    digest = digest_bytes(path)
+    return [
+        seen
+        for seen in history.containing(digest)
+        if (check := seen.receipt.export_check)
+        and (digest == check.folder or _among(digest, check.files))
+    ]
 
 
 def _served(history: History, runs: Entries) -> Entries:
