@@ -89,6 +89,7 @@ def save_tokenizer(tokenizer: Any, source: Path, folder: Path, template: str | N
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
     if source.is_file() or not _loads_as(folder, tokenizer):
+        tokenizer.init_kwargs["local_files_only"] = False  # or HF_HUB_OFFLINE would show in it
         tokenizer.save_pretrained(folder)
     if source.is_file():
         shutil.copyfile(source, folder / TOKENIZER_FILE)

@@ -36,7 +36,7 @@ from harness.receipts.frozen import TINY_MODEL
 from harness.receipts.store import read_if_intact
 from harness.recording.stage import Run, record, stage
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("harness.pipeline.export")  # as a stage, it is `__main__`
 
 _PACKAGES = (*MODEL_PACKAGES, "gguf")
 

@@ -140,12 +140,13 @@ def test_the_tokenizer_keeps_its_digest_and_serves_for_a_base_without_one():
     evaluate(*COMMAND)
 
 
-def test_a_tokenizer_that_needs_the_bases_config_is_saved_whole(tmp_path):
+def test_a_tokenizer_that_needs_the_bases_config_is_saved_whole(tmp_path, monkeypatch):
     write_checkpoint(BASE, "gpt2")
     (BASE / "tokenizer_config.json").write_text("{}")  # as GPT-2's own names no class
     tokenizer = load_tokenizer(BASE)
     for folder in (ADAPTER, Path("again")):
         train(BASE, folder, ClassifyFormat(load_tokenizer(BASE), 8), EXAMPLES, steps=0)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     assert load_tokenizer(ADAPTER).eos_token == tokenizer.eos_token == "<|endoftext|>"
     for file in ADAPTER.iterdir():

@@ -20,6 +20,7 @@ from harness.serving.endpoint import Endpoint
 from harness.serving.llama_cpp import LlamaServer
 
 SERVER, QUANTIZE = "llama-server", "llama-quantize"
+_PREFIX = "LLAMA_"
 _PATIENCE = 1800
 """Seconds, for a load or for one long answer."""
 
@@ -118,7 +119,7 @@ def _run(command: Sequence[str | Path], *, check: bool = True) -> str:
 
 def _environment() -> dict[str, str]:
     """Its variables stand for flags, and one could name another adapter or template."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    return {name: value for name, value in os.environ.items() if not name.startswith(_PREFIX)}
 
 
 def _errors(log: str) -> str:
