@@ -18,6 +18,8 @@ def figure(value: Any) -> str:
 
 
 def describe_score(head: str, score: Score) -> str:
+    if score.perplexity is not None and not score.has_accuracy:
+        return f"{head} perplexity {figure(score.perplexity)}"
     measure = "accuracy" if score.perplexity is None and score.cut_off is None else "exact match"
     text = f"{head} {measure} {percent(score.accuracy)}"
     if score.interval:
