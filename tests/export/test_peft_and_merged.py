@@ -62,7 +62,8 @@ def test_peft_has_the_keys_that_vllm_maps_and_the_template_and_stop_tokens(base)
     assert hf.GenerationConfig.from_pretrained(folder).eos_token_id == [2, 0]
 
 
-def test_merged_changes_the_adapted_tensors_alone_and_carries_the_rest_over(base):
+def test_merged_changes_the_adapted_tensors_alone_and_carries_the_rest_over(base, monkeypatch):
+    monkeypatch.setattr("harness.export.merged._BLOCK", 100)
     stored = write_checkpoint(base, "wrapper", shards=3)
     source, _ = adapt(base, targets=["q_proj"])
     merged = tensors_in(write(source, base.with_name("out"), "merged"))
