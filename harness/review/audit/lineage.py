@@ -19,13 +19,13 @@ from harness.receipts.results import SplitScores
 from harness.receipts.store import AdapterMetadata, adapters_made, has_made
 from harness.review import scores
 from harness.review.audit import run_details
+from harness.review.audit.archive import Archive, Receipts
 from harness.review.audit.run_details import describe_gates, input_names, is_gate, nearest
 from harness.review.audit.trace import Ancestor, Artifact, RunName, RunSummary, Trace, Training
 from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.scores import section
-from harness.review.storage.fetch import Fetcher
-from harness.review.storage.history import History, HistoryEntry
+from harness.review.storage.history import HistoryEntry
 
 
 def _adapter_of(receipt: Receipt) -> tuple[str | None, bool]:
@@ -65,13 +65,13 @@ def _gated(receipt: Receipt, known: LookUp) -> bool | None:
     """Has a gate passed among its ancestors? None if a lost receipt may have been one."""
     lost = False
     for ancestor in ancestors(receipt, known):
-        if ancestor and _vouches_for(ancestor, receipt):
+        if ancestor and vouches_for(ancestor, receipt):
             return True
         lost |= ancestor is None
     return None if lost else False
 
 
-def _vouches_for(gate: Receipt, run: Receipt) -> bool:
+def vouches_for(gate: Receipt, run: Receipt) -> bool:
     """A gate says nothing of another device, or of other bytes of a package."""
     ours, theirs = gate.inputs.runtime, run.inputs.runtime
     devices = {str(ours.get("device")), str(theirs.get("device"))} - {"unobserved"}
@@ -85,10 +85,14 @@ def _vouches_for(gate: Receipt, run: Receipt) -> bool:
 
 
 def ancestry(
-    history: History, start: HistoryEntry
+    history: Receipts, start: HistoryEntry
 ) -> tuple[dict[str, HistoryEntry], list[Finding]]:
     """The receipt and all that it cites, by id; and those that could not be found."""
-    cited = filter(None, ancestors(start.receipt, history.receipt))
+
+    def find(wanted: str) -> Receipt | None:
+        return seen.receipt if (seen := history.by_id(wanted)) else None
+
+    cited = filter(None, ancestors(start.receipt, find))
     found = {start.receipt.id: start} | {r.id: seen for r in cited if (seen := history.by_id(r.id))}
     lost: dict[str, Finding] = {}
     for receipt in (seen.receipt for seen in found.values()):
@@ -100,21 +104,19 @@ def ancestry(
 
 @frozen
 class Tracer:
-    history: History
-    fetcher: Fetcher
+    archive: Archive
     report: Report
 
     def trace(self, start: HistoryEntry) -> Trace:
-        chain, lost = ancestry(self.history, start)
+        chain, lost = ancestry(self.archive, start)
         receipt, cited = start.receipt, [seen.receipt for seen in chain.values()]
         summary = summarise(start, {ancestor.id: ancestor for ancestor in cited}.get)
         made_by = self._maker(receipt, summary.adapter, chain)
         if made_by and made_by.receipt.id not in chain:
-            more, more_lost = ancestry(self.history, made_by)
+            more, more_lost = ancestry(self.archive, made_by)
             chain, lost = more | chain, lost + more_lost
         ordered = [chain[r.id] for r in in_order(seen.receipt for seen in chain.values())]
-        likely = start.commit or self.history.git.head
-        stages = [self._stage(seen, likely) for seen in ordered]
+        stages = [self._stage(seen, start.commit) for seen in ordered]
         self.report.findings += [*lost, *self._problems(start, cited)]
         if summary.gated is False and (summary.adapter or scores.is_score(receipt)):
             self.report.remarks.append(Finding("ungated", receipt.stage, receipt.id))
@@ -139,8 +141,8 @@ class Tracer:
             training=self._training(made_by, receipt) if made_by else None,
             format=receipt.training.format,
             doubtful_rows=list(run_details.doubtful_rows(near)),
-            code=self.history.git.describe(own.code) if own.code else None,
-            recorded_in=self.history.git.describe(start.commit) if start.commit else None,
+            code=self.archive.describe(own.code) if own.code else None,
+            recorded_in=self.archive.describe(start.commit) if start.commit else None,
             lineage=stages,
         )
 
@@ -149,11 +151,11 @@ class Tracer:
         chosen_on = run_details.splits_that_chose(maker.receipt, run)
         if "test" in chosen_on:
             self.report.remarks.append(Finding("chosen-on-test", run.stage, "rows"))
-        near = nearest(seen.receipt for seen in ancestry(self.history, maker)[0].values())
+        near = nearest(seen.receipt for seen in ancestry(self.archive, maker)[0].values())
         return Training(
             runtime=maker.receipt.inputs.runtime,
             gates=describe_gates(filter(is_gate, in_order(near))),
-            segments=list(run_details.describe_segments(self.history, maker.receipt)),
+            segments=list(run_details.describe_segments(self.archive, maker.receipt, self.report)),
             steps=maker.receipt.training.steps if validation else None,
             validation=validation,
             chosen_on=chosen_on or None,
@@ -169,17 +171,16 @@ class Tracer:
         def first(entries: Iterable[HistoryEntry]) -> HistoryEntry | None:
             return next((s for s in entries if has_made(s.receipt, adapter, metadata)), None)
 
-        return first(chain.values()) or first(self.history.containing(adapter))
+        return first(chain.values()) or first(self.archive.containing(adapter))
 
     def _stage(self, seen: HistoryEntry, likely: str | None) -> Ancestor:
-        receipt, git = seen.receipt, self.history.git
-        code, never = git.find_commit(receipt.committable_sources, [likely, seen.commit])
+        receipt = seen.receipt
+        code, never = self.archive.find_code(seen, likely)
         if receipt.committable_sources and not code:
             remark = Finding("uncommitted", receipt.stage, "sources", details={"files": never})
             self.report.remarks.append(remark)
-        lock = None if seen.current else seen.commit
         files = {
-            name: Artifact(d["sha256"], self.fetcher.whereabouts(name, d["sha256"], lock))
+            name: Artifact(d["sha256"], self.archive.whereabouts(seen, name, d["sha256"]))
             for name, d in files_of(receipt).items()
         }
         return Ancestor(
@@ -207,7 +208,7 @@ class Tracer:
     def _recompute(self, seen: HistoryEntry, split: SplitScores, prefix: str) -> Iterator[Finding]:
         receipt, name = seen.receipt, scores.predictions_name(seen.receipt, split)
         try:
-            path = name and self.fetcher.find(name, receipt.outputs[name]["sha256"], seen.commit)
+            path = name and self.archive.find_file(seen, name, receipt.outputs[name]["sha256"])
             if name and path:
                 rows = scores.read_predictions(path, name)
                 yield from scores.check_scores(receipt.stage, split, rows, prefix)

@@ -13,9 +13,10 @@ from harness.receipts.findings import Finding
 from harness.receipts.frozen import gate_problem, gates_of, segments_of
 from harness.receipts.receipt import Receipt
 from harness.receipts.results import BaseName
+from harness.review.audit.archive import Receipts
 from harness.review.audit.trace import CitedGate, DoubtfulRows, SegmentSummary
+from harness.review.report import Report
 from harness.review.scores import section
-from harness.review.storage.history import History
 
 _COUNTS = (
     "truncated",
@@ -43,16 +44,18 @@ def describe_gates(gates: Iterable[Receipt]) -> dict[str, CitedGate]:
     return {gate.stage: CitedGate(gate.id, gate.gating.statuses) for gate in gates}
 
 
-def describe_segments(history: History, receipt: Receipt) -> Iterator[SegmentSummary]:
-    findings = history.report.findings
+def describe_segments(
+    known: Receipts, receipt: Receipt, report: Report
+) -> Iterator[SegmentSummary]:
+    findings = report.findings
     for segment in segments_of(receipt):
         gates = []
         for stage, cited in gates_of(segment).items():
-            if (gate := history.receipt(cited)) is None:
+            if (seen := known.by_id(cited)) is None:
                 findings.append(Finding("lost-receipt", receipt.stage, stage, cited))
                 continue
-            gates.append(gate)
-            if problem := gate_problem(gate, stage, cited, segment):
+            gates.append(seen.receipt)
+            if problem := gate_problem(seen.receipt, stage, cited, segment):
                 findings.append(Finding("stretch", receipt.stage, stage, cited, problem))
         ran = segment.runtime, section(segment.as_json(), "backends"), describe_gates(gates)
         yield SegmentSummary(segment.first, segment.last, *ran)

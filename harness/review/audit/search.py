@@ -22,6 +22,7 @@ from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import AdapterMetadata, adapters_made
+from harness.review.audit.archive import ProjectArchive
 from harness.review.audit.lineage import Tracer, summarise
 from harness.review.audit.seeds import group_by_seed
 from harness.review.audit.trace import RunSummary, SeedGroup, Trace
@@ -59,10 +60,11 @@ def audit(project: Project, target: str | None) -> Audit:
         if not (report.searched.current or report.searched.kept or report.searched.in_git):
             report.findings.append(Finding("no-receipts", "", RECEIPTS))
         return report
-    runs, users = _resolve(project, history, target)
+    runs, users = resolve(project, history, target)
     traced = {seen.receipt.id: seen for seen in runs[:MOST_TRACED]}
     with open_fetcher(history.git) as fetcher:
-        report.traces = list(map(Tracer(history, fetcher, report).trace, traced.values()))
+        tracer = Tracer(ProjectArchive(history, fetcher), report)
+        report.traces = list(map(tracer.trace, traced.values()))
     rest = {seen.receipt.id: seen for seen in (*runs, *users) if seen.receipt.id not in traced}
     report.others = [summarise(seen, known) for seen in rest.values()]
     for seen in traced.values():
@@ -70,7 +72,7 @@ def audit(project: Project, target: str | None) -> Audit:
     return report
 
 
-def _resolve(project: Project, history: History, target: str) -> tuple[Entries, Entries]:
+def resolve(project: Project, history: History, target: str) -> tuple[Entries, Entries]:
     """The runs that the target is or that made it, and the scores that rest on it."""
     path, report = Path(target), history.report
     if _looks_like_receipt(path):
