@@ -38,6 +38,7 @@ def commands(plan: Path) -> list[Command]:
         (["benchmarks.review_commands"], trained),
         (["benchmarks.review_history"], trained),
         (["benchmarks.review_id"], ""),
+        (["benchmarks.report_page"], ""),
     ]
 
 

@@ -21,6 +21,7 @@ SLOW = (
     "gates/test_planted_faults.py",
     "integrations",
     "pipeline",
+    "publish",
     "recording/test_faults.py",
     "release/test_release_project.py",
     "release/test_stored_receipts.py",

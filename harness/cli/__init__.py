@@ -31,6 +31,8 @@ _COMMANDS = {
     "lm-eval": "scoring.lm_eval",
     "export": "serving.export",
     "check-server": "serving.check_server",
+    "bundle": "publishing.bundle",
+    "report": "publishing.report",
     "tune": "kernels.tune",
 }
 _HELP = (

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.cli.render.text import aligned, inert, table
+from harness.cli.render.text import aligned, table
 from harness.identity.artifacts import identify
 from harness.project.params import read_mapping
+from harness.publish.markdown import inert
 from tests.toy.project import ADAPTER, WEIGHTS
 
 ROOT = Path(__file__).parents[2]

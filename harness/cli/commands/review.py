@@ -1,5 +1,6 @@
 """`harness verify`, `diff` and `audit`: the commands that only read."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,23 +15,32 @@ from harness.cli.render.text import (
     Row,
     aligned,
     count,
-    inert,
-    markdown_table,
     some,
     table,
     without_repeats,
 )
+from harness.errors import UsageError
 from harness.project.dvc_yaml import Project
+from harness.publish.listing import is_bundle
+from harness.publish.markdown import inert, markdown_table
+from harness.review.storage.git import Git
 from harness.review.storage.history import Searched
 
 _RERUNNING = "To run a stage again: `dvc repro`, or `dvc repro -f -s STAGE` if DVC sees no change."
 _SIDE = "A git revision or range, an experiment, a folder of receipts, a receipt, or weights."
 _COMMENT_LIMIT = 60_000  # GitHub refuses a comment of over 65,536 characters
 _GROUPS = "Runs that differ only in seed"
-_TARGET = "A receipt, an adapter, a metrics file or a digest prefix. Without one: all scores."
+_TARGET = "A receipt, adapter, bundle, metrics file or digest prefix. Without one: all scores."
 
 
 def verify(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="A bundle. Without one: this project.")
+    ] = None,
+    public_key: Annotated[
+        Path | None, typer.Option(help="The bundle has to be signed by this key.")
+    ] = None,
+    policy: Annotated[Path | None, typer.Option(help="A file of rules to meet as well.")] = None,
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Pass, and list, absent artifacts.")
     ] = False,
@@ -42,10 +52,25 @@ def verify(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Do the receipts hold for this tree?"""
+    """Do the receipts hold for this tree, or for a bundle?"""
+    from harness.publish.policy import read_policy
     from harness.review.verify.tree import verify
 
-    receipts, report = verify(Project.find(), allow_missing=allow_missing, allow_stale=allow_stale)
+    rules, project = read_policy(policy) if policy else None, Project.find()
+    if folder or is_bundle(Path()):
+        from harness.cli.commands.publishing import verify_folder
+
+        if allow_missing or allow_stale:
+            raise UsageError("a bundle holds whole or not at all, so it takes no --allow flag")
+        verify_folder(folder or Path(), public_key, rules, as_json)
+    if public_key:
+        raise UsageError("only a bundle is signed: name its folder")
+    receipts, report = verify(project, allow_missing=allow_missing, allow_stale=allow_stale)
+    needs_a_rerun, applied = report.exit_code == 1, []
+    if rules:
+        from harness.cli.commands.publishing import apply_policy
+
+        applied.append(apply_policy(project, rules, report))
     stages = list(receipts)
     rows = rows_of(report.findings)
     allowed = sum(row[0] == "allowed" for row in rows)
@@ -57,8 +82,8 @@ def verify(
         2: f"unreadable input: {found}",
         3: f"cannot tell: {found}",
     }
-    lines = aligned(rows + rows_of(report.remarks, "remark"))
-    if report.exit_code == 1 and any(receipt.from_dvc for receipt in receipts.values()):
+    lines = aligned(rows + rows_of(report.remarks, "remark")) + applied
+    if needs_a_rerun and any(receipt.from_dvc for receipt in receipts.values()):
         lines.append(_RERUNNING)
     ids = {stage: receipt.id for stage, receipt in receipts.items()}
     finish_review([*lines, verdict[report.exit_code]], report, as_json, receipts=ids)
@@ -68,13 +93,25 @@ def diff(
     first: Annotated[str | None, typer.Argument(metavar="[A]", help=_SIDE)] = None,
     second: Annotated[str | None, typer.Argument(metavar="[B]")] = None,
     markdown: MarkdownFlag = False,
+    html: Annotated[bool, typer.Option("--html", help="Print a page with charts.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """What changed, and why? By default, HEAD against the working tree."""
     from harness.review.diff.compare import diff
+    from harness.review.diff.sides import open_sides
+    from harness.review.storage.fetch import open_fetcher
 
     require_one_format(markdown, as_json)
-    report = diff(Project.find(), first, second)
+    if html and (markdown or as_json):
+        raise UsageError("give --html alone, without --markdown or --json")
+    project = Project.find()
+    with open_fetcher(Git(project.root)) as fetcher:
+        old, new = open_sides(project, fetcher, first, second)
+        report = diff(project, old, new)
+        if html:
+            from harness.cli.commands.publishing import print_diff_page
+
+            print_diff_page(project, report, old, new)
     rows = change_rows(report.findings, report.remarks)
     if report.same:
         rows.append(("same", some(report.same, 20)))
@@ -108,6 +145,10 @@ def audit(
     from harness.review.audit.search import audit
 
     require_one_format(markdown, as_json)
+    if is_bundle(folder := Path(target or ".")):
+        from harness.cli.commands.publishing import audit_folder
+
+        audit_folder(folder, markdown, as_json)
     report = audit(Project.find(), target)
     notes = rows_of(report.findings) + rows_of(report.remarks, "warning")
     scores = [score_row(run) for run in report.others]

@@ -8,10 +8,11 @@ from typing import Any
 
 from harness.cli.render.scores import describe_score, places_in_tree
 from harness.cli.render.serving import export_rows, server_rows
-from harness.cli.render.text import Row, count, inert, markdown_table, shown, some, without_repeats
+from harness.cli.render.text import Row, count, shown, some, without_repeats
 from harness.config import GENERIC
 from harness.errors import printable
 from harness.project.params import flatten, flatten_filled
+from harness.publish.markdown import inert, markdown_table
 from harness.receipts.external_inputs import SPLITS
 from harness.receipts.findings import differences
 from harness.receipts.results import NONE_ALONE
@@ -31,13 +32,17 @@ _PLACES = {
     "git": "in git",
     "cache": "in DVC's cache",
     "remote": "in DVC's remote",
+    "bundle": "in the bundle",
+    "left-out": "known by digest alone",
     "nowhere": "not to be had",
     "unknown": "unknown, as DVC's storage cannot be read",
 }
 
 
-def trace_rows(trace: Trace) -> list[Row]:
-    rows: list[Row] = [("receipt", f"{trace.stage} {shown(trace.id)}, {_where(trace)}")]
+def trace_rows(trace: Trace, *, in_git: bool = True) -> list[Row]:
+    """A bundle has no git, by which to say where a receipt or its code lies."""
+    where = _where(trace) if in_git else f"verdict {trace.verdict}"
+    rows: list[Row] = [("receipt", f"{trace.stage} {shown(trace.id)}, {where}")]
     for label, scores in (("score", trace.scores), ("validation", trace.validation)):
         rows += [(label, describe_score(h, one)) for h, one in scores.items() if one.has_accuracy]
     rows += [("metric", f"{name} {shown(value)}") for name, value in trace.metrics.items()]
@@ -65,7 +70,7 @@ def trace_rows(trace: Trace) -> list[Row]:
         rows.append(("gates", "unknown: a receipt that it cites is lost" if lost else "ungated"))
     rows += [("gates", line) for line in _gate_lines(trace.gates)]
     rows += _training_rows(trace)
-    rows += [("code", line) for line in _code(trace)]
+    rows += [("code", line) for line in _code(trace) if in_git]
     if trace.recorded_in and trace.recorded_in != trace.code:
         rows.append(("recorded", _commit(trace.recorded_in)))
     rows += [("artifacts", line) for line in _availability(trace)]
@@ -73,7 +78,7 @@ def trace_rows(trace: Trace) -> list[Row]:
     return rows
 
 
-def trace_page(trace: Trace) -> list[str]:
+def trace_page(trace: Trace, *, in_git: bool = True) -> list[str]:
     digests: list[Row] = [("receipt", trace.id)]
     digests += [("adapter", trace.adapter)] if trace.adapter else []
     digests += [(f"base {part}", str(digest)) for part, digest in trace.base.items()]
@@ -94,7 +99,7 @@ def trace_page(trace: Trace) -> list[str]:
         "Runtime": markdown_table(("key", "value"), runtime),
     }
     page = [f"## Receipt {trace.id[:8]} of {inert(trace.stage)}", ""]
-    page += markdown_table(("", ""), without_repeats(trace_rows(trace)))
+    page += markdown_table(("", ""), without_repeats(trace_rows(trace, in_git=in_git)))
     for title, lines in sections.items():
         page += [f"### {title}", "", *lines] if lines else []
     return page

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable
 
+from harness.cli.render.publishing import describe_rule
 from harness.cli.render.text import Row, change, shown, some
 from harness.receipts.findings import Finding
 from harness.receipts.frozen import remedy
@@ -10,12 +11,17 @@ from harness.receipts.omissions import SENTENCES as OMISSIONS
 
 _SENTENCES = {
     "absent": "{name} is absent: bring it back with `dvc pull` or git, or run its stage again",
+    "bom": "the BOM has {found} at {name}, and the receipts give {expected}",
+    "bom whole": "in the BOM, {name} is not what the receipts give",
+    "card": "the card has {found} at {name}, and the receipts give {expected}",
+    "card whole": "in the card, {name} is not what the receipts give",
     "cached": "{name} needs `cache: false` in dvc.yaml, or DVC may restore an old one: add it",
     "chosen-on-test": "the rows of its score also chose the adapter, so the score flatters it: "
     "score other rows",
     "command": "its cmd in dvc.yaml has changed since it ran, to: {found}",
     "conflict": "{name} is {expected} here and {found} in the receipt of {other}: "
     "run the later of the two stages again",
+    "contents": "the manifest has {found} for {name}, and the receipts give {expected}",
     "dangling": "{found}: bring that back with `dvc pull`, or mend the link",
     "digest": "{name} is recorded as {expected}, and is {found}: run it again",
     "export-part": "{name} is an export's {found}, which holds none of the adapter, so the "
@@ -24,10 +30,16 @@ _SENTENCES = {
     "digest: run it again to have them checked",
     "fewer-metrics": "its result files differ, and an older receipt has only their plain numbers, "
     "without lists or keys that speak of time: compare the files themselves",
+    "file": "{name} has changed: {change}",
+    "file added": "{name} was added to the bundle",
+    "file removed": "{name} was removed from the bundle",
+    "gate": "its verdict is pass, but {name} has {found} where {expected} would pass",
     "identity": "{name} does not follow from the roles and rows in the receipt: run it again",
+    "incomplete": "the bundle lacks {name}",
     "kept-failed": "it ran on the receipt {expected} of {name}, whose verdict is fail",
     "left-frozen": "it is frozen, so its outputs were taken as recorded: name it to replay it",
     "left-out": "it ran outside DVC, and was not replayed: name it to replay it",
+    "link": "{name} is a link or a device that no hub download made, so it was not read",
     "live-code": "it ran {found} from outside the scratch checkout, so this is no test of the "
     "revision: take the project off PYTHONPATH, or uninstall its editable install",
     "lock": "dvc.lock is not from this run, so DVC may bring other files: "
@@ -38,6 +50,7 @@ _SENTENCES = {
     "run `dvc pull`, and verify again",
     "lost-receipt": "it cites the receipt {expected} of {name}, which was not found: "
     "fetch the branch or experiment that has it",
+    "manifest": "{found}",
     "metric-unchecked": "the mean of {name} follows from its rows' values, but those were not "
     "worked out again: {found}",
     "metrics": "{name} is {found}, and the receipt says {expected}: run it again",
@@ -76,6 +89,9 @@ _SENTENCES = {
     "same-tensors": "the bytes differ, and the tensors are identical",
     "score": "{name} is {found} in the receipt, and works out as {expected}: run it again",
     "shallow": "this clone is shallow, so older receipts were not seen: `git fetch --unshallow`",
+    "signature": "{name} did not sign this bundle",
+    "signature absent": "the bundle has no signature, so {name} cannot vouch for it",
+    "signature other": "{name} is damaged, or is a signature of other files",
     "skipped": "skipped looking inside {name}: not at hand for {sides}; try `dvc fetch`",
     "stretch": "{found}: restore receipts/kept from git, or train again",
     "undeclared": "{name} was written outside DVC, and not by this stage: run `dvc repro -f`",
@@ -101,6 +117,7 @@ _WITH_A_MESSAGE = (
     "no-history",
     "stretch",
     "live-code",
+    "manifest",
     "metric-unchecked",
 )
 _UNDO_OR_RERUN = ("artifact", "command", "param", "source", "stale")
@@ -175,6 +192,12 @@ def _special(finding: Finding) -> str | None:
             return _external_input(finding)
         case "source" | "stale" | "artifact":
             return _changed_file(finding)
+        case "unmet" | "unchecked":
+            return describe_rule(finding)
+        case "not-recomputed" if details.get("bundled"):
+            return f"its {name} are the receipt's word, as the bundle has no predictions"
+        case "uncommitted" if details.get("unnamed"):
+            return "no commit is named for its code"
         case "not-recomputed" if finding.expected is None:
             return f"its {name} were not recomputed: for that, write a predictions.jsonl too"
         case "not-recomputed":

@@ -1,4 +1,4 @@
-"""Small pieces of wording, and rows as aligned text or as Markdown."""
+"""Small pieces of wording, and rows as aligned text."""
 
 import json
 import re
@@ -11,9 +11,6 @@ Row = tuple[str, ...]
 
 _DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{56}\b")
 _LONGEST_VALUE = 160
-_PLAIN = re.compile(r"(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ .,;/()%+='\"→×…-]|:(?= )|:(?=\d))*")
-_MARKUP = re.compile(r"[^\w ,=%/-]|_", re.ASCII)
-_LONGEST_CELL = 300
 
 
 def shown(value: Any) -> str:
@@ -72,22 +69,3 @@ def without_repeats(rows: Sequence[Row]) -> list[Row]:
         result.append(("",) * same + row[same:])
         above = row
     return result
-
-
-def inert(text: str) -> str:
-    """Markdown that shows the text and does nothing else: no markup, link, mention or HTML."""
-    text = printable(text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…")
-    if _PLAIN.fullmatch(text) and "www." not in text.lower():
-        return text
-    escaped = _MARKUP.sub(lambda m: f"&#{ord(m[0])};" if m[0].isascii() else m[0], text)
-    return f"<code>{re.sub(r'(?<!www)&#46;', '.', escaped, flags=re.IGNORECASE)}</code>"
-
-
-def markdown_table(header: Row, rows: Iterable[Row]) -> list[str]:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    # A short row keeps its last cell in the last column.
-    full = [(*row[:-1], *[""] * (len(header) - len(row)), row[-1]) for row in rows]
-    body = [line(map(inert, row)) for row in full]
-    return [line(header), line(["---"] * len(header)), *body, ""] if body else []

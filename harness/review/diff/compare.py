@@ -28,11 +28,9 @@ from harness.receipts.omissions import omissions
 from harness.receipts.receipt import Receipt
 from harness.review.diff.causes import Pair, find_causes
 from harness.review.diff.effects import find_effects, is_unexplained, same_outcome, unexplained
-from harness.review.diff.sides import WORKING_TREE, Side, open_sides
+from harness.review.diff.sides import WORKING_TREE, Side
 from harness.review.diff.tensors import compare_tensors
 from harness.review.report import Report
-from harness.review.storage.fetch import open_fetcher
-from harness.review.storage.git import Git
 
 _BLIND = ("hidden", "ignored", "no-sources", "undeclared-files", "unrecorded-code")
 
@@ -44,14 +42,12 @@ class Diff(Report):
     same: list[str] = field(factory=list)
 
 
-def diff(project: Project, first: str | None, second: str | None) -> Diff:
-    with open_fetcher(Git(project.root)) as fetcher:
-        old, new = open_sides(project, fetcher, first, second)
-        if old.weights and new.weights:
-            return _compare_weights(old.weights, new.weights)
-        if old.weights or new.weights:
-            raise UsageError("weights compare only with weights: name two files or folders of them")
-        report = compare(old, new)
+def diff(project: Project, old: Side, new: Side) -> Diff:
+    if old.weights and new.weights:
+        return _compare_weights(old.weights, new.weights)
+    if old.weights or new.weights:
+        raise UsageError("weights compare only with weights: name two files or folders of them")
+    report = compare(old, new)
     if new.label == WORKING_TREE:
         report.remarks += _not_yet_run(project, new.receipts)
     return report

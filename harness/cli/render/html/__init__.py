@@ -1,0 +1,1 @@
+"""Pages that need no network: the report of a score, and a diff."""

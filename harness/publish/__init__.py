@@ -1,0 +1,1 @@
+"""A score and its evidence in one folder, which anyone can check. No torch, git or DVC."""

@@ -1,0 +1,101 @@
+"""What a bundle may not hold, and which of the user's own words it does."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from harness.config import TINY
+from harness.errors import HarnessError
+from harness.identity.adapter import read_note
+from harness.publish.card import by_place
+from harness.publish.evidence import Evidence
+from harness.publish.figures import is_of_answers
+from harness.publish.layout import prediction_files
+from harness.receipts.receipt import Receipt
+from harness.receipts.redaction import redact
+from harness.review.audit.run_details import input_names
+from harness.review.scores import section
+
+_TEXT = (".json", ".jsonl", ".jinja", ".md", ".csv")
+# A vocabulary has every common word in it, so it would match any weak password.
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
+_ABSOLUTE = re.compile(r"(/[^/\s]+/|[A-Za-z]:\\|~[\w.-]*/).*|.*/(home|Users)/[^/\s]+/.*")
+_COLUMNS = ("text", "labels", "prompt", "completion", "messages")
+_WORDS = re.compile(rf"(config|params)\.data\.(suffix|{'|'.join(_COLUMNS)})(\.\d+)?")
+
+
+def require_nothing_private(evidence: Evidence, files: Mapping[str, Path], root: Path) -> None:
+    """A file that is cleaned would no longer be the one in the receipt, so this only refuses."""
+    for receipt in evidence.ordered:
+        for key in _absolute_paths(receipt):
+            raise HarnessError(
+                f"refused: the receipt of {receipt.stage} has an absolute path in {key}; "
+                "run that stage again, as a receipt now leaves such paths out"
+            )
+    places = {str(one) for one in (root, Path.home()) if len(one.parts) > 1}
+    here = re.compile("|".join(rf"(?<![\w-]){re.escape(place)}/" for place in sorted(places)))
+    for name, path in sorted(files.items()):
+        if name.endswith(_TEXT) and name not in _VOCABULARIES:
+            for number, what in _private_lines(path.read_text("utf-8", "replace"), here):
+                is_rows = name in prediction_files(evidence)
+                advice = "pass --no-predictions" if is_rows else "take it out of what wrote that"
+                raise HarnessError(f"refused: line {number} of {name} would hold {what}; {advice}")
+
+
+def _absolute_paths(receipt: Receipt) -> Iterator[str]:
+    """An older receipt has the params as they were written."""
+    for key, value in by_place(receipt.inputs.as_json()).items():
+        if isinstance(value, str) and _ABSOLUTE.fullmatch(value) and not _WORDS.fullmatch(key):
+            yield key
+
+
+def _private_lines(text: str, here: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+    lines = text.split("\n")
+    for number, (line, clean) in enumerate(zip(lines, redact(lines), strict=True), 1):
+        if line != clean:
+            yield number, "what looks like a secret"
+        elif here.search(line):
+            yield number, "a path on this machine"
+
+
+def users_text(evidence: Evidence, folder: Path, *, predictions: bool) -> dict[str, list[str]]:
+    """By kind: the words themselves, or where there are too many, what they are."""
+    native, score = evidence.native, evidence.score
+    data = by_place(section(native.inputs.config, "data"))
+    names = [input_names(receipt) for receipt in evidence.ordered]
+    found = {
+        "labels": [*_labels(evidence), *(x for v in read_note(folder).labels.values() for x in v)],
+        "columns": [x for key, x in data.items() if key.partition(".")[0] in _COLUMNS],
+        "suffix": [data.get("suffix")],
+        "inputs": [x for one in names for role, x in one.items() if role != "revision"],
+        "code": [name for receipt in evidence.ordered for name in receipt.inputs.sources],
+        "commands": [" ".join(one.inputs.command) for one in evidence.ordered if not one.from_dvc],
+        "template": ["the chat template"] * bool(native.training.format.get("chat_template")),
+        "tokenizer": ["pieces of words from the training rows"]
+        * (section(native.inputs.config, "model").get("base") == TINY),
+        "row ids": score.export_check.flipped.ids if score.export_check else [],
+        "predictions": list(_of_predictions(evidence)) if predictions else [],
+    }
+    return {kind: words for kind, values in found.items() if (words := _distinct(values))}
+
+
+def _labels(evidence: Evidence) -> Iterator[object]:
+    for receipt in evidence.ordered:
+        for split in filter(None, (receipt.scoring, receipt.scoring.validation)):
+            for score in split.heads.values():
+                yield from (*(score.classes or ()), score.majority_label)
+        listed = {key: receipt.results.get(key) for key in ("unseen_labels", "alike_labels")}
+        yield from by_place(listed).values()
+
+
+def _of_predictions(evidence: Evidence) -> Iterator[str]:
+    native = evidence.native.scoring
+    for split, part in (("test", native), ("validation", native.validation)):
+        if part and (heads := list(part.heads.values())):
+            texts = "expected and written answers" if is_of_answers(heads[0]) else "labels"
+            what = f"ids and {texts}" if heads[0].has_accuracy else "ids"
+            yield f"the {what} of {max(score.rows for score in heads):,} {split} rows"
+
+
+def _distinct(values: Iterable[object]) -> list[str]:
+    return list(dict.fromkeys(value for value in values if isinstance(value, str) and value))
