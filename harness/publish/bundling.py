@@ -8,18 +8,19 @@ from pathlib import Path
 
 from attrs import evolve, frozen
 
-from harness.errors import CannotTell, UsageError, first_few
+from harness.errors import CannotTell, UsageError
 from harness.identity.export import exported_files
-from harness.identity.files import digest_file, write_atomically
-from harness.project.dvc_yaml import RECEIPTS, Project, is_within
+from harness.identity.files import write_atomically
+from harness.project.dvc_yaml import Project
 from harness.publish import layout
 from harness.publish.bom import write_bom
 from harness.publish.card import write_card
 from harness.publish.chain import check_chain
 from harness.publish.evidence import Evidence
-from harness.publish.layout import BOM, CARD, MANIFEST, REPORT, SIGNATURE, Recorded
+from harness.publish.layout import BOM, CARD, MANIFEST, REPORT, Recorded
 from harness.publish.listing import list_bundle
-from harness.publish.manifest import Manifest, ManifestChanged, read_manifest
+from harness.publish.manifest import Manifest
+from harness.publish.places import move_into_place, require_place_for_bundle
 from harness.publish.privacy import require_nothing_private, users_text
 from harness.publish.projects import open_score
 from harness.publish.signature import load_signer
@@ -50,7 +51,7 @@ def write_bundle(
     project: Project, target: str | None, folder: Path, options: Options, render: Render
 ) -> Bundled:
     folder = folder.resolve()
-    _require_place(project, folder)
+    require_place_for_bundle(project, folder)
     sign = load_signer(options.key) if options.key else None
     with open_score(project, target) as scored:
         if not scored.seen.current:
@@ -71,7 +72,7 @@ def write_bundle(
             if written.exit_code:
                 return Bundled(written, [], {})
             text = users_text(evidence, draft, predictions=options.predictions)
-            return Bundled(written, _move_into_place(draft, folder), text)
+            return Bundled(written, move_into_place(draft, folder), text)
 
 
 def _locate(evidence: Evidence, target: Path, options: Options) -> dict[str, tuple[Path, Recorded]]:
@@ -123,44 +124,3 @@ def _draft(
     for name, content in (written | {MANIFEST: manifest.encode()}).items():
         write_atomically(draft / name, content, durable=False)
     return evidence
-
-
-def _require_place(project: Project, folder: Path) -> None:
-    inside, stages = project.relative(folder), project.stages.values()
-    if is_within(inside, [RECEIPTS, *(x for stage in stages for x in (*stage.outs, *stage.deps))]):
-        raise UsageError(f"{inside} is among the receipts or a stage's files: name another folder")
-    _replaceable_files(folder)
-
-
-def _replaceable_files(folder: Path) -> list[Path]:
-    """Those of an earlier bundle, as they were written. An edited card is the user's work."""
-    if not folder.exists():
-        return []
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is a file, and a bundle is a folder")
-    listing, ours = list_bundle(folder), set[str]()
-    try:
-        if MANIFEST in listing.files:
-            listed = read_manifest(listing.files[MANIFEST]).files
-            here = listed.keys() & listing.files.keys()
-            ours = {x for x in here if digest_file(listing.files[x]) == listed[x]}
-            ours |= {MANIFEST, SIGNATURE}
-    except ManifestChanged as error:
-        raise UsageError(f"{error}, so {folder} is not replaced: name an empty folder") from error
-    if others := sorted({*listing.files, *listing.others} - ours):
-        raise UsageError(
-            f"{folder} holds {first_few(others, 3)}, which no bundle wrote as it is: "
-            "move that away, or name an empty folder"
-        )
-    return list(listing.files.values())
-
-
-def _move_into_place(draft: Path, folder: Path) -> list[str]:
-    """The manifest leaves last and comes first, so a folder left by a crash can be replaced."""
-    for old in sorted(_replaceable_files(folder), key=lambda path: path.name == MANIFEST):
-        old.unlink()
-    files = list_bundle(draft).files
-    for name in sorted(files, key=lambda name: name != MANIFEST):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(files[name], folder / name)
-    return sorted(files)

@@ -18,8 +18,11 @@ from harness.publish.markdown import inert, markdown_table
 from harness.receipts.findings import Finding, differences
 from harness.receipts.results import NONE_ALONE
 
-_FRONT_MATTER = re.compile(r"---\n(.*?)\n---\n", re.DOTALL)
-_SCORES = "\n## Scores\n\n"
+_FRONT_MATTER = re.compile(r"---\n(.*?)^---\n", re.DOTALL | re.MULTILINE)
+_TITLE = re.compile(r"# [^\n]*")
+# Nothing but these two lines comes before the scores, so nothing can hide them.
+_OPENING = re.compile(rf"\n{_TITLE.pattern}\n\nThis is [^\n]*\n")
+_ANY_SCORES = re.compile(r"^ *#+ *scores[ #]*$", re.IGNORECASE | re.MULTILINE)
 _COLUMNS = ("Split", "Head", "Figure", "Value", "95% interval", "Without the delta", "Rows")
 _LIBRARIES = {"merged": "transformers", "gguf": "gguf", "gguf-lora": "gguf"}
 _NO_README = "\nIt is a PEFT adapter. `harness predict --adapter . --base BASE` runs it.\n"
@@ -57,7 +60,9 @@ def write_card(evidence: Evidence, own: Path | None) -> bytes:
         data = ModelCardData(model_name=name, eval_results=results, **usual | metadata | claims)
     except (TypeError, ValueError) as error:
         raise UsageError(f"the metadata of {own} does not fit a card: {one_line(error)}") from error
-    body = [text.strip() or f"# {inert(name)}", "\n\n", _summary(evidence), "\n", _scores(evidence)]
+    title = found[0] if (found := _TITLE.match(text := text.strip())) else f"# {inert(name)}"
+    body = [title, "\n\n", _summary(evidence), "\n", _scores(evidence)]
+    body += [f"\n## About\n\n{about}\n"] if (about := text.removeprefix(title).strip()) else []
     body += ["\n## Use it\n", _loading(evidence), _CHECKING]
     return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n{''.join(body)}")).encode()
 
@@ -67,7 +72,9 @@ def check_card(evidence: Evidence, content: bytes) -> Iterator[Finding]:
     metadata, body = _split(text, CARD)
     stated = {key: metadata.get(key) for key in claims}
     yield from misstated("card", claims, stated)
-    if body.count(_SCORES) != 1 or f"{_scores(evidence)}\n## " not in body:
+    opening = _OPENING.match(body)
+    is_true = opening and body.startswith(f"{_scores(evidence)}\n## ", opening.end())
+    if not is_true or len(_ANY_SCORES.findall(body)) > 1:
         yield Finding("card", "", "the table of scores", details={"whole": True})
 
 
@@ -125,14 +132,14 @@ def _scores(evidence: Evidence) -> str:
         )
         for one in figures_of(evidence.score)
     ]
-    return _SCORES + "\n".join(markdown_table(_COLUMNS, rows))
+    return "\n## Scores\n\n" + "\n".join(markdown_table(_COLUMNS, rows))
 
 
 def _summary(evidence: Evidence) -> str:
     native, check = evidence.native.scoring, evidence.score.export_check
     base = f"the base whose weights have the digest {native.base.get('weights')}"
     if named := hub_base(evidence):
-        base = f"{inert(named[0])}, at commit {inert(named[1])}"
+        base = f"{inert(named[0])}, at revision {inert(named[1])}"
     text = f"This is a LoRA adapter for {base}. It was scored unmerged, on the BF16 base."
     if check:
         form = inert(" ".join(filter(None, (check.format, check.quantize))))
@@ -145,7 +152,10 @@ def _loading(evidence: Evidence) -> str:
     """The model's own README has the lines that load it, after its title."""
     recorded = model_files(evidence).get(MODEL_README)
     path = recorded and evidence.find(recorded.receipt, recorded.name, recorded.sha256)
-    return read_limited(path).decode().partition("\n")[2] if path else _NO_README
+    if not path:
+        return _NO_README
+    # That of an export goes on to speak of its project, which the reader has not got.
+    return read_limited(path).decode().split("\n", 3 if evidence.score.export_check else 1)[-1]
 
 
 def _read_own(path: Path | None) -> tuple[dict[str, Any], str]:
@@ -156,7 +166,7 @@ def _read_own(path: Path | None) -> tuple[dict[str, Any], str]:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8: save it as that") from error
     metadata, body = _split(f"{text.lstrip()}\n", path.name)
-    if _SCORES.strip() in body.split("\n"):
+    if _ANY_SCORES.search(body):
         raise UsageError(f"{path} has a section named Scores, which harness writes: rename it")
     return {str(key): value for key, value in metadata.items()}, body
 

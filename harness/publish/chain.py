@@ -1,16 +1,20 @@
 """Does a score follow from its receipts? This needs no project, so it runs in a bundle too."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from harness.evaluation.text_metrics import is_number
+from harness.project.layout import TEST_ROWS
 from harness.publish.evidence import Evidence
+from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.review.audit.lineage import Tracer
 from harness.review.audit.trace import Trace
 from harness.review.reading import files_of
 from harness.review.report import Report
+from harness.review.scores import section
 from harness.review.storage.history import HistoryEntry
 
 
@@ -21,18 +25,35 @@ def check_chain(evidence: Evidence, report: Report, *, bundled: bool = False) ->
     for run in (evidence.native, evidence.training):
         if run and run is not evidence.score:
             tracer.trace(HistoryEntry(run))
+    if evidence.native is not evidence.score:  # an export launches none of the gated kernels
+        of_the_export = Finding("ungated", evidence.score.stage, evidence.score.id)
+        found.remarks = [remark for remark in found.remarks if remark != of_the_export]
     for receipt in evidence.ordered:
         found.findings += [*_check_links(evidence, receipt), *_check_gates(receipt)]
-    if (ours := evidence.score.scoring.adapter) != (theirs := evidence.native.scoring.adapter):
-        details = {"other": evidence.native.stage}
-        found.findings.append(
-            Finding("conflict", evidence.score.stage, "the adapter", ours, theirs, details)
-        )
+    found.findings += _check_claims(evidence)
     for remark in found.remarks:  # their usual advice needs git or DVC
         if remark.kind == "uncommitted" or (bundled and remark.kind == "not-recomputed"):
             remark.details["unnamed" if remark.kind == "uncommitted" else "bundled"] = True
     report.add(found)
     return trace
+
+
+def _check_claims(evidence: Evidence) -> Iterator[Finding]:
+    """The adapter, base and rows that a score names have to be those of the rest of the chain."""
+    score, native = evidence.score, evidence.native
+    runs = [run for run in (score, native, evidence.training) if run]
+    bases = [(run, run.training.base.get("weights")) for run in runs]
+    bases += [(run, run.inputs.artifacts.get(BASE, {}).get("weights")) for run in runs]
+    rows = [(run, run.scoring.rows) for run in (score, native)]
+    for cited in evidence.upstream(native) if native.from_dvc else ():
+        if TEST_ROWS in cited.outputs and TEST_ROWS in native.inputs.artifacts:
+            rows.append((cited, section(section(cited.results, "splits"), "test").get("digest")))
+    adapters = [(run, run.scoring.adapter) for run in runs]
+    for what, claims in (("the adapter", adapters), ("the base", bases), ("the test split", rows)):
+        made = [(run.stage, digest) for run, digest in claims if digest is not None]
+        for (stage, ours), (other, theirs) in pairwise(made):
+            if ours != theirs:
+                yield Finding("conflict", stage, what, ours, theirs, {"other": other})
 
 
 def _check_links(evidence: Evidence, receipt: Receipt) -> Iterator[Finding]:

@@ -66,7 +66,7 @@ def task_of(evidence: Evidence) -> str:
 
 
 def hub_base(evidence: Evidence) -> tuple[str, str] | None:
-    """Its name and commit. A base in a folder, or the tiny one, has neither."""
+    """Its name and revision. A base in a folder, or the tiny one, has neither."""
     model = scores.section(evidence.native.inputs.config, "model")
     name, revision = model.get("base"), model.get("revision")
     return (name, revision) if isinstance(name, str) and isinstance(revision, str) else None

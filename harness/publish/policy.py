@@ -1,5 +1,6 @@
 """A policy file. Whatever would let a rule ask for nothing is an error."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from harness.project.params import flatten, read_mapping
 
 DIGEST = re.compile("[0-9a-f]{64}")
 _BASE = re.compile(r"[0-9a-f]{64}|[\w.-]+/[\w.-]+(@[0-9a-f]{40})?")
-_NAMES = must(all, "names that are not empty")
-_ONLY_ALLOW = ("allow_unsigned", "allow_no_predictions")
+_NAMES = must(lambda names: all(x and x.isprintable() for x in names), "names that are not empty")
+_ONLY_ALLOW = ("allow_unsigned", "allow_recorded_scores")
 
 
 @frozen
@@ -37,7 +38,7 @@ class Policy:
     max_score: dict[str, Any] = field(factory=dict)
     committed: bool = False
     allow_unsigned: bool = False
-    allow_no_predictions: bool = False
+    allow_recorded_scores: bool = False
 
     def __attrs_post_init__(self) -> None:
         for rule, bounds in (("min_score", self.min_score), ("max_score", self.max_score)):
@@ -67,7 +68,12 @@ def read_policy(path: Path) -> Policy:
     for rule in ("min_score", "max_score"):
         if not isinstance(values.get(rule, {}), dict):
             raise UsageError(f"{path}: {rule} names its figures, as `HEAD.accuracy: 0.9`")
-        values[rule] = flatten(values[rule]) if rule in values else {}
+        bounds = [
+            x for key, one in values.get(rule, {}).items() for x in flatten(one, str(key)).items()
+        ]
+        values[rule] = dict(bounds)
+        if len(values[rule]) < len(bounds):
+            raise UsageError(f"{path}: {rule} bounds a figure twice")
     try:
         policy = structure(values, Policy)
     except UsageError as error:
@@ -81,5 +87,5 @@ def read_policy(path: Path) -> Policy:
             f"{path} has no key, and anyone can forge what is not signed: "
             "add signed_by, or accept that with `allow_unsigned: true`"
         )
-    keys = tuple(str(path.parent / Path(key).expanduser()) for key in policy.signed_by)
-    return evolve(policy, signed_by=keys)
+    keys = map(os.path.expanduser, policy.signed_by)  # Path's raises on an unknown user
+    return evolve(policy, signed_by=tuple(str(path.parent / key) for key in keys))

@@ -1,5 +1,6 @@
 """What a bundle may not hold, and which of the user's own words it does."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +20,13 @@ from harness.review.scores import section
 _TEXT = (".json", ".jsonl", ".jinja", ".md", ".csv")
 # A vocabulary has every common word in it, so it would match any weak password.
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json")
-_ABSOLUTE = re.compile(r"(/[^/\s]+/|[A-Za-z]:\\|~[\w.-]*/).*|.*/(home|Users)/[^/\s]+/.*")
+_ABSOLUTE = re.compile(r"""(^-\w|^|[\s=,'"]|://)(/+[^/\s]+/|[A-Za-z]:\\|~[\w.-]+/)""")
+_A_HOME = r"(?:(?<![\w.-])|(?<=\.\.))/(?:home|Users)/[^/\s]+/"
+_BEARER_IN_PROSE = re.compile(r"[Bb]earer (?![\w.~+/=-]{20}|[\w.~+/=-]{6,}\d)")
+_JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"')
+_OUR_STAGE = re.compile(
+    r"python -m (stages\.(data|held_out|build|parity|repeat|train|evaluate)|harness\.pipeline\.\w+)"
+)
 _COLUMNS = ("text", "labels", "prompt", "completion", "messages")
 _WORDS = re.compile(rf"(config|params)\.data\.(suffix|{'|'.join(_COLUMNS)})(\.\d+)?")
 
@@ -27,35 +34,47 @@ _WORDS = re.compile(rf"(config|params)\.data\.(suffix|{'|'.join(_COLUMNS)})(\.\d
 def require_nothing_private(evidence: Evidence, files: Mapping[str, Path], root: Path) -> None:
     """A file that is cleaned would no longer be the one in the receipt, so this only refuses."""
     for receipt in evidence.ordered:
-        for key in _absolute_paths(receipt):
-            raise HarnessError(
-                f"refused: the receipt of {receipt.stage} has an absolute path in {key}; "
-                "run that stage again, as a receipt now leaves such paths out"
-            )
-    places = {str(one) for one in (root, Path.home()) if len(one.parts) > 1}
-    here = re.compile("|".join(rf"(?<![\w-]){re.escape(place)}/" for place in sorted(places)))
+        for key, text in _settings(receipt).items():
+            if _ABSOLUTE.search(text) and not _WORDS.fullmatch(key):
+                raise HarnessError(
+                    f"refused: the receipt of {receipt.stage} has an absolute path in {key}; "
+                    "give that stage a relative one, and run it again"
+                )
+    places = sorted({str(one) for one in (root, Path.home()) if len(one.parts) > 1})
+    here = [rf"(?<![\w-]){re.escape(place)}(?![\w-])" for place in places]
+    paths = re.compile("|".join([_A_HOME, *here]))
     for name, path in sorted(files.items()):
         if name.endswith(_TEXT) and name not in _VOCABULARIES:
-            for number, what in _private_lines(path.read_text("utf-8", "replace"), here):
+            for number, what in _private_lines(path.read_text("utf-8", "replace"), name, paths):
                 is_rows = name in prediction_files(evidence)
                 advice = "pass --no-predictions" if is_rows else "take it out of what wrote that"
                 raise HarnessError(f"refused: line {number} of {name} would hold {what}; {advice}")
 
 
-def _absolute_paths(receipt: Receipt) -> Iterator[str]:
-    """An older receipt has the params as they were written."""
-    for key, value in by_place(receipt.inputs.as_json()).items():
-        if isinstance(value, str) and _ABSOLUTE.fullmatch(value) and not _WORDS.fullmatch(key):
-            yield key
+def _is_ours(receipt: Receipt) -> bool:
+    return bool(receipt.export_check or _OUR_STAGE.fullmatch(" ".join(receipt.inputs.command)))
 
 
-def _private_lines(text: str, here: re.Pattern[str]) -> Iterator[tuple[int, str]]:
+def _settings(receipt: Receipt) -> dict[str, str]:
+    """The results of our own stages are left out, for a label may well look like a path."""
+    values = receipt.inputs.as_json() | ({} if _is_ours(receipt) else {"results": receipt.results})
+    return {key: value for key, value in by_place(values).items() if isinstance(value, str)}
+
+
+def _private_lines(text: str, name: str, paths: re.Pattern[str]) -> Iterator[tuple[int, str]]:
     lines = text.split("\n")
+    if name.endswith((".json", ".jsonl")):
+        lines = [_JSON_TEXT.sub(_unescaped, line) if "\\" in line else line for line in lines]
+    lines = [_BEARER_IN_PROSE.sub("", line) for line in lines]
     for number, (line, clean) in enumerate(zip(lines, redact(lines), strict=True), 1):
         if line != clean:
             yield number, "what looks like a secret"
-        elif here.search(line):
-            yield number, "a path on this machine"
+        elif paths.search(line):
+            yield number, "the path of this project or of a home folder"
+
+
+def _unescaped(text: re.Match[str]) -> str:
+    return f'"{json.loads(text[0])}"'
 
 
 def users_text(evidence: Evidence, folder: Path, *, predictions: bool) -> dict[str, list[str]]:
@@ -69,7 +88,14 @@ def users_text(evidence: Evidence, folder: Path, *, predictions: bool) -> dict[s
         "suffix": [data.get("suffix")],
         "inputs": [x for one in names for role, x in one.items() if role != "revision"],
         "code": [name for receipt in evidence.ordered for name in receipt.inputs.sources],
-        "commands": [" ".join(one.inputs.command) for one in evidence.ordered if not one.from_dvc],
+        "commands": [
+            command
+            for receipt in evidence.ordered
+            if not _OUR_STAGE.fullmatch(command := " ".join(receipt.inputs.command))
+        ],
+        "own stages": [
+            text for one in evidence.ordered if not _is_ours(one) for text in _of_own_stage(one)
+        ],
         "template": ["the chat template"] * bool(native.training.format.get("chat_template")),
         "tokenizer": ["pieces of words from the training rows"]
         * (section(native.inputs.config, "model").get("base") == TINY),
@@ -77,6 +103,13 @@ def users_text(evidence: Evidence, folder: Path, *, predictions: bool) -> dict[s
         "predictions": list(_of_predictions(evidence)) if predictions else [],
     }
     return {kind: words for kind, values in found.items() if (words := _distinct(values))}
+
+
+def _of_own_stage(receipt: Receipt) -> Iterator[str]:
+    yield from (*receipt.inputs.artifacts, *receipt.outputs)
+    for key, text in _settings(receipt).items():
+        if key.startswith(("params.", "config.", "results.")):
+            yield text
 
 
 def _labels(evidence: Evidence) -> Iterator[object]:

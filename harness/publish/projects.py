@@ -11,6 +11,8 @@ from harness.project.dvc_yaml import RECEIPTS, Project
 from harness.publish.chain import check_chain
 from harness.publish.evidence import Evidence, chain_of
 from harness.publish.verifying import Checked
+from harness.receipts.checks import check_verdict
+from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.review.audit.lineage import summarise
 from harness.review.audit.search import resolve
@@ -115,10 +117,19 @@ def check_side(project: Project, side: Side) -> Checked | None:
     evidence = Evidence(scores[0], chain, lambda _, name, sha256: side.path(name, sha256), {})
     checked = Checked(evidence=evidence)
     checked.trace = check_chain(evidence, checked)
+    checked.findings += () if side.single else _replaced(evidence, side)
     checked.remarks[:] = [one for one in checked.remarks if one.kind != "uncommitted"]  # not sought
     for finding in (*checked.findings, *checked.remarks):
         finding.details["side"] = side.label
     return checked
+
+
+def _replaced(evidence: Evidence, side: Side) -> Iterator[Finding]:
+    """History may hold a score's chain, while this side has since failed or trained anew."""
+    for stage, cited in evidence.score.inputs.upstream.items():
+        if (own := side.receipts.get(stage)) is None or own.id != cited:
+            yield Finding("upstream", evidence.score.stage, stage, cited, own and own.id)
+            yield from check_verdict(own) if own else ()
 
 
 def _choose(

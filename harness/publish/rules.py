@@ -1,5 +1,6 @@
 """Does the evidence meet a policy? A rule is met, unmet, or cannot be checked."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -86,7 +87,11 @@ def _check_base(evidence: Evidence, wanted: str) -> Iterator[Finding]:
     if DIGEST.fullmatch(wanted):
         yield from _compare("base", wanted, evidence.native.scoring.base.get("weights"))
     elif named := hub_base(evidence):
-        yield from _compare("base", wanted, "@".join(named) if "@" in wanted else named[0])
+        name, _, commit = wanted.partition("@")
+        if commit and name == named[0] and not re.fullmatch("[0-9a-f]{40}", named[1]):
+            yield _finding(UNCHECKED, "base", "no-commit", wanted, named[1])
+        else:
+            yield from _compare("base", wanted, "@".join(named) if commit else named[0])
     else:
         yield _finding(UNCHECKED, "base", "not-from-the-hub", wanted)
 
@@ -121,20 +126,21 @@ def _shared_rows(evidence: Evidence) -> dict[str, Any]:
 
 def _check_scores(evidence: Evidence, policy: Policy, checked: Checked) -> Iterator[Finding]:
     score = evidence.score
-    known = {f"{x.head}.{x.name}": x.value for x in figures_of(score) if x.split == "test"}
-    taken_on_trust = any(
-        (remark.kind, remark.stage, remark.name) == ("not-recomputed", score.stage, "scores")
+    known = {f"{x.head}.{x.name}": x for x in figures_of(score) if x.split == "test"}
+    on_trust = {
+        remark.name
         for remark in checked.remarks
-    )
+        if remark.stage == score.stage and remark.kind in ("not-recomputed", "metric-unchecked")
+    }
     for rule, bounds in (("min_score", policy.min_score), ("max_score", policy.max_score)):
         for name, bound in bounds.items():
-            where = f"{rule}.{name}"
-            if name not in known:
+            where, figure = f"{rule}.{name}", known.get(name)
+            if figure is None:
                 yield _finding(UNCHECKED, where, "no-such-figure", bound, list(known))
-            elif not (known[name] >= bound if rule == "min_score" else known[name] <= bound):
-                yield _finding(UNMET, where, "beyond", bound, known[name])
-            elif taken_on_trust and not policy.allow_no_predictions:
-                yield _finding(UNCHECKED, where, "no-predictions", bound, known[name])
+            elif figure.value < bound if rule == "min_score" else figure.value > bound:
+                yield _finding(UNMET, where, "beyond", bound, figure.value)
+            elif on_trust & {"scores", figure.name} and not policy.allow_recorded_scores:
+                yield _finding(UNCHECKED, where, "not-recomputed", bound, figure.value)
 
 
 def _check_committed(evidence: Evidence) -> Iterator[Finding]:

@@ -67,8 +67,10 @@ def covers(path: Path, files: Mapping[str, str]) -> bool:
         signature = load_object(content := read_limited(path), SIGNATURE)
         payload = load_object(base64.b64decode(signature["dsseEnvelope"]["payload"]), SIGNATURE)
         named = {one["name"]: one["digest"] for one in payload["predicate"]["resources"]}
-        return named == files and content == _compact(signature)
-    except (UsageError, LookupError, TypeError, ValueError):
+        # No key covers these, so they have to be as the library writes them.
+        [only] = signature["dsseEnvelope"]["signatures"]
+        return named == files and content == _compact(signature) and not only.get("keyid")
+    except (UsageError, AttributeError, LookupError, TypeError, ValueError):
         return False
 
 

@@ -106,22 +106,36 @@ def test_absent_files_are_refused_unless_allowed_and_a_bundles_own_always(projec
     ("value", "message"),
     [
         ("/srv/data/rows.csv", "has an absolute path in config.note"),
-        ("../../home/someone/rows.csv", "has an absolute path in config.note"),
+        ("sqlite:////srv/rows.db", "has an absolute path in config.note"),
+        ("../../home/someone/rows.csv", "would hold the path of this project or of a home"),
+        ("Bearer 0123abcd4567", "would hold what looks like a secret"),
         ("hf_" + "a1" * 16, "would hold what looks like a secret"),
-        ("from the environment", "would hold what looks like a secret"),
-        ("see ROOT/rows.csv", "would hold a path on this machine"),
+        ('from the "environment"', "would hold what looks like a secret"),
     ],
 )
 def test_a_secret_or_a_path_in_a_receipt_is_refused(project, monkeypatch, value, message):
-    monkeypatch.setenv("SERVICE_PASSWORD", "from the environment")
-    note = {"note": value.replace("ROOT", str(project.root))}
-    config = project.receipt("evaluate").inputs.config | note
+    monkeypatch.setenv("SERVICE_PASSWORD", 'from the "environment"')
+    config = project.receipt("evaluate").inputs.config | {"note": value}
     locked = digest_file(path := project / "receipts/evaluate.json", "md5")
     project.reissue("evaluate", inputs={"config": config})
     project.edit("dvc.lock", locked, digest_file(path, "md5"))
     done = bundle(project)
     assert (done.code, message in done.err) == (1, True), done.out + done.err
     assert sorted(path.name for path in project.root.parent.iterdir()) == ["here", "project"]
+
+
+def test_words_that_only_look_private_pass_and_a_stage_of_ones_own_is_listed(project):
+    receipt, locked = (
+        project.receipt("evaluate"),
+        digest_file(project / "receipts/evaluate.json", "md5"),
+    )
+    config = receipt.inputs.config | {"a": "data/home/2024/rows.csv", "b": "https://a.invalid/b/c"}
+    inputs = {"config": config, "command": ["python", "score.py", "--customer", "Acme"]}
+    project.reissue("evaluate", inputs=inputs, results=receipt.results | {"of": "bearer bonds"})
+    project.edit("dvc.lock", locked, digest_file(project / "receipts/evaluate.json", "md5"))
+    done = bundle(project, "--json")
+    assert done.json["text"]["commands"] == ["python score.py --customer Acme"]
+    assert {"bearer bonds", "data/home/2024/rows.csv"} <= {*done.json["text"]["own stages"]}
 
 
 def test_it_replaces_only_what_a_bundle_wrote_and_keeps_a_clone_of_the_hub(here, project):
@@ -135,19 +149,25 @@ def test_it_replaces_only_what_a_bundle_wrote_and_keeps_a_clone_of_the_hub(here,
         done = bundle(project, to=place)
         assert (done.code, named in done.err) == (2, True)
     assert (here / "bundle/README.md").read_text() == "My own words"
+    assert "would change the bundle" in bundle(project, to=here / "bundle/inner").err
+    (project / "../out/README.md").mkdir(parents=True)
+    assert "is a folder, where" in bundle(project).err
     assert "a stage's files" in bundle(project, to="artifacts/train/adapter/out").err
 
 
 def test_the_users_own_card_gives_its_licence_and_text_and_no_score(project):
-    own = "\ufeff---\r\nlicense: apache-2.0\r\nbase_model: someone/base\r\n---\r\n# Endings\r\n"
+    own = "\ufeff---\r\nlicense: apache-2.0\r\nbase_model: someone/base\r\n---\r\n# Endings\r\n<!--"
     (project / "card.md").write_bytes(own.encode())
     assert bundle(project, "--card", "card.md").code == 0
     card = ModelCard.load(project / "../out/README.md")
     assert (card.data.license, card.data.base_model) == ("apache-2.0", "someone/base")
     assert card.text.startswith("\n# Endings\n\nThis is a LoRA adapter")
+    assert card.text.index("| 0.809524 |") < card.text.index("<!--")
+    project.write("card.md", f"Trained in {project.root}.")
+    assert "the path of this project" in bundle(project, "--card", "card.md").err
     for text, message in (
         ("---\nmodel-index: []\n---", "sets model-index"),
-        ("## Scores", "rename"),
+        ("### scores ", "rename"),
     ):
         project.write("card.md", text)
         done = bundle(project, "--card", "card.md")

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from html import unescape
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -9,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from benchmarks.report_page import find_chromium, made_up, page_of
 from harness.cli.render.html import rows as shown
 from tests.publish.bundles import forge, read_rows
-from tests.toy.project import PREDICTIONS, WEIGHTS
+from tests.toy.project import WEIGHTS
 
 pytestmark = pytest.mark.xdist_group("publish")
 MARKUP = [
@@ -153,7 +154,18 @@ def test_a_report_never_says_that_it_holds_when_it_does_not(toy, visit):
     assert (unsure.code, "It cannot be told" in (toy / "page.html").read_text()) == (3, True)
     refused = toy.harness("report", "artifacts/train/adapter", "-o", "other.html")
     assert (refused.code, (toy / "other.html").exists()) == (1, False)
-    assert toy.harness("report", "-o", PREDICTIONS).code == 2
+
+
+def test_a_page_replaces_only_a_page_of_ours_that_nothing_has_the_digest_of(here, project):
+    project.write("index.html", "<p>My own")
+    taken = (
+        "params.yaml",
+        "index.html",
+        "artifacts/train/adapter/x.html",
+        here / "bundle/report.html",
+    )
+    assert [project.harness("report", "-o", path).code for path in taken] == [2] * 4
+    assert (project / "index.html").read_text() == "<p>My own"
 
 
 def test_a_report_of_a_changed_bundle_shows_no_score(here, visit):
@@ -162,7 +174,6 @@ def test_a_report_of_a_changed_bundle_shows_no_score(here, visit):
     page = visit(here / "page.html")
     expect(page.locator("#verdict")).to_contain_text("harness.json has changed")
     assert page.locator(".value").count() == 0
-    assert here.harness("report", "bundle", "-o", "bundle/report.html").code == 2
 
 
 def test_a_diff_leads_with_the_change_and_lists_the_rows_that_flipped(toy, visit):
@@ -179,3 +190,18 @@ def test_a_diff_leads_with_the_change_and_lists_the_rows_that_flipped(toy, visit
     assert toy.harness("diff", "--html", "--json").code == 2
     weights = toy.harness("diff", WEIGHTS, WEIGHTS, "--html")
     assert (weights.code, "The evidence holds" in weights.out) == (0, False)
+
+
+def test_a_diff_does_not_vouch_for_a_score_that_its_side_has_left_behind(toy):
+    def lead():
+        page = toy.harness("diff", "--html").out
+        return [unescape(x) for x in re.findall(r'(?:class="value"|<h2)>(.*?)<', page)[:2]]
+
+    assert lead() == ["90.0% → 90.0%", "The evidence holds"]
+    toy.reissue("gate", verdict="fail")
+    assert lead() == ["90.0% → 90.0%", "The evidence does not hold"]
+    toy.git("checkout", "receipts")
+    toy.git("checkout", "first", "--", "receipts/train.json")
+    assert lead()[1] == "The evidence does not hold"
+    toy.git("rm", "-q", "receipts/evaluate.json")
+    assert lead() == ["90.0% → none", "It cannot be told whether the evidence holds"]

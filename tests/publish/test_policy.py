@@ -4,7 +4,11 @@ import json
 
 import pytest
 
-from tests.publish.bundles import forge, receipts_of, relist
+from harness.evaluation.metrics import score_head
+from harness.evaluation.report import write_predictions
+from harness.identity.files import digest_file
+from harness.project.layout import PREDICTIONS
+from tests.publish.bundles import forge, read_rows, receipts_of, relist
 
 pytestmark = pytest.mark.xdist_group("publish")
 OTHER = "f" * 64
@@ -84,6 +88,27 @@ def test_a_base_on_the_hub_is_known_by_its_name_and_commit(here):
     assert here.verify("bundle").found() == {("card", "base_model")}
 
 
+def test_a_branch_says_nothing_of_a_commit(here):
+    named = {"base": "someone/base", "revision": "main"}
+    forge(here / "bundle", evaluate=lambda receipt: receipt.inputs.config["model"].update(named))
+    assert judged(here, base=f"someone/base@{'c' * 40}") == (3, {("base", "no-commit")})
+
+
+def test_a_metric_of_the_projects_own_is_only_the_receipts_word(here):
+    path = here / "bundle/evidence/evaluate/predictions.jsonl"
+    write_predictions(path, rows := [row | {"metrics": {"own:f": 1.0}} for row in read_rows(path)])
+
+    def add_metric(receipt):
+        metrics = score_head(rows, "ending", metrics=["own:f"]).as_json()["metrics"]
+        receipt.results["scores"]["ending"]["metrics"] = metrics
+        receipt.outputs[PREDICTIONS]["sha256"] = digest_file(path)
+
+    forge(here / "bundle", evaluate=add_metric)
+    assert judged(here, min_score={"ending.accuracy": 0.5}) == (0, set())
+    assert judged(here, min_score={"ending.own:f": 0.5})[0] == 3
+    assert judged(here, min_score={"ending.own:f": 0.5}, allow_recorded_scores=True)[0] == 0
+
+
 def _chosen(receipt):
     receipt.results["validation"] = {"chose": True, "rows": OTHER}
 
@@ -101,7 +126,7 @@ def _shared_with_validation(receipt):
         ({"data": _shared_with_validation, "train": _chosen}, 1),
         ({"train": _chosen}, 3),
         ({"data": _shared()}, 3),
-        ({"data": lambda receipt: receipt.results["splits"]["test"].update(digest=OTHER)}, 3),
+        ({"data": lambda receipt: receipt.results["splits"].pop("test")}, 3),
     ],
 )
 def test_shared_rows_count_if_they_trained_or_chose_the_adapter(here, edits, code):
@@ -131,8 +156,8 @@ def test_code_that_no_commit_holds_and_scores_without_predictions_do_not_pass(pr
     assert project.harness("bundle", "--allow-missing", "--no-predictions", "-o", "out").code == 0
     assert judged(project, "out", committed=True) == (1, {("committed", "uncommitted")})
     least = {"min_score": {"ending.accuracy": 0.5}}
-    assert judged(project, "out", **least) == (3, {("min_score.ending.accuracy", "no-predictions")})
-    assert judged(project, "out", allow_no_predictions=True, **least) == (0, set())
+    assert judged(project, "out", **least) == (3, {("min_score.ending.accuracy", "not-recomputed")})
+    assert judged(project, "out", allow_recorded_scores=True, **least) == (0, set())
 
 
 @pytest.mark.parametrize(
@@ -145,7 +170,9 @@ def test_code_that_no_commit_holds_and_scores_without_predictions_do_not_pass(pr
         ("{signed_by: [owner.pub], allow_unsigned: true}", "both signed_by and allow_unsigned"),
         ("{signed_by: [], committed: true}", "signed_by is empty"),
         ("signed_by: [owner.pub]\ngates:", "gates is empty"),
-        ("signed_by: [nobody.pub]", "cannot read"),
+        ("signed_by: [~nobody-at-all/key.pub]", "cannot read"),
+        ('signed_by: ["a\\0b"]', "names that are not empty"),
+        ("{signed_by: [owner.pub], min_score: {a.b: 1, a: {b: 0}}}", "bounds a figure twice"),
         ("{signed_by: [owner.pub], comitted: true}", "did you mean committed?"),
         ("{signed_by: [owner.pub], committed: 'no'}", "expected true or false"),
         ("{signed_by: [owner.pub], gates: ['']}", "names that are not empty"),

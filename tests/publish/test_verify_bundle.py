@@ -87,6 +87,11 @@ def test_only_the_right_key_makes_it_authentic(here):
     assert here.verify("bundle", *KEY).code == 1
 
 
+def test_the_part_of_a_signature_that_no_key_covers_may_not_change_either(here):
+    here.edit("bundle/model.sig", '"keyid":""', '"keyid":"x"')
+    assert here.verify("bundle", *KEY).code == 1
+
+
 def test_a_forgery_that_keeps_the_old_signature_is_refused(here):
     signature = (here / "bundle/model.sig").read_bytes()
     here.write("bundle/report.html", "All is well")
@@ -162,6 +167,8 @@ def test_another_version_another_folder_and_too_many_files_are_errors(here):
         ("README.md", "value: 0.809524", "value: 0.909524", "card"),
         ("README.md", "| 0.809524 |", "| 0.909524 |", "card"),
         ("README.md", "| 9 |\n\n", "| 9 |\n| test | other | accuracy | 1.0 | | | 9 |\n\n", "card"),
+        ("README.md", "\n## Scores", "\n<!--\n## Scores", "card"),
+        ("README.md", "\n## Use it", "\n## Scores \n", "card"),
         ("bom.cdx.json", '"0.809524"', '"0.909524"', "bom"),
         ("bom.cdx.json", '"5.27.1"', '"5.28.0"', "bom"),
         ("harness.json", "digit", "other", "contents"),
@@ -199,6 +206,9 @@ def _without_gates(receipt):
         ({}, None),
         ({"evaluate": lambda x: x.results["scores"]["ending"].update(accuracy=0.99)}, "score"),
         ({"evaluate": lambda x: x.results.update(rows="0" * 64)}, "identity"),
+        ({"evaluate": lambda x: x.results.update(rows="0" * 64, identities={})}, "conflict"),
+        ({"evaluate": lambda x: x.results["base"].update(weights="0" * 64)}, "conflict"),
+        ({"train": lambda x: x.results["base"].update(weights="0" * 64)}, "conflict"),
         ({"parity": _gate(status="fail")}, "gate"),
         ({"parity": _gate(worst={"value": 0.1, "bound": 1e-5})}, "gate"),
         ({"data": lambda x: x.outputs["artifacts/data/test.jsonl"].update(sha256="0")}, "conflict"),

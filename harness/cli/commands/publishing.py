@@ -12,13 +12,13 @@ from harness.cli.render.audit import trace_page, trace_rows
 from harness.cli.render.findings import rows_of
 from harness.cli.render.scores import describe_score
 from harness.cli.render.text import Row, aligned, count, some, without_repeats
-from harness.errors import UsageError
 from harness.identity.files import write_atomically
 from harness.project.dvc_yaml import Project
 from harness.publish.bundling import Options, write_bundle
 from harness.publish.extra import TO_BUNDLE, TO_DRAW, require_publish_extra
 from harness.publish.listing import is_bundle
 from harness.publish.markdown import markdown_table
+from harness.publish.places import require_place_for_page
 from harness.publish.policy import Policy
 from harness.publish.projects import NoSuchScore, check_side, open_score
 from harness.publish.rules import check_policy
@@ -87,17 +87,14 @@ def report(
     require_publish_extra(TO_DRAW)
     from harness.cli.render.html.pages import report_page
 
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{out} would be overwritten with a page: give a name that ends in .html")
+    require_place_for_page(project := Project.find(), out)
     if is_bundle(folder := Path(target or ".")):
-        if out.resolve().is_relative_to(folder.resolve()):
-            raise UsageError(f"{out} would change the bundle: write it elsewhere")
         checked = verify_bundle(folder)
         scope = "Every file of the bundle was checked, and no key: this does not show who made it."
         page = report_page(checked, scope)
     else:
         try:
-            with open_score(Project.find(), target) as scored:
+            with open_score(project, target) as scored:
                 checked = scored.check(allow_stale=True)
                 scope = wording.IN_THE_TREE if scored.seen.current else wording.IN_HISTORY
                 page = report_page(checked, scope, scored.served())

@@ -28,14 +28,15 @@ _RULES = {
     "beyond": "the score is {found}, and the bound is {expected}",
     "generic": f"{{expected}} is a rule about kernel gates, and {NONE_ALONE}",
     "no-evidence": "the evidence could not be read",
-    "no-predictions": "the receipt says {found}, and there are no predictions to work that out "
-    "from; `allow_no_predictions: true` takes its word",
+    "no-commit": "the base was taken from {found}, which is no commit, so name its digest",
     "no-sources": "not all the code of {found} is on record",
     "no-such-figure": "there is no such figure among {found}",
     "no-training": "no receipt made the adapter, so none shows that it passed {expected}",
     "not-counted": "no receipt counts the test rows that are among this adapter's {found} rows",
     "not-from-the-hub": "the base was not taken from the hub, so name its `weights` digest",
     "not-passed": "no gate named {expected} passed for {found}",
+    "not-recomputed": "the receipt says {found}, which cannot be worked out again here; "
+    "`allow_recorded_scores: true` takes its word",
     "other": "it is {found}, and not {expected}",
     "other-key": "none of these keys signed it: {expected}",
     "shared": "test rows that are also among the {expected} rows: {found}",

@@ -21,7 +21,7 @@ from harness.cli.render.serving import export_rows, server_rows
 from harness.cli.render.text import Row, count, some, without_repeats
 from harness.errors import printable_lines
 from harness.publish.evidence import Evidence
-from harness.publish.figures import figures_of, model_name
+from harness.publish.figures import model_name
 from harness.publish.verifying import Checked
 from harness.receipts.findings import Finding
 from harness.review.audit.trace import RunSummary
@@ -82,14 +82,14 @@ def diff_page(diff: Diff, sides: Mapping[str, Checked]) -> str:
         "diff.html",
         title="Changes" if diff.findings else "No difference",
         subtitle=f"from {diff.old} to {diff.new}",
-        scope="On each side, the chain of receipts was checked, and the scores against the "
-        "predictions. The other files were not: `harness verify` reads those.",
+        scope="On each side that has a score, its receipts were checked, and the score against "
+        "the predictions. The other files were not: `harness verify` reads those.",
         headlines=_changed_headlines(runs, moved),
         changes=without_repeats(changes),
         curves=sections.curves(runs),
         flips=flips_of(flipped, "before", "after") if flipped else None,
         **page,
-        **_verdict(both, is_checked=bool(runs)),
+        **_verdict(both, is_checked=len(runs) == 2),
     )
 
 
@@ -99,23 +99,25 @@ def _head(change: Finding, among: Sequence[Finding]) -> str:
 
 
 def _changed_headlines(runs: Mapping[str, Evidence], moved: Sequence[Finding]) -> list[Headline]:
-    if len(runs) < 2:
-        return [line for run in runs.values() for line in sections.headlines(run.score)]
-    before, after = runs["before"].score, runs["after"].score
-    was = {line.title: line for line in sections.headlines(before)}
-    tests = {one.name: one.details for one in moved if one.stage == after.stage}
-    heads = {f"{x.head}: {x.title}": x.head for x in figures_of(after) if x.name == "accuracy"}
+    was, now = (
+        {line.title: line for line in sections.headlines(runs[side].score)} if side in runs else {}
+        for side in ("before", "after")
+    )
+    tests = {
+        f"{one.name}: {title}": one.details
+        for one in moved
+        if "after" in runs and one.stage == runs["after"].score.stage
+        for title in ("accuracy", "exact match")
+    }
     lines = []
-    for now in sections.headlines(after):
-        old = was.get(now.title, Headline("", "none", []))
-        notes = [
-            f"{side}: {x.notes[0]}" for side, x in (("before", old), ("after", now)) if x.notes
-        ]
-        if (test := tests.get(heads.get(now.title, ""), {})).get("paired"):
-            notes += [
+    for title in now | was:
+        old, new = (side.get(title, Headline(title, "none", [])) for side in (was, now))
+        notes = [f"{at}: {x.notes[0]}" for at, x in (("before", old), ("after", new)) if x.notes]
+        if (test := tests.get(title, {})).get("paired"):
+            notes.append(
                 f"{test['gained']:,} gained, {test['lost']:,} lost, p = {test['p_value']:.2g}"
-            ]
-        lines.append(Headline(now.title, f"{old.value} → {now.value}", notes))
+            )
+        lines.append(Headline(title, f"{old.value} → {new.value}", notes))
     return lines
 
 
