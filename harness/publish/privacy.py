@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from harness.config import TINY
+from harness.config import TINY, Data
+from harness.config.structuring import unstructure
 from harness.errors import HarnessError
 from harness.identity.adapter import read_note
 from harness.publish.card import by_place
@@ -80,7 +81,8 @@ def _unescaped(text: re.Match[str]) -> str:
 def users_text(evidence: Evidence, folder: Path, *, predictions: bool) -> dict[str, list[str]]:
     """By kind: the words themselves, or where there are too many, what they are."""
     native, score = evidence.native, evidence.score
-    data = by_place(section(native.inputs.config, "data"))
+    usual, given = unstructure(Data()), section(native.inputs.config, "data")
+    data = by_place({key: value for key, value in given.items() if value != usual.get(key)})
     names = [input_names(receipt) for receipt in evidence.ordered]
     found = {
         "labels": [*_labels(evidence), *(x for v in read_note(folder).labels.values() for x in v)],
@@ -125,7 +127,7 @@ def _of_predictions(evidence: Evidence) -> Iterator[str]:
     native = evidence.native.scoring
     for split, part in (("test", native), ("validation", native.validation)):
         if part and (heads := list(part.heads.values())):
-            texts = "expected and written answers" if is_of_answers(heads[0]) else "labels"
+            texts = "answers, expected and written," if is_of_answers(heads[0]) else "labels"
             what = f"ids and {texts}" if heads[0].has_accuracy else "ids"
             yield f"the {what} of {max(score.rows for score in heads):,} {split} rows"
 

@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.report_page import find_chromium, made_up, page_of
 from harness.cli.render.html import rows as shown
+from harness.cli.render.html.layers import lay_out
 from tests.publish.bundles import forge, read_rows
 from tests.toy.project import WEIGHTS
 
@@ -129,6 +130,16 @@ def test_it_is_dark_on_a_dark_screen_and_light_on_paper(here, visit):
     page.emulate_media(media="print")
     assert brightness("svg text", "fill") < 50 < 200 < brightness("body", "backgroundColor")
     expect(page.locator("#filter")).to_be_hidden()
+
+
+def test_no_arrow_of_the_lineage_runs_through_a_receipt_or_repeats_two_others():
+    cites = {"data": [], "build": [], "gate": ["build"], "rows": ["data"]}
+    places, routes = lay_out(cites | {"train": ["data", "build", "gate", "lost"]})
+    ends = {(route[0], route[-1]) for route in routes}
+    edges = [("build", "gate"), ("data", "rows"), ("data", "train"), ("gate", "train")]
+    assert ends == {(places[a], places[b]) for a, b in edges}
+    [passing] = [place for route in routes for place in route[1:-1]]
+    assert passing not in [places[name] for name in cites]
 
 
 def test_long_texts_are_cut_so_that_the_page_stays_small_and_it_says_so():

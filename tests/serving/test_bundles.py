@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("served")]
 def test_the_cards_lines_give_the_scored_answers_with_plain_peft(project, exported, tmp_path):
     done = project.harness("bundle", "-o", tmp_path / "out", "--json")
     assert done.code == 0, done
-    assert "expected and written answers" in done.json["text"]["predictions"][0]
+    assert "answers, expected and written" in done.json["text"]["predictions"][0]
     prompts = {row["id"]: row["prompt"] for row in read_rows(project / TEST_ROWS)}
     right = [row for row in read_rows(project / PREDICTIONS) if row["predicted"] == row["label"]]
     row = next(row for row in right if row["base"] != row["label"])

@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +13,14 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from harness.cli.render.html.layers import lay_out
 from harness.errors import printable
 from harness.receipts.receipt import Receipt
 
 _BLUE, _ORANGE, _GREY, _RED = "#3580d4", "#d9730d", "#8a8f98", "#e0443e"
 _WIDTH = 4.8  # inches: its text can still be read when it shrinks to a phone
 _LEAST_SHARE, _MOST_SHARE = 1e-4, 1e3
+_HALF_A_BOX = 0.27
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "harness",  # or its ids are random
@@ -62,7 +64,7 @@ def draw_curves(curves: Mapping[str, Mapping[int, float]], label: str) -> Markup
             marker = "o" if len(points) < 30 else None
             axes.plot([*points], [*points.values()], c=colour, lw=1.3, marker=marker, label=name)
         axes.set(xlabel="step", ylabel=label)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.grid(color=_GREY, alpha=0.25)
         if len(curves) > 1:
             axes.legend(reverse=True)
@@ -86,40 +88,21 @@ def draw_gates(shares: Mapping[str, float]) -> Markup:
 
 def draw_lineage(ordered: Sequence[Receipt]) -> Markup:
     """Each receipt lies below all that it cites. Only the nearest citations get an arrow."""
-    by_id, depths = {one.id: one for one in ordered}, dict[str, int]()
-    cited = {x.id: [i for i in x.inputs.upstream.values() if i in by_id] for x in ordered}
-
-    levels: dict[int, list[str]] = defaultdict(list)
-    while len(depths) < len(by_id):  # an id is a digest of the ids that it cites, so this ends
-        for id_ in by_id:
-            if id_ not in depths and all(one in depths for one in cited[id_]):
-                depths[id_] = 1 + max((depths[one] for one in cited[id_]), default=-1)
-                levels[depths[id_]].append(id_)
-    widest = max(map(len, levels.values()))
-    places = {
-        id_: ((index + 0.5) / len(level), depth)
-        for depth, level in levels.items()
-        for index, id_ in enumerate(level)
-    }
-    with _drawing(0.75 * len(levels)) as axes:
-        axes.set(xlim=(0, 1), ylim=(len(levels) - 0.5, -0.5))
+    places, routes = lay_out({x.id: list(x.inputs.upstream.values()) for x in ordered})
+    depths = Counter(depth for _, depth in places.values())
+    with _drawing(0.75 * len(depths)) as axes:
+        axes.set(xlim=(0, 1), ylim=(len(depths) - 0.5, -0.5))
         axes.set_axis_off()
-        boxes = {}
-        for id_, receipt in by_id.items():
-            passed = receipt.verdict == "pass"
-            text = f"{_short(receipt.stage, 48 // widest)}\n{id_[:8]}{'' if passed else ', failed'}"
+        for receipt in ordered:
+            passed, place = receipt.verdict == "pass", places[receipt.id]
+            name = _short(receipt.stage, max(48 // depths[place[1]], 4))
+            text = f"{name}\n{receipt.id[:8]}{'' if passed else ', failed'}"
             box = {"boxstyle": "round,pad=0.4", "fc": "none", "ec": _BLUE if passed else _RED}
-            boxes[id_] = axes.text(*places[id_], text, ha="center", va="center", bbox=box, size=9)
-        for id_, nearest in cited.items():
-            further = {one for other in nearest for one in cited[other]}
-            for source in (one for one in dict.fromkeys(nearest) if one not in further):
-                is_far = depths[id_] - depths[source] > 1
-                bend = is_far * (0.25 if places[source][0] < places[id_][0] else -0.25)
-                arrow: dict[str, Any] = {
-                    "arrowstyle": "->",
-                    "color": _GREY,
-                    "connectionstyle": f"arc3,rad={bend}",
-                }
-                arrow |= {"patchA": boxes[source], "patchB": boxes[id_], "shrinkA": 6, "shrinkB": 6}
-                axes.annotate("", places[id_], places[source], arrowprops=arrow)
+            axes.text(*place, text, ha="center", va="center", bbox=box, size=9)
+        for first, *between, last in routes:
+            points = [(first[0], first[1] + _HALF_A_BOX)]
+            points += [(x, y + side * _HALF_A_BOX) for x, y in between for side in (-1, 1)]
+            axes.plot(*zip(*points, strict=True), c=_GREY, lw=1)
+            arrow = {"arrowstyle": "->", "color": _GREY, "shrinkA": 0, "shrinkB": 1}
+            axes.annotate("", (last[0], last[1] - _HALF_A_BOX), points[-1], arrowprops=arrow)
         return _svg(axes)

@@ -10,7 +10,7 @@ from harness.errors import printable_lines
 from harness.evaluation.metrics import Prediction
 
 MOST_CLASSES = 16
-SHOWN = 25
+SHOWN = 10
 MOST_FLIPPED = 300_000
 _SAMPLES = 8
 _CHARACTERS = 12_000_000
