@@ -6,13 +6,12 @@ from typing import Any
 
 from harness.evaluation.text_metrics import is_number
 from harness.project.layout import TEST_ROWS
-from harness.publish.evidence import Evidence
+from harness.publish.evidence import Evidence, files_read
 from harness.receipts.external_inputs import BASE
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 from harness.review.audit.lineage import Tracer
 from harness.review.audit.trace import Trace
-from harness.review.reading import files_of
 from harness.review.report import Report
 from harness.review.scores import section
 from harness.review.storage.history import HistoryEntry
@@ -58,11 +57,10 @@ def _check_claims(evidence: Evidence) -> Iterator[Finding]:
 
 def _check_links(evidence: Evidence, receipt: Receipt) -> Iterator[Finding]:
     """What a stage read has to be what the receipts that it cites wrote."""
-    read = files_of(receipt).keys() - receipt.outputs.keys()
+    read = files_read(receipt)
     for cited in evidence.upstream(receipt):
-        for name in sorted(read & cited.outputs.keys()):
-            ours, theirs = (x[name]["sha256"] for x in (receipt.inputs.artifacts, cited.outputs))
-            if ours != theirs:
+        for name in sorted(read.keys() & cited.outputs.keys()):
+            if (ours := read[name]) != (theirs := cited.outputs[name]["sha256"]):
                 yield Finding("conflict", receipt.stage, name, ours, theirs, {"other": cited.stage})
 
 

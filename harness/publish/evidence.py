@@ -25,6 +25,13 @@ def cited_by(receipt: Receipt) -> list[str]:
     return [*receipt.inputs.upstream.values(), *earlier]
 
 
+def files_read(receipt: Receipt) -> dict[str, str]:
+    """The SHA-256 of each. A chat template is among the sources, though it comes with weights."""
+    artifacts = receipt.inputs.artifacts.items()
+    inside = {name: one["sha256"] for name, one in artifacts if one.get("outside") is not True}
+    return receipt.inputs.sources | inside
+
+
 def chain_of(score: Receipt, find: LookUp) -> dict[str, Receipt]:
     """By id, the nearest first. A receipt that is lost is left out."""
     cited = {id_: one for id_, one in walk(cited_by(score), find, cited_by) if one}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from attrs import frozen
 
 from harness.project.layout import CURVE
-from harness.publish.evidence import Evidence
+from harness.publish.evidence import Evidence, files_read
 from harness.receipts.receipt import Receipt
 from harness.review import scores
 
@@ -33,17 +33,23 @@ def receipt_file(receipt: Receipt) -> str:
     return f"{RECEIPTS}/{re.sub('[^A-Za-z0-9_-]', '_', receipt.stage)}-{receipt.id[:12]}.json"
 
 
+def scored_weights(score: Receipt) -> str | None:
+    """The name of the adapter's tensors among the inputs."""
+    adapter, read = score.scoring.adapter, score.inputs.artifacts
+    return next(
+        (x for x in read if adapter and read[x].get("adapter") == adapter and "/" in x), None
+    )
+
+
 def model_files(evidence: Evidence) -> dict[str, Recorded]:
     """The files that were scored."""
     score = evidence.score
     if check := score.export_check:
         files = {name: (name, digests.get("sha256")) for name, digests in check.files.items()}
     else:
-        read, adapter = score.inputs.artifacts, score.scoring.adapter
-        weights = (name for name in read if adapter and read[name].get("adapter") == adapter)
-        folder = next((posixpath.dirname(name) for name in weights if "/" in name), None)
+        folder, read = posixpath.dirname(scored_weights(score) or ""), files_read(score)
         inside = [name for name in read if folder and name.startswith(f"{folder}/")]
-        files = {x.removeprefix(f"{folder}/"): (x, read[x].get("sha256")) for x in inside}
+        files = {name.removeprefix(f"{folder}/"): (name, read[name]) for name in inside}
     return {
         MODEL_README if place == CARD else place: Recorded(score, name, str(sha256))
         for place, (name, sha256) in files.items()

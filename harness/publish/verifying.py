@@ -7,7 +7,8 @@ from typing import Any
 from attrs import define, evolve, field
 
 from harness.errors import UsageError
-from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, digest_adapter
+from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from harness.identity.artifacts import identify_tensors
 from harness.identity.files import digest_file, on_all_cores, read_limited
 from harness.publish import layout
 from harness.publish.bom import check_bom
@@ -155,11 +156,14 @@ def _check_figures(
 
 
 def _check_adapter(folder: Path, files: Mapping[str, Path], evidence: Evidence) -> list[Finding]:
-    has_one = files.keys() >= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
-    score, found = evidence.score, digest_adapter(folder) if has_one else None
-    return list(
-        differences("digest", score.stage, {"adapter": score.scoring.adapter}, {"adapter": found})
-    )
+    """These digests were taken of the whole folder, so they also miss a file that was left out."""
+    score, found = evidence.score, {}
+    if files.keys() >= {ADAPTER_CONFIG, ADAPTER_WEIGHTS}:
+        found = identify_tensors(folder / ADAPTER_WEIGHTS)
+    recorded = score.inputs.artifacts.get(layout.scored_weights(score) or "", {})
+    expected = {"adapter": score.scoring.adapter}
+    expected |= {kind: one for kind, one in recorded.items() if kind in ("note", "tokenizer")}
+    return list(differences("digest", score.stage, expected, {x: found.get(x) for x in expected}))
 
 
 def _require_whole(checked: Checked) -> None:

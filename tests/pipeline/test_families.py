@@ -73,6 +73,9 @@ def test_another_model_is_refused_until_generic_is_chosen_and_the_receipts_then_
     assert NONE_ALONE in " ".join(
         run(project, "harness", "audit", "receipts/evaluate.json").stdout.split()
     )
+    (project / "policy.yaml").write_text("{allow_unsigned: true, gates: [parity]}")
+    judged = run(project, "harness", "verify", "--policy", "policy.yaml")
+    assert (judged.returncode, "a rule about kernel gates" in judged.stdout) == (1, True)
     # The adapter remembers the choice.
     assert run(project, "harness", "predict", "--text", "xy1").returncode == 0
 

@@ -124,6 +124,8 @@ def test_on_another_runtime_the_gates_rerun_and_each_stretch_is_listed(own, fork
     assert receipt.results["repeatable"] is False
     assert "checkpoint" in receipt.inputs.artifacts
     assert run(own, "harness", "verify").returncode == 0
+    assert run(own, "harness", "bundle", "-o", "out").returncode == 0
+    assert len(list(own.glob("out/evidence/receipts/parity-*"))) == 2
 
 
 def test_a_rank_that_dies_fails_the_others_and_another_count_resumes(own, own_finished, forked):

@@ -12,6 +12,8 @@ from huggingface_hub import ModelCard
 
 from harness.identity.files import digest_file
 from tests.publish.bundles import contents, read_rows, write_keys
+from tests.release.surface import restore
+from tests.toy.project import Scratch
 
 pytestmark = pytest.mark.xdist_group("publish")
 
@@ -187,11 +189,11 @@ def test_a_key_of_the_wrong_kind_is_named_and_a_password_comes_from_the_environm
     assert project.verify("../out", "--public-key", public).json["authentic"] is True
 
 
-def test_a_score_from_outside_the_pipeline_or_from_the_past_is_refused_by_name(toy):
-    toy.git("rm", "-q", "receipts/train.json")
+def test_a_score_from_the_past_or_from_outside_the_pipeline_is_refused_by_name(toy, tmp_path):
     old = json.loads(toy.git("show", "first:receipts/evaluate.json"))["predicate"]["id"]
-    done = toy.harness("bundle", old, "-o", "../out")
-    assert (done.code, "only a current score" in done.err) == (2, True)
-    unknown = toy.harness("bundle", "raw.csv", "-o", "../out")
-    assert unknown.code != 0
-    assert not (toy / "../out").exists()
+    past = bundle(toy, old)
+    restore("programs", tmp_path / "programs")
+    outside = bundle(Scratch(tmp_path / "programs"), "receipts/score.json")
+    assert (past.code, "only a current score" in past.err) == (2, True)
+    assert (outside.code, "not the score of a pipeline's adapter" in outside.err) == (2, True)
+    assert not (tmp_path / "out").exists()

@@ -71,7 +71,7 @@ def _names(keys: Iterable[Path]) -> str:
 
 def code_claim(evidence: "Evidence", is_bundle: bool) -> str:
     with_code = [receipt for receipt in evidence.ordered if receipt.committable_sources]
-    loose = [receipt.stage for receipt in with_code if receipt.id not in evidence.commits]
+    loose = dict.fromkeys(one.stage for one in with_code if one.id not in evidence.commits)
     if loose or not with_code:
         return f"no commit is named for the code of {some(loose or [evidence.score.stage], 10)}"
     commits = dict.fromkeys(evidence.commits[receipt.id][:12] for receipt in with_code)
