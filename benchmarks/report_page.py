@@ -18,9 +18,8 @@ from harness.cli.render.html.pages import report_page
 from harness.evaluation.metrics import score_head
 from harness.evaluation.report import write_predictions
 from harness.identity.files import digest_file
-from harness.publish.chain import check_chain
+from harness.publish.chain import Checked, check_chain
 from harness.publish.evidence import Evidence, chain_of
-from harness.publish.verifying import Checked
 from harness.receipts.codec import read_receipt
 
 _ROOT = Path(__file__).parents[1]
@@ -45,8 +44,7 @@ def page_of(rows: list[dict[str, Any]], folder: Path) -> Path:
     score = evolve(real, results=results, outputs={_PREDICTIONS: {"sha256": digest_file(path)}})
     files = {_PREDICTIONS: path, "artifacts/train/steps.csv": _ROOT / "artifacts/train/steps.csv"}
     evidence = Evidence(score, chain_of(score, receipts.get), lambda _, x, __: files.get(x), {})
-    checked = Checked(evidence=evidence)
-    checked.trace = check_chain(evidence, checked)
+    checked = check_chain(evidence, Checked())
     (page := folder / "report.html").write_text(report_page(checked, "The rows are made up."))
     return page
 

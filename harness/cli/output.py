@@ -18,6 +18,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")
 MarkdownFlag = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 
 
+def option(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
 def require_one_format(markdown: bool, as_json: bool) -> None:
     if markdown and as_json:
         raise UsageError("give either --markdown or --json")

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from harness.errors import HarnessError
 from harness.identity.strict_json import load_object
-from harness.publish.card import misstated
+from harness.publish.comparing import misstated
 from harness.publish.evidence import Evidence
 from harness.publish.figures import Figure, figures_of, hub_base, model_name, task_of
 from harness.publish.layout import BOM, model_files

@@ -15,7 +15,7 @@ from harness.project.dvc_yaml import Project
 from harness.publish import layout
 from harness.publish.bom import write_bom
 from harness.publish.card import write_card
-from harness.publish.chain import check_chain
+from harness.publish.chain import Checked, check_chain
 from harness.publish.evidence import Evidence
 from harness.publish.layout import BOM, CARD, MANIFEST, REPORT, Recorded
 from harness.publish.listing import list_bundle
@@ -24,7 +24,7 @@ from harness.publish.places import move_into_place, require_place_for_bundle
 from harness.publish.privacy import require_nothing_private, users_text
 from harness.publish.projects import open_score
 from harness.publish.signature import load_signer
-from harness.publish.verifying import Checked, verify_bundle
+from harness.publish.verifying import verify_bundle
 from harness.receipts.codec import encode
 
 Render = Callable[[Checked], str]
@@ -114,8 +114,7 @@ def _draft(
     # From here on only the draft is read, so the report cannot show what was left out of it.
     held = {digest: draft / name for name, digest in digests.items()}
     evidence = evolve(evidence, find=lambda _, __, sha256: held.get(sha256))
-    checked = Checked(evidence=evidence, is_bundle=True)
-    checked.trace = check_chain(evidence, checked, bundled=True)
+    checked = check_chain(evidence, Checked(is_bundle=True))
     written = {layout.receipt_file(receipt): encode(receipt) for receipt in evidence.ordered}
     written |= {CARD: write_card(evidence, options.card), BOM: write_bom(evidence)}
     written[REPORT] = render(checked).encode()

@@ -8,14 +8,14 @@ from typing import Any
 
 from harness.config import GENERIC
 from harness.errors import UsageError, one_line, printable
-from harness.identity.canonical import same_value
 from harness.identity.files import read_limited
-from harness.project.params import flatten, parse_mapping
+from harness.project.params import parse_mapping
+from harness.publish.comparing import misstated
 from harness.publish.evidence import Evidence
 from harness.publish.figures import Figure, figures_of, hub_base, model_name, task_of
 from harness.publish.layout import BOM, CARD, MODEL_README, REPORT, model_files
 from harness.publish.markdown import inert, markdown_table
-from harness.receipts.findings import Finding, differences
+from harness.receipts.findings import Finding
 from harness.receipts.results import NONE_ALONE
 
 _FRONT_MATTER = re.compile(r"---\n(.*?)^---\n", re.DOTALL | re.MULTILINE)
@@ -76,27 +76,6 @@ def check_card(evidence: Evidence, content: bytes) -> Iterator[Finding]:
     is_true = opening and body.startswith(f"{_scores(evidence)}\n## ", opening.end())
     if not is_true or len(_ANY_SCORES.findall(body)) > 1:
         yield Finding("card", "", "the table of scores", details={"whole": True})
-
-
-def misstated(kind: str, expected: Any, found: Any) -> list[Finding]:
-    """The whole is compared, for a key with dots in it could stand in for a nested one."""
-    if same_value(expected, found):
-        return []
-    named = list(differences(kind, "", by_place(expected), by_place(found)))
-    return named or [Finding(kind, "", "its structure", details={"whole": True})]
-
-
-def by_place(value: Any) -> dict[str, Any]:
-    """Each item of each list under a key of its own, so that a finding can name the figure."""
-
-    def indexed(value: Any) -> Any:
-        if isinstance(value, list) and value:
-            return {str(index): indexed(item) for index, item in enumerate(value)}
-        if isinstance(value, dict):
-            return {str(key): indexed(item) for key, item in value.items()}
-        return value
-
-    return flatten(indexed(value))
 
 
 def _claims(evidence: Evidence) -> dict[str, Any]:

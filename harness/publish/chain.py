@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
+
+from attrs import define, field
 
 from harness.evaluation.text_metrics import is_number
 from harness.project.layout import TEST_ROWS
@@ -17,10 +20,26 @@ from harness.review.scores import section
 from harness.review.storage.history import HistoryEntry
 
 
-def check_chain(evidence: Evidence, report: Report, *, bundled: bool = False) -> Trace:
+@define
+class Checked(Report):
+    evidence: Evidence | None = None
+    """None if there is too little to go on, which is always a finding."""
+    trace: Trace | None = None
+    is_bundle: bool = False
+    has_signature: bool = False
+    signed_by: list[Path] = field(factory=list)
+    """Those of the given keys that signed it."""
+
+    @property
+    def is_authentic(self) -> bool:
+        return bool(self.signed_by) and self.exit_code == 0
+
+
+def check_chain(evidence: Evidence, checked: Checked) -> Checked:
+    """Gives `checked`, with the evidence, its trace and what was found."""
     found = Report()
     tracer = Tracer(evidence, found)
-    trace = tracer.trace(HistoryEntry(evidence.score))
+    checked.evidence, checked.trace = evidence, tracer.trace(HistoryEntry(evidence.score))
     for run in (evidence.native, evidence.training):
         if run and run is not evidence.score:
             tracer.trace(HistoryEntry(run))
@@ -31,10 +50,12 @@ def check_chain(evidence: Evidence, report: Report, *, bundled: bool = False) ->
         found.findings += [*_check_links(evidence, receipt), *_check_gates(receipt)]
     found.findings += _check_claims(evidence)
     for remark in found.remarks:  # their usual advice needs git or DVC
-        if remark.kind == "uncommitted" or (bundled and remark.kind == "not-recomputed"):
-            remark.details["unnamed" if remark.kind == "uncommitted" else "bundled"] = True
-    report.add(found)
-    return trace
+        if remark.kind == "uncommitted":
+            remark.details["unnamed"] = True
+        elif remark.kind == "not-recomputed" and checked.is_bundle:
+            remark.details["bundled"] = True
+    checked.add(found)
+    return checked
 
 
 def _check_claims(evidence: Evidence) -> Iterator[Finding]:

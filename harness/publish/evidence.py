@@ -64,6 +64,15 @@ class Evidence:
         adapter = self.native.scoring.adapter
         return next((one for one in self.receipts.values() if adapter in adapters_made(one)), None)
 
+    @property
+    def with_code(self) -> list[Receipt]:
+        """A command of harness's own runs no code of the project's, so it may have no sources."""
+        return [receipt for receipt in self.ordered if receipt.committable_sources]
+
+    @property
+    def uncommitted(self) -> list[str]:
+        return [receipt.stage for receipt in self.with_code if receipt.id not in self.commits]
+
     def upstream(self, receipt: Receipt) -> list[Receipt]:
         return self.among(receipt.inputs.upstream.values())
 

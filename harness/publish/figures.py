@@ -10,6 +10,7 @@ from harness.publish.evidence import Evidence
 from harness.receipts.receipt import Receipt
 from harness.receipts.results import Score
 from harness.review import scores
+from harness.review.scores import is_of_answers
 
 
 @frozen
@@ -53,10 +54,6 @@ def _measured(score: Score) -> Iterator[tuple[str, Any, list[Any], Any]]:
     yield "perplexity", score.perplexity, [], score.base_perplexity
     for name, metric in sorted((score.metrics or {}).items()):
         yield name, metric.mean, metric.interval, metric.base_mean
-
-
-def is_of_answers(score: Score) -> bool:
-    return score.perplexity is not None or score.cut_off is not None
 
 
 def task_of(evidence: Evidence) -> str:

@@ -9,14 +9,13 @@ from harness.config import TINY, Data
 from harness.config.structuring import unstructure
 from harness.errors import HarnessError
 from harness.identity.adapter import read_note
-from harness.publish.card import by_place
+from harness.publish.comparing import by_place
 from harness.publish.evidence import Evidence
-from harness.publish.figures import is_of_answers
 from harness.publish.layout import prediction_files
 from harness.receipts.receipt import Receipt
 from harness.receipts.redaction import redact
 from harness.review.audit.run_details import input_names
-from harness.review.scores import section
+from harness.review.scores import is_of_answers, section
 
 _TEXT = (".json", ".jsonl", ".jinja", ".md", ".csv")
 # A vocabulary has every common word in it, so it would match any weak password.

@@ -8,9 +8,8 @@ from attrs import frozen
 
 from harness.errors import UsageError, first_few
 from harness.project.dvc_yaml import RECEIPTS, Project
-from harness.publish.chain import check_chain
+from harness.publish.chain import Checked, check_chain
 from harness.publish.evidence import Evidence, chain_of
-from harness.publish.verifying import Checked
 from harness.receipts.checks import check_verdict
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
@@ -52,10 +51,7 @@ class Scored:
         return Evidence(self.seen.receipt, chain, find, self._commits(chain))
 
     def check_receipts(self) -> Checked:
-        evidence = self.evidence()
-        checked = Checked(evidence=evidence)
-        checked.trace = check_chain(evidence, checked)
-        return checked
+        return check_chain(self.evidence(), Checked())
 
     def check(self, *, allow_missing: bool = False, allow_stale: bool = False) -> Checked:
         """A current score is held to the tree as well. An earlier one has only its receipts."""
@@ -106,17 +102,16 @@ def open_score(project: Project, target: str | None) -> Iterator[Scored]:
         yield Scored(project, history, fetcher, _choose(runs, users, target))
 
 
-def check_side(project: Project, side: Side) -> Checked | None:
+def check_side(history: History, side: Side) -> Checked | None:
     """The score on one side of a diff: the pipeline's, or else its only one."""
     scores = [receipt for receipt in side.receipts.values() if is_score(receipt)]
     scores = [receipt for receipt in scores if receipt.stage == Path(SCORE).stem] or scores
     if len(scores) != 1:
         return None
-    own, history = {one.id: one for one in side.receipts.values()}, History(project, Report())
+    own = {one.id: one for one in side.receipts.values()}
     chain = chain_of(scores[0], lambda cited: own.get(cited) or history.receipt(cited))
     evidence = Evidence(scores[0], chain, lambda _, name, sha256: side.path(name, sha256), {})
-    checked = Checked(evidence=evidence)
-    checked.trace = check_chain(evidence, checked)
+    checked = check_chain(evidence, Checked())
     checked.findings += () if side.single else _replaced(evidence, side)
     checked.remarks[:] = [one for one in checked.remarks if one.kind != "uncommitted"]  # not sought
     for finding in (*checked.findings, *checked.remarks):

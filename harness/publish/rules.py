@@ -7,10 +7,10 @@ from typing import Any, get_args
 from harness.config import GENERIC
 from harness.config.kernels import Kernel
 from harness.project.layout import TRAIN_ROWS
+from harness.publish.chain import Checked
 from harness.publish.evidence import Evidence
 from harness.publish.figures import figures_of, hub_base
 from harness.publish.policy import DIGEST, Policy
-from harness.publish.verifying import Checked
 from harness.receipts.curves import was_chosen_on_validation
 from harness.receipts.findings import Finding
 from harness.receipts.frozen import gates_of, segments_of
@@ -144,14 +144,12 @@ def _check_scores(evidence: Evidence, policy: Policy, checked: Checked) -> Itera
 
 
 def _check_committed(evidence: Evidence) -> Iterator[Finding]:
-    """A command of harness's own runs no code of the project's, so it may have no sources."""
-    with_code = [receipt for receipt in evidence.ordered if receipt.committable_sources]
-    if loose := [one.stage for one in with_code if one.id not in evidence.commits]:
+    if loose := evidence.uncommitted:
         yield _finding(UNMET, "committed", "uncommitted", found=loose)
     unseen = [
         receipt.stage
         for receipt in evidence.ordered
         if receipt.omitted.get("code") or (receipt.from_harness_run and not receipt.inputs.sources)
     ]
-    if unseen or not with_code:
+    if unseen or not evidence.with_code:
         yield _finding(UNCHECKED, "committed", "no-sources", found=unseen or [evidence.score.stage])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attrs import define, evolve, field
+from attrs import evolve
 
 from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -13,7 +13,7 @@ from harness.identity.files import digest_file, on_all_cores, read_limited
 from harness.publish import layout
 from harness.publish.bom import check_bom
 from harness.publish.card import check_card
-from harness.publish.chain import check_chain
+from harness.publish.chain import Checked, check_chain
 from harness.publish.evidence import Evidence, chain_of
 from harness.publish.figures import figures_of
 from harness.publish.layout import BOM, CARD, MANIFEST, REPORT, SIGNATURE
@@ -21,26 +21,10 @@ from harness.publish.listing import is_bundle, list_bundle
 from harness.publish.manifest import Manifest, ManifestChanged, read_manifest
 from harness.publish.signature import covers, is_signed_by, load_verifiers
 from harness.receipts.findings import Finding, differences
-from harness.review.audit.trace import Trace
 from harness.review.reading import decode_or_find
 from harness.review.report import Report
 
 _MOST_FIGURES = 10
-
-
-@define
-class Checked(Report):
-    evidence: Evidence | None = None
-    """None if there is too little to go on, which is always a finding."""
-    trace: Trace | None = None
-    is_bundle: bool = False
-    has_signature: bool = False
-    signed_by: list[Path] = field(factory=list)
-    """Those of the given keys that signed it."""
-
-    @property
-    def is_authentic(self) -> bool:
-        return bool(self.signed_by) and self.exit_code == 0
 
 
 def verify_bundle(folder: Path, keys: Sequence[Path] = ()) -> Checked:
@@ -62,7 +46,7 @@ def verify_bundle(folder: Path, keys: Sequence[Path] = ()) -> Checked:
     if checked.has_signature:
         _check_signature(folder, manifest, verifiers, checked)
     if evidence := _read_evidence(manifest, listed, checked):
-        checked.evidence, checked.trace = evidence, check_chain(evidence, checked, bundled=True)
+        check_chain(evidence, checked)
         checked.findings += _check_contents(manifest, evidence)
         for name, check in ((CARD, check_card), (BOM, check_bom)):
             checked.findings += _check_figures(evidence, listed, name, check)

@@ -87,6 +87,10 @@ def is_score(receipt: Receipt) -> bool:
     return bool(receipt.scoring.scores or figures(receipt) or receipt.server_check)
 
 
+def is_of_answers(score: Score) -> bool:
+    return score.perplexity is not None or score.cut_off is not None
+
+
 def predictions_name(receipt: Receipt, split: SplitScores) -> str | None:
     if split.predictions in receipt.outputs:
         return split.predictions

@@ -14,7 +14,7 @@ from model_signing import hashing, signing
 
 from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file
-from harness.publish.card import by_place
+from harness.publish.comparing import by_place
 from harness.publish.layout import MANIFEST, RECEIPTS
 from harness.publish.listing import MOST_ENTRIES
 from harness.publish.manifest import encode_json, read_manifest

@@ -15,12 +15,11 @@ from harness.cli.commands.scoring import (
     Revision,
     RoundBase,
     Tokenizer,
-    option,
     provenance_lines,
     split_classes,
     warnings_worded,
 )
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish, option
 from harness.cli.render.text import count, percent, table
 from harness.errors import UsageError, require_train_extra
 from harness.evaluation.metrics import CUT, Prediction

@@ -6,15 +6,16 @@ from typing import Annotated, Any, NoReturn
 import typer
 from attrs import asdict
 
-from harness.cli.output import JsonFlag, finish_review
+from harness.cli.output import JsonFlag, finish_review, option
 from harness.cli.render import publishing as wording
 from harness.cli.render.audit import trace_page, trace_rows
 from harness.cli.render.findings import rows_of
 from harness.cli.render.scores import describe_score
-from harness.cli.render.text import Row, aligned, count, some, without_repeats
+from harness.cli.render.text import Row, aligned, count, describe_failure, some, without_repeats
 from harness.identity.files import write_atomically
 from harness.project.dvc_yaml import Project
 from harness.publish.bundling import Options, write_bundle
+from harness.publish.chain import Checked
 from harness.publish.extra import TO_BUNDLE, TO_DRAW, require_publish_extra
 from harness.publish.listing import is_bundle
 from harness.publish.markdown import markdown_table
@@ -22,31 +23,27 @@ from harness.publish.places import require_place_for_page
 from harness.publish.policy import Policy
 from harness.publish.projects import NoSuchScore, check_side, open_score
 from harness.publish.rules import check_policy
-from harness.publish.verifying import Checked, require_signer, verify_bundle
+from harness.publish.verifying import require_signer, verify_bundle
 from harness.review.audit.run_details import nearest
 from harness.review.diff.compare import Diff
 from harness.review.diff.sides import Side
 from harness.review.report import Report
-from harness.review.storage.history import Searched
-
-
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
+from harness.review.storage.history import History, Searched
 
 
 def bundle(
-    out: Annotated[Path, _option("The folder to write.", "-o", "--output")],
+    out: Annotated[Path, option("The folder to write.", "-o", "--output")],
     target: Annotated[
         str | None,
         typer.Argument(metavar="[EXPORT]", help="An export's folder. Default: the adapter."),
     ] = None,
-    key: Annotated[Path | None, _option("Sign with this elliptic-curve private key.")] = None,
-    card: Annotated[Path | None, _option("Your own Markdown and metadata for the card.")] = None,
+    key: Annotated[Path | None, option("Sign with this elliptic-curve private key.")] = None,
+    card: Annotated[Path | None, option("Your own Markdown and metadata for the card.")] = None,
     no_predictions: Annotated[
-        bool, _option("Leave out the test rows' ids and answers.", "--no-predictions")
+        bool, option("Leave out the test rows' ids and answers.", "--no-predictions")
     ] = False,
-    allow_missing: Annotated[bool, _option("As for verify.", "--allow-missing")] = False,
-    allow_stale: Annotated[bool, _option("As for verify.", "--allow-stale")] = False,
+    allow_missing: Annotated[bool, option("As for verify.", "--allow-missing")] = False,
+    allow_stale: Annotated[bool, option("As for verify.", "--allow-stale")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the adapter or an export, with its evidence, as one folder that anyone can check."""
@@ -76,7 +73,7 @@ def bundle(
 
 
 def report(
-    out: Annotated[Path, _option("The page to write.", "-o", "--output")],
+    out: Annotated[Path, option("The page to write.", "-o", "--output")],
     target: Annotated[
         str | None,
         typer.Argument(metavar="[TARGET]", help="As for audit. Default: the pipeline's score."),
@@ -108,7 +105,8 @@ def print_diff_page(project: Project, diff: Diff, old: Side, new: Side) -> NoRet
     require_publish_extra(TO_DRAW)
     from harness.cli.render.html.pages import diff_page
 
-    sides = {"before": check_side(project, old), "after": check_side(project, new)}
+    history = History(project, Report())
+    sides = {"before": check_side(history, old), "after": check_side(history, new)}
     print(diff_page(diff, {name: side for name, side in sides.items() if side}))
     raise typer.Exit(diff.exit_code)
 
@@ -135,7 +133,7 @@ def apply_policy(project: Project, policy: Policy, report: Report) -> str:
     try:
         with open_score(project, None) as scored:
             checked = scored.check_receipts()
-            report.findings += [one for one in checked.findings if one not in report.findings]
+            report.add(Report(checked.findings))
             report.findings += check_policy(policy, checked)
             return f"the policy was applied to {scored.seen.receipt.stage}"
     except NoSuchScore:
@@ -181,6 +179,7 @@ def _notes(checked: Report, label: str = "remark") -> list[Row]:
 
 
 def _refuse(found: Report, as_json: bool) -> NoReturn:
-    verdict = wording.describe_failure(found.exit_code, found.findings)
+    counted = sum(not finding.details.get("allowed") for finding in found.findings)
+    verdict = describe_failure(found.exit_code, counted)
     lines = [*aligned(rows_of(found.findings)), f"{verdict}, so nothing was written"]
     finish_review(lines, found, as_json)

@@ -15,6 +15,7 @@ from harness.cli.render.text import (
     Row,
     aligned,
     count,
+    describe_failure,
     some,
     table,
     without_repeats,
@@ -53,10 +54,13 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Do the receipts hold for this tree, or for a bundle?"""
-    from harness.publish.policy import read_policy
     from harness.review.verify.tree import verify
 
-    rules, project = read_policy(policy) if policy else None, Project.find()
+    rules = None
+    if policy:
+        from harness.publish.policy import read_policy
+
+        rules = read_policy(policy)
     if folder or is_bundle(Path()):
         from harness.cli.commands.publishing import verify_folder
 
@@ -65,6 +69,7 @@ def verify(
         verify_folder(folder or Path(), public_key, rules, as_json)
     if public_key:
         raise UsageError("only a bundle is signed: name its folder")
+    project = Project.find()
     receipts, report = verify(project, allow_missing=allow_missing, allow_stale=allow_stale)
     needs_a_rerun, applied = report.exit_code == 1, []
     if rules:
@@ -74,19 +79,16 @@ def verify(
     stages = list(receipts)
     rows = rows_of(report.findings)
     allowed = sum(row[0] == "allowed" for row in rows)
-    found = count(len(rows) - allowed, "finding")
-    verdict = {
-        0: f"verified {count(len(stages), 'receipt')}: {some(stages, 10)}"
-        + (f", but for the {allowed} allowed above" if allowed else ""),
-        1: f"does not hold: {found}",
-        2: f"unreadable input: {found}",
-        3: f"cannot tell: {found}",
-    }
+    if report.exit_code:
+        verdict = describe_failure(report.exit_code, len(rows) - allowed)
+    else:
+        verdict = f"verified {count(len(stages), 'receipt')}: {some(stages, 10)}"
+        verdict += f", but for the {allowed} allowed above" if allowed else ""
     lines = aligned(rows + rows_of(report.remarks, "remark")) + applied
     if needs_a_rerun and any(receipt.from_dvc for receipt in receipts.values()):
         lines.append(_RERUNNING)
     ids = {stage: receipt.id for stage, receipt in receipts.items()}
-    finish_review([*lines, verdict[report.exit_code]], report, as_json, receipts=ids)
+    finish_review([*lines, verdict], report, as_json, receipts=ids)
 
 
 def diff(

@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish, option
 from harness.cli.render.text import Row, aligned, count, shown
 from harness.config import GENERIC
 from harness.config.structuring import structure
@@ -25,10 +25,6 @@ _RECOGNISED = {
     "assertion": "the adapter's own, by your word only",
     "nothing": "unchecked: the adapter names no base",
 }
-
-
-def option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
 
 
 _Base = Annotated[str, option("The base model's folder, or its name on the hub.")]

@@ -1,11 +1,11 @@
 """`harness export` and `check-server`: from the score to the server."""
 
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from harness.cli.output import JsonFlag, finish
+from harness.cli.output import JsonFlag, finish, option
 from harness.cli.render.scores import describe_score
 from harness.cli.render.serving import export_rows, server_rows
 from harness.cli.render.text import Row, aligned, without_repeats
@@ -15,19 +15,15 @@ from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
 
 
-def _option(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
-
-
 def export(
-    out: Annotated[Path, _option("The folder to write.", "-o", "--output")],
+    out: Annotated[Path, option("The folder to write.", "-o", "--output")],
     form: Annotated[
-        str | None, _option("peft, merged, gguf-lora or gguf. Default: export.format.", "--format")
+        str | None, option("peft, merged, gguf-lora or gguf. Default: export.format.", "--format")
     ] = None,
-    quantize: Annotated[str | None, _option("For GGUF: q8_0 or q4_k_m. Default: F16.")] = None,
-    max_drop: Annotated[float | None, _option("Default: export.max_drop.")] = None,
+    quantize: Annotated[str | None, option("For GGUF: q8_0 or q4_k_m. Default: F16.")] = None,
+    max_drop: Annotated[float | None, option("Default: export.max_drop.")] = None,
     name: Annotated[
-        str | None, _option("Writes receipts/NAME.json. Default: export-FORMAT[-QUANTIZE].")
+        str | None, option("Writes receipts/NAME.json. Default: export-FORMAT[-QUANTIZE].")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -50,13 +46,13 @@ def export(
 
 def check_server(
     url: Annotated[str, typer.Argument(metavar="URL", help="As http://HOST:PORT.")],
-    model: Annotated[str | None, _option("Its name at the server, if that has several.")] = None,
+    model: Annotated[str | None, option("Its name at the server, if that has several.")] = None,
     exported: Annotated[
-        str | None, _option("The export's receipt, by name, if there are several.", "--export")
+        str | None, option("The export's receipt, by name, if there are several.", "--export")
     ] = None,
-    full: Annotated[bool, _option("Also score the whole test split.", "--full")] = False,
+    full: Annotated[bool, option("Also score the whole test split.", "--full")] = False,
     explicit_thinking: Annotated[
-        bool, _option("Its clients send enable_thinking themselves.", "--explicit-thinking")
+        bool, option("Its clients send enable_thinking themselves.", "--explicit-thinking")
     ] = False,
     seed: Annotated[int, typer.Option(help="Draws the rows.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds for one request.")] = 60,

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from harness.cli.render.text import count, shown, some
+from harness.cli.render.text import count, describe_failure, shown, some
 from harness.receipts.findings import Finding
 from harness.receipts.results import NONE_ALONE
 
 if TYPE_CHECKING:
+    from harness.publish.chain import Checked
     from harness.publish.evidence import Evidence
-    from harness.publish.verifying import Checked
 
 IN_A_BUNDLE = (
     "That was so when this bundle was written. A page cannot vouch for itself or for the files "
@@ -70,8 +70,7 @@ def _names(keys: Iterable[Path]) -> str:
 
 
 def code_claim(evidence: "Evidence", is_bundle: bool) -> str:
-    with_code = [receipt for receipt in evidence.ordered if receipt.committable_sources]
-    loose = dict.fromkeys(one.stage for one in with_code if one.id not in evidence.commits)
+    with_code, loose = evidence.with_code, dict.fromkeys(evidence.uncommitted)
     if loose or not with_code:
         return f"no commit is named for the code of {some(loose or [evidence.score.stage], 10)}"
     commits = dict.fromkeys(evidence.commits[receipt.id][:12] for receipt in with_code)
@@ -81,12 +80,6 @@ def code_claim(evidence: "Evidence", is_bundle: bool) -> str:
 
 def describe_bundle(checked: "Checked") -> str:
     if checked.exit_code or not checked.evidence:
-        return describe_failure(checked.exit_code, checked.findings)
+        return describe_failure(checked.exit_code, len(checked.findings))
     score, receipts = checked.evidence.score, count(len(checked.evidence.receipts), "receipt")
     return f"verified the bundle of {score.stage} {shown(score.id)}, with {receipts}"
-
-
-def describe_failure(exit_code: int, findings: Iterable[Finding]) -> str:
-    counted = sum(not finding.details.get("allowed") for finding in findings)
-    outcome = {1: "does not hold", 2: "unreadable input", 3: "cannot tell"}[exit_code]
-    return f"{outcome}: {count(counted, 'finding')}"

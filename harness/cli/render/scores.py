@@ -7,6 +7,7 @@ from harness.cli.render.serving import name_export
 from harness.cli.render.text import Row, count, percent, shown, some
 from harness.receipts.results import Score
 from harness.review.audit.trace import RunSummary, SeedGroup
+from harness.review.scores import is_of_answers
 
 SCORE_HEADER = ("date", "where", "stage", "receipt", "adapter", "gates", "scores")
 GROUP_HEADER = ("params", "seeds", "runs", "figure", "mean", "st. dev.", "range")
@@ -20,7 +21,7 @@ def figure(value: Any) -> str:
 def describe_score(head: str, score: Score) -> str:
     if score.perplexity is not None and not score.has_accuracy:
         return f"{head} perplexity {figure(score.perplexity)}"
-    measure = "accuracy" if score.perplexity is None and score.cut_off is None else "exact match"
+    measure = "exact match" if is_of_answers(score) else "accuracy"
     text = f"{head} {measure} {percent(score.accuracy)}"
     if score.interval:
         text += f" ({' to '.join(map(percent, score.interval))})"

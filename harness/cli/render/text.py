@@ -39,6 +39,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def describe_failure(exit_code: int, findings: int) -> str:
+    outcome = {1: "does not hold", 2: "unreadable input", 3: "cannot tell"}[exit_code]
+    return f"{outcome}: {count(findings, 'finding')}"
+
+
 def some(names: Iterable[Any], most: int = 5) -> str:
     return first_few([shown(name) for name in names], most)
 

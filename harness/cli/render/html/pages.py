@@ -20,9 +20,9 @@ from harness.cli.render.scores import describe_score
 from harness.cli.render.serving import export_rows, server_rows
 from harness.cli.render.text import Row, count, some, without_repeats
 from harness.errors import printable_lines
+from harness.publish.chain import Checked
 from harness.publish.evidence import Evidence
 from harness.publish.figures import model_name
-from harness.publish.verifying import Checked
 from harness.receipts.findings import Finding
 from harness.review.audit.trace import RunSummary
 from harness.review.diff.compare import Diff
@@ -46,7 +46,8 @@ def report_page(checked: Checked, scope: str, served: Sequence[RunSummary] = ())
     evidence, trace, verdict = checked.evidence, checked.trace, _verdict(checked)
     page: dict[str, Any] = {"title": "Report", "subtitle": "", "headlines": [], "evidence": None}
     if evidence and trace:
-        run = [row for row in trace_rows(trace) if row[0] in _OF_THE_RUN]
+        rows = trace_rows(trace)
+        run = [row for row in rows if row[0] in _OF_THE_RUN]
         name = model_name(evidence) if evidence.native.scoring.adapter else evidence.score.stage
         page = _of_one_run(evidence) | {
             "title": f"Report on {name}",
@@ -58,7 +59,7 @@ def report_page(checked: Checked, scope: str, served: Sequence[RunSummary] = ())
             "served": [_served(one) for one in (trace, *served) if _is_served(one)],
         }
         # Rows that are in two splits, say, belong beside the score that they flatter.
-        verdict["findings"] += [row for row in trace_rows(trace) if row[0] == "rows"]
+        verdict["findings"] += [row for row in rows if row[0] == "rows"]
     return _render("report.html", scope=scope, **page, **verdict)
 
 

@@ -62,14 +62,15 @@ def confusion_of(rows: Sequence[Prediction], head: str) -> Confusion:
 
 def samples_of(rows: Sequence[Prediction], head: str) -> list[list[str]]:
     """The first that are wrong, and the first that are right. Plain text has neither."""
-    answered = [row for row in rows if row["label"].get(head) is not None]
-    return [
-        [outcome, *(cut(x) for x in (row.get("id"), row["label"][head], row["predicted"][head]))]
-        for outcome, is_right in (("wrong", False), ("right", True))
-        for row in [x for x in answered if (x["predicted"][head] == x["label"][head]) == is_right][
-            : _SAMPLES // 2
-        ]
-    ]
+    found: dict[str, list[list[str]]] = {"wrong": [], "right": []}
+    for row in rows:
+        if (label := row["label"].get(head)) is None:
+            continue
+        written = row["predicted"][head]
+        outcome = "right" if written == label else "wrong"
+        if len(found[outcome]) < _SAMPLES // 2:
+            found[outcome].append([outcome, *map(cut, (row.get("id"), label, written))])
+    return found["wrong"] + found["right"]
 
 
 def flips_of(

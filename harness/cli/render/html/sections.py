@@ -16,11 +16,12 @@ from harness.evaluation.metrics import Prediction
 from harness.evaluation.text_metrics import is_number
 from harness.project.layout import CURVE
 from harness.publish.evidence import Evidence
-from harness.publish.figures import Figure, figures_of, is_of_answers
+from harness.publish.figures import Figure, figures_of
 from harness.publish.layout import STEPS
 from harness.receipts.receipt import Receipt
 from harness.review import scores
 from harness.review.audit.run_details import is_gate
+from harness.review.scores import is_of_answers
 
 _CURVES = {"training loss": (STEPS, "loss"), "validation loss": (CURVE, "validation_loss")}
 
