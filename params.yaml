@@ -62,6 +62,7 @@ train:
   patience: null  # stop after this many validations that are no better
   precision: fp32  # fp32, or on a GPU bf16
   delta: peft  # peft, or on a GPU fused
+  graphs: false  # on a GPU: replay CUDA graphs, which is faster on short rows
   gradient_checkpointing: false  # less memory for more time; the same bits
   memory_gib: null  # or a budget, and only as much is recomputed as it takes; the same bits
   ranks: 1  # processes under torchrun; the same bits

@@ -11,8 +11,9 @@ from attrs import evolve
 from benchmarks.faults.trial import bench_of
 from harness.config import Runtime
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import MODEL, plan, run_jobs
+from harness.gates.engine.jobs import MODEL, plan
 from harness.gates.engine.results import blocking, check_command, describe
+from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.models.determinism import set_determinism
 from harness.models.families.qwen3_5 import QWEN_SHAPES

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 
 from harness.data.rows import Row
+from harness.kernels.buckets import Bucket
 from harness.kernels.packing import Packing, send
 
 T = TypeVar("T")
@@ -43,6 +44,15 @@ def collate(rows: Sequence[Row], device: torch.device | str, *, packed: bool = F
         },
         packing=Packing.of(lengths, device) if packed else None,
     )
+
+
+def collate_filled(rows: Sequence[Row], device: torch.device | str) -> tuple[Bucket, Batch]:
+    """Packed, and followed by rows with no label that bring it to the size of its bucket."""
+    lengths = [len(row.tokens) for row in rows]
+    bucket, batch = Bucket.of(lengths), collate(rows, device, packed=True)
+    tokens = torch.nn.functional.pad(batch.tokens, (0, bucket.tokens - sum(lengths)))
+    packing = Packing.of([*lengths, *bucket.filler(lengths)], device, bucket.longest)
+    return bucket, evolve(batch, tokens=tokens, packing=packing)
 
 
 def shuffled_steps(

@@ -17,6 +17,7 @@ _PARAMS = {
     "rslora": "train.rslora",
     "decays": "train.weight_decay",
     "clips": "train.max_grad_norm",
+    "graphs": "train.graphs",
 }
 
 
@@ -24,6 +25,7 @@ def require_gated_training(upstream: Mapping[str, Receipt], training: GatedTrain
     """A receipt that does not say is from when the model gates knew only the defaults."""
     for stage in GATE_STAGES:
         covered = upstream[stage].gating.training or unstructure(GatedTraining())
+        covered = {"graphs": False} | covered
         for key, wanted in unstructure(training).items():
             if key not in covered or covered[key] != wanted:
                 raise HarnessError(

@@ -94,7 +94,7 @@ def _flash_operator(
     """The operator behind SDPA's flash back end, which alone takes a window or packed rows."""
     bounds, longest = None, q.shape[1]
     if packing:
-        bounds, longest = packing.bounds.int(), max(packing.lengths)
+        bounds, longest = packing.bounds.int(), packing.longest
     output, *_ = torch.ops.aten._flash_attention_forward(
         *((x.squeeze(0) if packing else x).contiguous() for x in (q, k, v)),
         *(bounds, bounds, longest, longest),

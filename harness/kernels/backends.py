@@ -38,7 +38,7 @@ FUSED_EVIDENCE: dict[str, tuple[str, ...]] = {
 }
 """The same for our own Triton kernels. The backward of `lora` is cuBLAS's."""
 
-_FLA_CHUNK, _KDA_CHUNK = 64, 16
+_KDA_CHUNK = 16
 
 
 def gdn(backend: str, device: str) -> Function:
@@ -69,8 +69,7 @@ def packed_gdn(backend: str, device: str) -> Function:
         if backend != "fla":
             return packing.by_rows(lambda *rows: rule(*rows)[0], *inputs)
         # Left to list the chunks itself, fla would wait for the GPU.
-        chunks = packing.chunks(_FLA_CHUNK)
-        options = {"cu_seqlens": packing.bounds, "chunk_indices": chunks}
+        options = {"cu_seqlens": packing.bounds, "chunk_indices": packing.chunks}
         return rule(*inputs, output_final_state=False, **options)[0]
 
     return run
@@ -152,7 +151,7 @@ def gated_conv(backend: str, device: str) -> Function:
             return after * by_rows(packing, partial(_shifted_sum, weight, bias), before * inputs)
         bounds = {}
         if packing:
-            bounds = {"cu_seqlens": packing.bounds, "chunk_indices": packing.chunks(_FLA_CHUNK)}
+            bounds = {"cu_seqlens": packing.bounds, "chunk_indices": packing.chunks}
         return after * convolve(before * inputs, weight, bias, **bounds)[0]
 
     return run

@@ -64,7 +64,7 @@ class Bound:
             refuse_options(kernel, given, "softcap")
         options = {"cap": given["softcap"]} if kernel == "capped_attention" else {}
         window = given.get("sliding_window")
-        if window and window < (max(packing.lengths) if packing else q.shape[2]):
+        if window and window < (packing.longest if packing else q.shape[2]):
             options["window"] = window
         inputs = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         if packing:

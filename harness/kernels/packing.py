@@ -8,17 +8,45 @@ import torch
 from attrs import field, frozen
 from torch import Tensor
 
+from harness.errors import UsageError
+
+CHUNK = 64
+"""The tokens that fla's kernels take at a time."""
+
 
 @frozen(eq=False)
 class Packing:
-    lengths: tuple[int, ...]
+    _lengths: tuple[int, ...] | None
     positions: Tensor
     """(1, tokens): each token's place in its row."""
-    _derived: dict[object, Any] = field(factory=dict)
+    longest: int
+    """No row is longer."""
+    _derived: dict[str, Any] = field(factory=dict)
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device | str) -> "Packing":
-        return cls(tuple(lengths), send(_count_up(np.array(lengths))[1][None], device))
+    def of(cls, lengths: Sequence[int], device: torch.device | str, longest: int = 0) -> "Packing":
+        positions = send(_count_up(np.array(lengths))[1][None], device)
+        return cls(tuple(lengths), positions, max(longest, *lengths))
+
+    def on_device_alone(self) -> "Packing":
+        """A copy for a CUDA graph, which would keep for ever what it had read on the host."""
+        derived = {"bounds": self.bounds.clone(), "chunks": self.chunks.clone()}
+        return Packing(None, self.positions.clone(), self.longest, derived)
+
+    def overwrite(self, other: "Packing") -> None:
+        """Give such a copy the rows of another packing with the same shapes."""
+        self.positions.copy_(other.positions)
+        self.bounds.copy_(other.bounds)
+        self.chunks.copy_(other.chunks)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        if self._lengths is None:
+            raise UsageError(
+                "this model's kernels read the rows' lengths on the host, which a CUDA graph "
+                "cannot do: turn train.graphs off"
+            )
+        return self._lengths
 
     @property
     def bounds(self) -> Tensor:
@@ -32,9 +60,10 @@ class Packing:
             self._derived["host"] = torch.tensor((0, *self.lengths)).cumsum(0)
         return self._derived["host"]
 
-    def chunks(self, size: int) -> Tensor:
-        """(chunks, 2): for each piece of up to `size` tokens, its row and its number there."""
-        return self._once(size, lambda sizes: np.stack(_count_up(-(-sizes // size)), axis=1))
+    @property
+    def chunks(self) -> Tensor:
+        """(chunks, 2): for each piece of up to `CHUNK` tokens, its row and its number there."""
+        return self._once("chunks", lambda sizes: np.stack(_count_up(-(-sizes // CHUNK)), axis=1))
 
     def by_rows(self, function: Callable[..., Tensor], *packed: Tensor) -> Tensor:
         """Run a causal function of right-padded (rows, width, ...) tensors on (1, tokens, ...)."""
@@ -43,7 +72,7 @@ class Packing:
         from_rows = self._once("from rows", _from_rows)
         return function(*rows).flatten(0, 1).index_select(0, from_rows)[None]
 
-    def _once(self, key: object, make: Callable[[Any], Any]) -> Tensor:
+    def _once(self, key: str, make: Callable[[Any], Any]) -> Tensor:
         if key not in self._derived:
             self._derived[key] = send(make(np.array(self.lengths)), self.positions.device)
         return self._derived[key]

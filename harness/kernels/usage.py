@@ -1,7 +1,8 @@
 """Count the calls of the bound kernels, and prove that their back ends ran."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import define, field
@@ -46,6 +47,20 @@ class Usage:
             return result
 
         return counted
+
+    @contextmanager
+    def set_aside(self) -> Iterator["Usage"]:
+        """The calls and launches inside are counted in the usage that it gives, and not here."""
+        aside, before = Usage(self.backends), (self.calls, self.launches.counts)
+        self.calls, self.launches.counts = aside.calls, aside.launches.counts
+        try:
+            yield aside
+        finally:
+            self.calls, self.launches.counts = before
+
+    def add(self, other: "Usage") -> None:
+        self.calls += other.calls
+        self.launches.add(other.launches)
 
     def summary(self) -> dict[str, KernelCalls]:
         return {

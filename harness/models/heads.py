@@ -110,11 +110,14 @@ class ModelWithHead(nn.Module):
         return self.heads(self.hidden_at(tokens, places, packing))
 
     def hidden_at(self, tokens: Tensor, places: Tensor, packing: Packing | None = None) -> Tensor:
+        return pick(self.hidden(tokens, packing), places)
+
+    def hidden(self, tokens: Tensor, packing: Packing | None = None) -> Tensor:
         # Every layer is causal and any padding is on the right, so no mask is needed.
         if packing and not is_routed(self.backbone):  # the model's own code knows no packed rows
-            return pick(packing.by_rows(self._hidden, tokens), places)
+            return packing.by_rows(self._hidden, tokens)
         packed = {"position_ids": packing.positions, "packing": packing} if packing else {}
-        return pick(self._hidden(tokens, **packed), places)
+        return self._hidden(tokens, **packed)
 
     def _hidden(self, tokens: Tensor, **given: Any) -> Tensor:
         return self.backbone(input_ids=tokens, use_cache=False, **given).last_hidden_state

@@ -35,6 +35,7 @@ from harness.training.batching import encode_rows, split, steps_of
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.config import Train
+from harness.training.graphs import Graphs
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, save_adapter
 from harness.training.recompute import describe_choice, fit_budget, recompute_layers
@@ -106,6 +107,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             start=job.start,
             save=job.save,
             validation=validation,
+            graphs=Graphs(model, usage) if train.graphs else None,
         )
     if team.leads:
         adapter = _save(run, model, note, form)

@@ -50,6 +50,8 @@ def _gates(data: Section, train: Section) -> dict[str, Any]:
         "train.rslora": train.get("rslora", False),
         "train.decays": train.get("weight_decay", 0) != 0,
         "train.clips": train.get("max_grad_norm", 1) is not None,
+        # Only if it is on, for the receipts from before this param to hold.
+        **({"train.graphs": train["graphs"]} if train.get("graphs") else {}),
     }
 
 

@@ -74,6 +74,7 @@ def _with_values(commented: str, preset: str) -> str:
     params, values = load_yaml(commented), load_yaml(preset)
     # A plan holds the launch configs of one kind of GPU, and its file is not the user's.
     values["kernels"].pop("plan", None)
+    values["kernels"]["check"] = []  # the example also gates kernels that its model does not use
     for section, settings in values.items():
         for key, value in settings.items():
             params.setdefault(section, {})[key] = value

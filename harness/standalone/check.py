@@ -10,12 +10,14 @@ from attrs import evolve, field, frozen
 
 from harness.config import GENERIC, Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
+from harness.gates import cache
 from harness.gates.engine import results
 from harness.gates.engine.gate import Bench
-from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan, run_jobs
+from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan
 from harness.gates.engine.results import Outcomes
+from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
-from harness.gates.model.setup import require_targets
+from harness.gates.model.setup import require_gateable
 from harness.identity.base import read_config
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
@@ -81,6 +83,8 @@ def check(request: Request, *, receipt: bool) -> Checked:
         bench, refusal = _bench(request, Path(scratch))
         config = _resolve(request, bench)
         checked = _run(request, config, _select(request, config, bench), receipt=receipt)
+        if checked.exit_code == GateFailed.exit_code:
+            cache.forget_all()
         if not request.model:
             return checked
         coverage = cover(bench, checked.results, request.model, refusal, whole=not request.cases)
@@ -157,7 +161,7 @@ def _resolve(request: Request, bench: Bench) -> _Config:
 
 def _select(request: Request, config: _Config, bench: Bench) -> list[Job]:
     if MODEL in config.kernels:
-        require_targets(bench)
+        require_gateable(bench, "fla" if "fla" in config.backends else "torch")
     jobs = plan("parity", bench, config.kernels, config.backends)
     jobs += plan("repeat", bench, config.kernels, config.backends)
     for kernel in request.kernels:

@@ -60,8 +60,9 @@ def gate_fused_delta(run: Run[Any]) -> None:
     if (run.config.evaluate.delta, run.config.runtime.device) != ("fused", "cuda"):
         return
     from harness.gates.engine.gate import Bench
-    from harness.gates.engine.jobs import plan, run_jobs
+    from harness.gates.engine.jobs import plan
     from harness.gates.engine.results import summarise
+    from harness.gates.engine.running import run_jobs
 
     bench = Bench(run.config.runtime)
     jobs = plan("parity", bench, ["delta"], ["fla"]) + plan("repeat", bench, ["delta"], ["fla"])

@@ -25,6 +25,7 @@ class GatedTraining:
     rslora: bool = False
     decays: bool = False
     clips: bool = True
+    graphs: bool = False
 
 
 @frozen(kw_only=True)
@@ -58,6 +59,7 @@ class Train:
     ranks: int = field(default=1, validator=POSITIVE)
     delta: Literal["peft", "fused"] = "peft"
     packing: bool = True
+    graphs: bool = False
     gradient_checkpointing: bool = False
     memory_gib: float | None = field(default=None, validator=optional(POSITIVE))
     checkpoint_every: int = field(default=50, validator=POSITIVE)
@@ -78,6 +80,14 @@ class Train:
                 "memory_gib",
                 "it chooses what to recompute: set train.gradient_checkpointing: false",
             )
+        if self.graphs and not (self.delta == "fused" and self.packing):
+            raise Invalid("graphs", "CUDA graphs need train.delta: fused and train.packing: true")
+        if self.graphs and (self.memory_gib or self.gradient_checkpointing):
+            raise Invalid(
+                "graphs",
+                "a CUDA graph keeps every activation, so it cannot go with train.memory_gib or "
+                "train.gradient_checkpointing",
+            )
         # Under a token budget, each row may turn out to be a micro-batch.
         size = 1 if self.micro_batch_tokens else self.micro_batch or self.batch
         if self.ranks > (parts := math.ceil(self.batch / size)):
@@ -93,8 +103,8 @@ class Train:
 
     @property
     def gated(self) -> GatedTraining:
-        clips = self.max_grad_norm is not None
-        return GatedTraining(target_names(self.targets), self.rslora, self.weight_decay > 0, clips)
+        decays, clips = self.weight_decay > 0, self.max_grad_norm is not None
+        return GatedTraining(target_names(self.targets), self.rslora, decays, clips, self.graphs)
 
     @property
     def is_chosen_on_validation(self) -> bool:

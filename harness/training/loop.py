@@ -14,7 +14,7 @@ from harness.training.batching import split, steps_of
 from harness.training.chain import Chain, Step
 from harness.training.config import Train
 from harness.training.optimizer import Optimizer, Rates, learning_rate
-from harness.training.step import train_step
+from harness.training.step import Replay, train_step
 from harness.training.validation import Curve, Validation
 
 
@@ -37,6 +37,7 @@ def train_lora(
     start: State | None = None,
     save: Callable[[State], None] | None = None,
     validation: Validation | None = None,
+    graphs: Replay | None = None,
 ) -> list[Step]:
     """`save` gets the state every `checkpoint_every` steps, and after the last."""
     optimizer = Optimizer(model, config.lr, config.weight_decay, config.max_grad_norm)
@@ -62,7 +63,13 @@ def train_lora(
             parts = split(rows_of(number), config)
             stream = f"{config.seed} {number}" if config.dropout else None
             loss = train_step(
-                model, optimizer, parts, packed=config.packing, stream=stream, team=team
+                model,
+                optimizer,
+                parts,
+                packed=config.packing,
+                stream=stream,
+                team=team,
+                graphs=graphs,
             )
             chain.add(loss, optimizer.lr)
             has_ended = ends_after(number)

@@ -1,7 +1,7 @@
 """One training step. The gates run this very code."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from blake3 import blake3
@@ -17,6 +17,9 @@ from harness.models.heads import PLACES_AT_ONCE, ModelWithHead
 from harness.training.lora import trainable, without_dropout
 from harness.training.optimizer import Optimizer
 
+Replay = Callable[[Sequence[Row], Counter[str]], Tensor]
+"""What `batch_gradient` gives for these rows, from CUDA graphs."""
+
 
 def train_step(
     model: ModelWithHead,
@@ -26,9 +29,12 @@ def train_step(
     packed: bool = False,
     stream: str | None = None,
     team: Team = ALONE,
+    graphs: Replay | None = None,
 ) -> Tensor:
     """Gives the loss, or NaN if a gradient is not finite. Nothing here waits for the device."""
-    loss, gradient = loss_and_gradient(model, parts, packed=packed, stream=stream, team=team)
+    loss, gradient = loss_and_gradient(
+        model, parts, packed=packed, stream=stream, team=team, graphs=graphs
+    )
     norm = optimizer.step(gradient)
     return torch.where(norm.isfinite(), loss, torch.nan)
 
@@ -40,6 +46,7 @@ def loss_and_gradient(
     packed: bool = False,
     stream: str | None = None,
     team: Team = ALONE,
+    graphs: Replay | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Of a step in micro-batches. `stream` seeds each one's dropout, whichever rank runs it."""
     tensors = list(trainable(model).values())
@@ -51,12 +58,20 @@ def loss_and_gradient(
             return tensors[0].new_full((sum(map(torch.numel, tensors)) + 1,), -0.0)
         if stream is not None:
             torch.manual_seed(int.from_bytes(blake3(f"{stream} {index}".encode()).digest(8)))
-        loss = _batch_loss(model, collate(parts[index], tensors[0].device, packed=packed), counts)
-        gradients = torch.autograd.grad(loss, tensors, materialize_grads=True)
-        return torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
+        if graphs:
+            return graphs(parts[index], counts)
+        batch = collate(parts[index], tensors[0].device, packed=packed)
+        return batch_gradient(model, batch, counts)
 
     total = team.sum_in_order(of_part, max(len(parts), team.size))
     return total[-1], total[:-1]
+
+
+def batch_gradient(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Tensor:
+    """One vector: the gradient of each trained tensor, and last the loss."""
+    loss = _batch_loss(model, batch, counts)
+    gradients = torch.autograd.grad(loss, [*trainable(model).values()], materialize_grads=True)
+    return torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
 
 
 def loss_alone(
@@ -78,6 +93,11 @@ def count_present_labels(rows: Iterable[Row]) -> Counter[str]:
 
 def _batch_loss(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Tensor:
     hidden = model.hidden_at(batch.tokens, batch.places, batch.packing)
+    return head_loss(model, hidden, batch, counts)
+
+
+def head_loss(model: ModelWithHead, hidden: Tensor, batch: Batch, counts: Counter[str]) -> Tensor:
+    """`hidden` is of the batch's places."""
     losses = []
     # In pieces, so that only one piece's logits over a vocabulary are held at a time.
     for index, piece in enumerate(hidden.split(PLACES_AT_ONCE)):

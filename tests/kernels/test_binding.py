@@ -132,4 +132,4 @@ def test_packed_rows_list_their_chunks_as_fla_does():
     index = pytest.importorskip("fla.ops.utils.index")
     packing = Packing.of([64, 1, 130], "cpu")
     assert packing.bounds.tolist() == [0, 64, 65, 195]
-    assert packing.chunks(64).tolist() == index.prepare_chunk_indices(packing.bounds, 64).tolist()
+    assert packing.chunks.tolist() == index.prepare_chunk_indices(packing.bounds, 64).tolist()

@@ -59,6 +59,7 @@ def check(
     no_clipping: Annotated[
         bool, typer.Option("--no-clipping", help="As train.max_grad_norm: null.")
     ] = False,
+    graphs: Annotated[bool, typer.Option("--graphs", help="As train.graphs: true.")] = False,
     receipt: Annotated[
         bool, typer.Option("--receipt", help="Write receipts/check.json, for a run to cite.")
     ] = False,
@@ -71,7 +72,7 @@ def check(
     runtime = structure({"device": device, "threads": threads}, Runtime)
     chosen = tuple(kernel or ()), tuple(backend or ()), tuple(case or ())
     training = structure({"targets": target or None, "rslora": rslora}, Train).gated
-    training = evolve(training, decays=weight_decay, clips=not no_clipping)
+    training = evolve(training, decays=weight_decay, clips=not no_clipping, graphs=graphs)
     generic = structure({"family": family}, Model).is_generic
     request = standalone.Request(
         runtime, *chosen, model, tiny, seed, plan, training, generic, remote_code

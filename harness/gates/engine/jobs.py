@@ -1,29 +1,23 @@
-"""The gates' cases: plan them, and run each in a worker process."""
+"""The gates' cases: plan them, and run one."""
 
 import gc
 import re
-import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Literal
 
-import joblib
 import torch
 from attrs import evolve, field, frozen
-from tqdm import tqdm
 
 from harness.errors import GateFailed, HarnessError, KernelDidNotRun, one_line
 from harness.gates.engine.execution import Workload, fresh_memory_as_nan
 from harness.gates.engine.gate import Bench, Gate, Variant
 from harness.gates.engine.report import Report, fault
-from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import FRESH, Observation, compare_bits, observe, repeat_in_process
-from harness.kernels.launch import interpreter
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
+from harness.kernels.launch.sharing import compiling_in_background, share_compiles
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
 
@@ -35,10 +29,6 @@ _REFUSES_FP32 = re.compile(r"No available kernel|not support\w* (torch\.)?(float
 _FOLDERS = re.compile(r"(?<![\w.])/(?:[\w.@+-]+/)+")
 MODEL = "model"
 """Stands for all the model gates, where kernels are named."""
-
-# A worker holds about 1 GB of host memory, and on a GPU up to 4.5 GB of the card's.
-_MOST_WORKERS = {"cpu": 4, "cuda": 16}
-_CARD_BYTES_A_WORKER = 6 << 30
 
 
 @frozen
@@ -99,6 +89,13 @@ def run_once(job: Job) -> Outcome:
     return _witnessed(job, lambda: Outcome(observation=observe(job.workload())))
 
 
+def order_kernels(job: Job) -> None:
+    """Start compiling the case's Triton kernels, by a run whose outcome means nothing."""
+    set_determinism(job.variant.bench.runtime, job.variant.bench.seed)
+    with compiling_in_background():
+        (run_job if job.mode == "parity" else run_once)(job)
+
+
 def could_not_run(error: BaseException) -> Outcome:
     message = one_line(error)
     cause = message if isinstance(error, HarnessError) else f"{type(error).__name__}: {message}"
@@ -118,6 +115,8 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
                 stack.enter_context(planned(dict(variant.bench.plan)))
             if job.is_triton:
                 require_triton(variant.device)
+                if variant.device == "cuda":
+                    share_compiles()
                 launches = stack.enter_context(pinned_launches())
             outcome = work()
     except GateFailed as failure:
@@ -165,32 +164,6 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
     return jobs
 
 
-def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
-    """The outcomes in the order of the jobs, whichever worker ran them and whenever."""
-    device = jobs[0].variant.device
-    environment = GATE_ENVIRONMENT | (interpreter.ENVIRONMENT if device == "cpu" else {})
-    repeats = [job for job in jobs if job.mode == "repeat"]
-    workers, hash_seeds = _worker_count(device), other_hash_seeds()
-    interval = 0.1 if sys.stderr.isatty() else 20
-    progress = tqdm(total=len(jobs) + len(repeats), desc="gates", unit="case", mininterval=interval)
-
-    def run_all(
-        task: Callable[[Job], Outcome], jobs: Sequence[Job], hash_seed: str
-    ) -> dict[Job, Outcome]:
-        with fresh_processes(min(workers, len(jobs)), hash_seed, environment) as pool:
-            futures = {job: pool.submit(task, job) for job in _slowest_first(jobs)}
-            for future in futures.values():
-                future.add_done_callback(lambda _: progress.update())
-            return {job: _outcome(futures[job]) for job in jobs}
-
-    with progress:
-        outcomes = run_all(run_job, jobs, hash_seeds[0])
-        if started := [job for job in repeats if outcomes[job].observation]:
-            for job, fresh in run_all(run_once, started, hash_seeds[1]).items():
-                outcomes[job] = with_fresh_run(outcomes[job], fresh)
-    return outcomes
-
-
 def with_fresh_run(outcome: Outcome, fresh: Outcome) -> Outcome:
     figures = [*outcome.report.figures, *fresh.report.figures]
     if outcome.observation and fresh.observation:
@@ -198,25 +171,3 @@ def with_fresh_run(outcome: Outcome, fresh: Outcome) -> Outcome:
     report = evolve(outcome.report, figures=tuple(figures))
     obstacle = fresh.obstacle and f"in {FRESH}: {fresh.obstacle}"
     return evolve(outcome, report=report, obstacle=obstacle, observation=None)
-
-
-def _outcome(future: "Future[Outcome]") -> Outcome:
-    error = future.exception()  # the worker died, as when a kernel writes out of bounds
-    return could_not_run(error) if error else future.result()
-
-
-def _slowest_first(jobs: Sequence[Job]) -> list[Job]:
-    """Triton cases first, a gate at a time in turn, so that workers compile different kernels."""
-    seen: Counter[str] = Counter()
-    order = {}
-    for job in jobs:
-        order[job] = (not job.is_triton, seen[job.title])
-        seen[job.title] += 1
-    return sorted(jobs, key=order.__getitem__)
-
-
-def _worker_count(device: str) -> int:
-    count = min(joblib.cpu_count(), _MOST_WORKERS[device])
-    if device == "cuda":
-        count = min(count, max(1, torch.cuda.mem_get_info()[0] // _CARD_BYTES_A_WORKER))
-    return count

@@ -69,6 +69,7 @@ def check_command(
         "--rslora": training.rslora,
         "--weight-decay": training.decays,
         "--no-clipping": not training.clips,
+        "--graphs": training.graphs,
     }
     return shlex.join(words + [flag for flag, is_on in switches.items() if is_on])
 

@@ -78,10 +78,16 @@ def _reference(
     return x @ weight.T + delta + optional.get("bias", 0)
 
 
+def _with_exact_factors(tensors: dict[str, Tensor], variant: Variant) -> dict[str, Tensor]:
+    """The backward rounds the factors to BF16, which the interpreter's bound has no room for."""
+    if variant.precision != "fp32":
+        return tensors
+    return {name: tensor.bfloat16().float() for name, tensor in tensors.items()}
+
+
 def _check(case: _Case, variant: Variant) -> Report:
     inputs = _draw(case, variant)
-    # The backward rounds the factors to BF16, which the interpreter's FP32 bound has no room for.
-    exact = {name: inputs[name].bfloat16().float() for name in "ab" if variant.precision == "fp32"}
+    exact = _with_exact_factors({name: inputs[name] for name in "ab"}, variant)
     report = check_parity(
         lora.adapted_linear, _reference, inputs | exact, axes=_AXES, gradient_layouts=[case.layout]
     )
@@ -101,6 +107,34 @@ def _as_scored(
     rows = x.flatten(0, 1)
     out = rows.new_empty(len(rows), len(weight))
     return delta_fused.fused(rows, weight, Factors(a, b, scale), bias, out)
+
+
+def _draw_joined(variant: Variant) -> dict[str, Any]:
+    """Three layers on one input. Two are as wide as each other, so that a swap can run."""
+    tokens, wide, inputs = (2050, 4096, 1024) if variant.device == "cuda" else (9, 48, 96)
+    drawn = [_draw(_Case(tokens, outputs, inputs, 8), variant) for outputs in (wide, 32, 32)]
+    tensors = {f"{key}{n}": own[key] for n, own in enumerate(drawn) for key in ("weight", *"ab")}
+    return {"x": drawn[0]["x"]} | _with_exact_factors(tensors, variant)
+
+
+def _by_layer(tensors: dict[str, Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
+    return [(tensors[f"weight{n}"], tensors[f"a{n}"], tensors[f"b{n}"]) for n in range(3)]
+
+
+def _joined(x: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
+    layers = _by_layer(tensors)
+    with torch.no_grad():
+        outputs = [lora.adapted_linear(x, *layer, _SCALE) for layer in layers]
+    weights, a, b = zip(*layers, strict=True)
+    return lora.join_backward(outputs, x=x, weights=weights, a=a, b=b, scale=_SCALE)
+
+
+def _check_joined(variant: Variant) -> Report:
+    def reference(x: Tensor, **tensors: Tensor) -> list[Tensor]:
+        return [_reference(x, *layer, _SCALE) for layer in _by_layer(tensors)]
+
+    axes = {f"{name}{n}": _AXES[name] for n in range(3) for name in ("output", *"ab")}
+    return check_parity(_joined, reference, _draw_joined(variant), axes=axes | {"x": _AXES["x"]})
 
 
 def _check_output_layer(variant: Variant) -> Report:
@@ -135,7 +169,7 @@ def _losses(variant: Variant) -> dict[str, tuple[int, float]]:
 def _parity(variant: Variant) -> ParityCases:
     adapted = {name: partial(_check, case) for name, case in _cases(variant).items()}
     losses = {name: partial(_check_loss, *case) for name, case in _losses(variant).items()}
-    return {**adapted, "output-layer": _check_output_layer, **losses}
+    return {**adapted, "joined": _check_joined, "output-layer": _check_output_layer, **losses}
 
 
 def _repeat(variant: Variant) -> RepeatCases:
@@ -148,7 +182,8 @@ def _repeat(variant: Variant) -> RepeatCases:
     chosen = {"few-tokens": adapted, "loss": with_loss}
     if variant.device == "cuda":
         chosen = {"large": adapted, "large-narrow": adapted, "loss-wide": with_loss}
-    return {name: partial(workload, name) for name, workload in chosen.items()}
+    joined = {"joined": lambda variant: Workload(_joined, _draw_joined(variant))}
+    return {name: partial(workload, name) for name, workload in chosen.items()} | joined
 
 
 GATE = Gate("lora", fused_product, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})

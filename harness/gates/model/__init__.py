@@ -8,7 +8,7 @@ from attrs import evolve
 
 from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
 from harness.gates.engine.report import Report
-from harness.gates.model import decoding, float64, formulas, rows
+from harness.gates.model import decoding, float64, formulas, graphs, rows
 from harness.gates.model.choices import holding, same_choices
 from harness.gates.model.step import gradient_parity, loss_split, training_steps
 
@@ -70,6 +70,17 @@ def _scored_cases(variant: Variant) -> ParityCases:
     return {name: partial(rows.same_as_scored, generates=kind) for name, kind in kinds.items()}
 
 
+def _graph_cases(variant: Variant) -> ParityCases:
+    if not variant.bench.training.graphs:
+        return {}
+    replays = partial(graphs.replays, generates=variant.bench.output_layer)
+    return {
+        "filler-rows": graphs.filler_rows,
+        "replays": partial(replays, dropout=0.0),
+        "replays-with-dropout": partial(replays, dropout=0.1),
+    }
+
+
 def _fused(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     return [("fused", "bf16")] if device == "cuda" and "fla" in wanted else []
 
@@ -96,6 +107,7 @@ MODEL_GATES = (
     _model_gate("decoding", parity=_decoding_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": rows.save_and_load}),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
+    _model_gate("graphs", variants=_fused, parity=_graph_cases),
     _model_gate(
         "training",
         parity=lambda _: {

@@ -59,7 +59,7 @@ def packing(variant: Variant) -> Report:
             alone = torch.cat([setup.all_logits(model, [row]) for row in rows])
             together = setup.all_logits(model, rows, packed=True)
         padded, packed = (
-            loss_and_gradient(model, [rows], packed=each)[1][: _count_factors(model)]
+            loss_and_gradient(model, [rows], packed=each)[1][: setup.count_factors(model)]
             for each in (False, True)
         )
     return _compared(
@@ -144,11 +144,6 @@ def _for_transformers(rows: Sequence[Row], device: str) -> tuple[Tensor, Tensor]
         for start, end in row.masked:
             labels[index, start:end] = _IGNORED
     return tokens.to(device), labels.to(device)
-
-
-def _count_factors(model: torch.nn.Module) -> int:
-    """They come first in the gradient; the heads' share would swamp them."""
-    return sum(tensor.numel() for name, tensor in model.named_parameters() if "lora_" in name)
 
 
 def _compared(*pairs: tuple[str, Tensor, Tensor, float]) -> Report:

@@ -12,14 +12,17 @@ from torch import Tensor
 from harness.config import TINY_VOCABULARY
 from harness.data.batches import collate
 from harness.data.rows import MISSING, Row
+from harness.errors import UsageError
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.repeat import bit_difference
+from harness.kernels.usage import Usage
 from harness.models.families.interface import ModelFamily
 from harness.models.families.qwen3_5 import build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
 from harness.training.experts import keep_unmerged, routed_layers
+from harness.training.graphs import require_capturable
 from harness.training.lora import add_lora, trainable
 from harness.training.optimizer import Optimizer
 from harness.training.targets import lora_targets
@@ -67,8 +70,12 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     return base.place(variant.device, variant.precision)
 
 
-def require_targets(bench: Bench) -> None:
-    """Before any gate runs, so that a misspelt target costs seconds."""
+def require_gateable(bench: Bench, use: str) -> None:
+    """Before any gate runs, so that a misspelt target costs seconds. `use` is `kernels.use`."""
+    if bench.training.graphs:
+        require_capturable(bench.family, use)
+        if bench.runtime.device != "cuda":
+            raise UsageError("CUDA graphs need the device cuda")
     if bench.training.targets:
         on_cpu = evolve(bench, runtime=evolve(bench.runtime, device="cpu"))
         lora_targets(tiny_base(Variant(on_cpu, "torch", "bf16")), bench.training.targets)
@@ -118,14 +125,14 @@ def draw_rows(*lengths: int) -> list[Row]:
 @contextmanager
 def bound_kernels(
     variant: Variant, chosen: Mapping[str, str] | None = None, *, backward: bool = True
-) -> Iterator[None]:
+) -> Iterator[Usage]:
     """The back end `fused` is fla's, with the fused LoRA layer in place of PEFT's."""
     use, delta = ("fla", "fused") if variant.backend == "fused" else (variant.backend, "peft")
     family = variant.bench.family
     if chosen is None:
         chosen = family.backends(use, variant.device, variant.precision, delta)
     with family.bind(chosen, variant.device) as usage:
-        yield
+        yield usage
     usage.require_ran(backward=backward)
 
 
@@ -144,6 +151,11 @@ def as_shipped(model: ModelWithHead, family: ModelFamily) -> Iterator[None]:
 def all_logits(model: ModelWithHead, rows: Sequence[Row], *, packed: bool = False) -> Tensor:
     batch = collate(rows, next(model.parameters()).device, packed=packed)
     return torch.cat(list(model(batch.tokens, batch.places, batch.packing).values()), dim=1)
+
+
+def count_factors(model: ModelWithHead) -> int:
+    """They come first in the gradient; the heads' share would swamp them."""
+    return sum(tensor.numel() for name, tensor in model.named_parameters() if "lora_" in name)
 
 
 def same_bits(pairs: Mapping[str, tuple[Tensor, Tensor]], run: str) -> Report:

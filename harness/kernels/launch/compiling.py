@@ -10,7 +10,7 @@ import torch
 
 from harness.kernels.patching import replaced
 
-_MOST_THREADS = 16
+MOST_THREADS = 16
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def compiling_only() -> Iterator[None]:
         kernel = launch(function, *args, **kwargs | {"warmup": True})
         ordered[id(kernel)] = kernel
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
         with (
             # What does not compile fails again, and is reported, when it is really launched.
             AsyncCompileMode(pool, ignore_errors=True),
@@ -36,10 +36,10 @@ def compiling_only() -> Iterator[None]:
         ):
             yield
         device = torch.cuda.current_device()
-        list(pool.map(lambda kernel: _load(kernel, device), ordered.values()))
+        list(pool.map(lambda kernel: load_kernel(kernel, device), ordered.values()))
 
 
-def _load(kernel: Any, device: int) -> None:
+def load_kernel(kernel: Any, device: int) -> None:
     """Triton builds each kernel's launcher with the C compiler, the first time it is asked for."""
     from triton.runtime.errors import OutOfResources
 

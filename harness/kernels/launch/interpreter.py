@@ -5,13 +5,14 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from harness.errors import NotRun
+from harness.kernels.launch.lowering import remember_lowerings
 
 ENVIRONMENT = {"TRITON_INTERPRET": "1"}
 """A process that interprets must start with this: Triton reads it as it is imported."""
@@ -28,6 +29,8 @@ def prepare_interpreter() -> None:
     _make_loop_counters_tensors(interpreter)
     _make_masks_boolean(interpreter)
     _patch_language_once_a_launch(interpreter)
+    remember_lowerings(interpreter.interpreter_semantic, interpreter.tl)
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     # Kernels compute on masked-out lanes, where an overflow is harmless and a GPU is silent.
@@ -35,6 +38,18 @@ def prepare_interpreter() -> None:
     # fla before 0.6 enters the device of its inputs, which torch has no context for on a CPU.
     if not hasattr(torch.cpu, "device"):
         vars(torch.cpu)["device"] = lambda _index: contextlib.nullcontext()
+
+
+def _by_name(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Remember what it gives for each of Triton's types, not all of which can be hashed."""
+    known: dict[str, Any] = {}
+
+    def remembered(kind: Any) -> Any:
+        if kind.name not in known:
+            known[kind.name] = function(kind)
+        return known[kind.name]
+
+    return remembered
 
 
 def _make_loop_counters_tensors(interpreter: Any) -> None:

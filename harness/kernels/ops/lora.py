@@ -4,6 +4,7 @@ The backward is that of mixed-precision training: products of BF16 operands, sum
 cuBLAS in a fixed order. The factors' gradients stay in FP32.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,22 @@ def adapted_linear(
     return out
 
 
+def join_backward(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    weights: Sequence[Tensor],
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """The outputs that several layers made of one `x` without autograd, with a single backward.
+
+    Apart, each layer would read `x` twice, and write a gradient that is then added to the others.
+    """
+    require_frozen("lora", *weights)
+    return _JoinedLinears.apply(tuple(outputs), tuple(weights), scale, x, *a, *b)
+
+
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A frozen output layer, whose FP32 sums are not rounded."""
     require_frozen("lora", weight, bias)
@@ -48,13 +65,37 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def peft_forward(layer: Any, x: Tensor) -> Tensor:
     """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
-    (name,), base = layer.active_adapters, layer.base_layer
-    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    weight, a, b, scale = _parts(layer)
     require_bf16(x, weight)
-    dropout = layer.lora_dropout[name]
-    dropped = dropout(x) if dropout.training and isinstance(dropout, torch.nn.Dropout) else None
+    dropped = dropout(x) if (dropout := _dropout(layer)) else None
+    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped)
+
+
+def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+    """Where the fused layer is bound, `joined_projections` takes this function's place."""
+    return tuple(layer(x) for layer in layers)
+
+
+def joined_projections(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+    """Under dropout each delta reads an input of its own, so there is nothing to share."""
+    if not all(hasattr(layer, "lora_A") and not _dropout(layer) for layer in layers):
+        return tuple(layer(x) for layer in layers)
+    with torch.no_grad():
+        outputs = [layer(x) for layer in layers]
+    weights, a, b, scales = zip(*map(_parts, layers), strict=True)
+    (scale,) = set(scales)
+    return join_backward(outputs, x, weights, a, b, scale)
+
+
+def _parts(layer: Any) -> tuple[Tensor, Tensor, Tensor, float]:
+    (name,), weight = layer.active_adapters, layer.base_layer.weight
     a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
-    return adapted_linear(x, weight, a, b, layer.scaling[name], base.bias, dropped)
+    return weight.T if layer.fan_in_fan_out else weight, a, b, layer.scaling[name]
+
+
+def _dropout(layer: Any) -> torch.nn.Dropout | None:
+    (dropout,) = layer.lora_dropout.values()
+    return dropout if dropout.training and isinstance(dropout, torch.nn.Dropout) else None
 
 
 def project_logits(layer: Any, hidden: Tensor) -> Tensor:
@@ -122,6 +163,40 @@ class _AdaptedLinear(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             dx = (dlow @ a).addmm_(dy, weight).view(ctx.shape)
         return dx, ddropped, da, db, None, None
+
+
+class _JoinedLinears(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        outputs: tuple[Tensor, ...],
+        weights: tuple[Tensor, ...],
+        scale: float,
+        x: Tensor,
+        *factors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *factors)
+        ctx.weights, ctx.scale = weights, scale
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        x, *factors = ctx.saved_tensors
+        rows, dys, count = as_rows(x), tuple(map(as_rows, dys)), len(dys)
+        a, ranks = torch.cat(factors[:count]).to(x.dtype), [len(a) for a in factors[:count]]
+        low = _scaled_product(rows, a.T, ctx.scale)
+        dlow = torch.empty_like(low)
+        for dy, b, part in zip(dys, factors[count:], dlow.split(ranks, 1), strict=True):
+            part.addmm_(dy, b.to(x.dtype), beta=0, alpha=ctx.scale)
+        da = _wide_product(dlow.T, rows).split(ranks)
+        db = [_wide_product(dy.T, part) for dy, part in zip(dys, low.split(ranks, 1), strict=True)]
+        if not ctx.needs_input_grad[3]:
+            return None, None, None, None, *da, *db
+        dx = dlow @ a
+        for dy, weight in zip(dys, ctx.weights, strict=True):
+            dx.addmm_(dy, weight)
+        return None, None, None, dx.view(x.shape), *da, *db
 
 
 def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from harness.errors import HarnessError
 from harness.kernels import experts
 from harness.kernels.bound import Bound
+from harness.kernels.ops import lora
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import cheap_part
 
@@ -50,7 +51,8 @@ def rms_norm(layer: Any, bound: Bound, x: Tensor, **rotation: Tensor) -> Tensor:
 
 def swiglu_mlp(layer: Any, bound: Bound, x: Tensor) -> Tensor:
     require_silu(layer.config.hidden_act)
-    return swiglu(bound, layer.gate_proj(x), layer.up_proj(x), layer.down_proj)
+    gate, up = lora.project(x, layer.gate_proj, layer.up_proj)
+    return swiglu(bound, gate, up, layer.down_proj)
 
 
 def swiglu(bound: Bound, gate: Tensor, up: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:

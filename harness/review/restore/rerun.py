@@ -111,6 +111,7 @@ def _environment(scratch: Project, state: Path) -> dict[str, str]:
         "PATH": os.pathsep.join((path, ours) if activated else (ours, path)),
         "DVC_SITE_CACHE_DIR": str(state / "dvc"),
         "DVC_NO_ANALYTICS": "1",
+        "HARNESS_GATE_CACHE": "off",
     }
     if search := environment.get("PYTHONPATH"):
         folders = (_in_checkout(scratch, folder) for folder in search.split(os.pathsep))

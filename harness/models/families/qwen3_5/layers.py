@@ -10,6 +10,7 @@ from torch.nn.functional import softplus
 
 from harness.errors import HarnessError
 from harness.kernels.bound import Bound, require_whole_rows
+from harness.kernels.ops import lora
 from harness.kernels.patching import replaced
 from harness.kernels.recomputing import cheap_part
 from harness.models.families.layers import forwards, require_silu, swiglu_mlp
@@ -46,8 +47,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     require_whole_rows(given)
     x, size, (cos, sin) = hidden_states, layer.head_dim, position_embeddings
-    q, gate = layer.q_proj(x).unflatten(-1, (-1, 2 * size)).chunk(2, dim=-1)
-    k, v = (project(x).unflatten(-1, (-1, size)) for project in (layer.k_proj, layer.v_proj))
+    q, k, v = lora.project(x, layer.q_proj, layer.k_proj, layer.v_proj)
+    q, gate = q.unflatten(-1, (-1, 2 * size)).chunk(2, dim=-1)
+    k, v = k.unflatten(-1, (-1, size)), v.unflatten(-1, (-1, size))
     q = bound.norm(q, layer.q_norm.weight, layer.q_norm.eps, cos=cos, sin=sin)
     k = bound.norm(k, layer.k_norm.weight, layer.k_norm.eps, cos=cos, sin=sin)
     mixed, _ = bound.attention(
@@ -97,8 +99,10 @@ def _project(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
     """The queries, keys and values in one; the gate by head; and what beta and the decay follow."""
     if hasattr(layer, "in_proj_qkvz"):  # Qwen3-Next interleaves them, a key head at a time
         *qkv, gate, b, a = layer.fix_query_key_value_ordering(
-            layer.in_proj_qkvz(x), layer.in_proj_ba(x)
+            *lora.project(x, layer.in_proj_qkvz, layer.in_proj_ba)
         )
         return torch.cat([part.flatten(2) for part in qkv], dim=-1), gate, b, a
-    qkv, gate = layer.in_proj_qkv(x), layer.in_proj_z(x).unflatten(-1, (-1, layer.head_v_dim))
-    return qkv, gate, layer.in_proj_b(x), layer.in_proj_a(x)
+    qkv, gate, b, a = lora.project(
+        x, layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
+    )
+    return qkv, gate.unflatten(-1, (-1, layer.head_v_dim)), b, a

@@ -1,0 +1,61 @@
+"""The model gates of `train.graphs`."""
+
+from collections.abc import Sequence
+
+import torch
+from attrs import evolve
+
+from harness.data.batches import collate, collate_filled
+from harness.data.rows import Row
+from harness.gates.engine.gate import Variant
+from harness.gates.engine.report import Report, fault, relative_difference
+from harness.gates.model import setup
+from harness.gates.model.setup import BOUNDS, adapted_model, bound_kernels, draw_rows
+from harness.training.graphs import Graphs
+from harness.training.step import batch_gradient, count_present_labels
+
+# The first and the last share a bucket, with other counts of rows, tokens and chunks.
+_BATCHES = ((70, 9, 128, 3), (300, 64, 1, 200, 90), (5, 65, 30, 1, 2, 100))
+_LR = 1e-3
+
+
+def filler_rows(variant: Variant) -> Report:
+    """The rows that fill a bucket, some of them empty, add nothing to the loss or the gradients."""
+    model, rows = adapted_model(variant), draw_rows(*_BATCHES[1])
+    bounds, counts = BOUNDS[variant.precision], count_present_labels(rows)
+    with bound_kernels(variant):
+        plain = batch_gradient(model, collate(rows, variant.device, packed=True), counts)
+        filled = batch_gradient(model, collate_filled(rows, variant.device)[1], counts)
+    lora = slice(setup.count_factors(model))
+    return Report(
+        [
+            relative_difference("loss", filled[-1], plain[-1], bounds.padding),
+            relative_difference("LoRA gradients", filled[lora], plain[lora], bounds.split),
+        ]
+    )
+
+
+def replays(variant: Variant, *, dropout: float, generates: bool) -> Report:
+    """A graph gives the model's bits on other rows and weights than it was captured with."""
+    base = setup.tiny_base(variant, head=True) if generates else None
+    model, pairs = adapted_model(variant, dropout, base), {}
+    optimizer = setup.make_optimizer(variant, model, _LR)
+    with bound_kernels(variant) as usage:
+        graphs = Graphs(model, usage)
+        for step, rows in enumerate([_draw(lengths, generates) for lengths in _BATCHES], start=1):
+            counts = count_present_labels(rows)
+            torch.manual_seed(step)
+            eager = batch_gradient(model, collate_filled(rows, variant.device)[1], counts)
+            torch.manual_seed(step)
+            pairs[f"gradients and loss of step {step}"] = (eager, graphs(rows, counts))
+            optimizer.step(eager[:-1])
+    if len(graphs.captured) == len(_BATCHES):
+        return Report([fault("graphs", "none was replayed on other rows")])
+    return setup.same_bits(pairs, "the graphs")
+
+
+def _draw(lengths: Sequence[int], generates: bool) -> list[Row]:
+    if not generates:
+        return draw_rows(*lengths)
+    rows = draw_rows(*(max(length, 2) for length in lengths))
+    return [evolve(row, labels={}, start=1) for row in rows]

@@ -1,0 +1,75 @@
+"""Compile each Triton kernel once among several processes, and many kernels at a time."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from harness.identity.files import usable_cores
+from harness.kernels.launch.compiling import MOST_THREADS, load_kernel
+from harness.kernels.patching import replaced
+
+_in_background = ContextVar("in_background", default=False)
+
+
+@functools.cache
+def share_compiles() -> None:
+    """From now on, this process waits for a kernel that another is compiling, and reads the result.
+
+    Call it before the first launch: each kernel keeps the compile function that it first found.
+    """
+    import triton.compiler
+
+    compile_kernel, threads = triton.compiler.compile, min(usable_cores(), MOST_THREADS)
+    pool, ordered, device = ThreadPoolExecutor(threads), set(), torch.cuda.current_device()
+
+    def build(key: str, work: Callable[[], Any], *, wait: bool) -> Any:
+        with _lock(key).acquire(blocking=wait):
+            kernel = work()
+            load_kernel(kernel, device)
+            return kernel
+
+    def shared(source: Any, **settings: Any) -> Any:
+        key = f"{source.hash()} {settings['target']} {sorted(settings['options'].items())}"
+        work = functools.partial(compile_kernel, source, **settings)
+        if not _in_background.get():
+            return build(key, work, wait=True)
+        if key not in ordered:
+            ordered.add(key)
+            # What does not compile fails again, and is reported, when it is really launched.
+            pool.submit(build, key, work, wait=False)
+        return None
+
+    triton.compiler.compile = shared
+
+
+@contextmanager
+def compiling_in_background() -> Iterator[None]:
+    """Inside, nothing is launched, so every result is garbage. It waits for no kernel."""
+    from triton.runtime.jit import JITFunction
+
+    share_compiles()
+    launch, before = JITFunction.run, _in_background.set(True)
+
+    def order(function: Any, *args: Any, **kwargs: Any) -> None:
+        launch(function, *args, **kwargs | {"warmup": True})
+
+    try:
+        # The variable belongs to one thread, so the backward has to stay on it.
+        with replaced(JITFunction, run=order), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _in_background.reset(before)
+
+
+def _lock(key: str) -> FileLock:
+    from triton import knobs
+
+    return FileLock(Path(knobs.cache.dir, "locks", hashlib.sha256(key.encode()).hexdigest()))

@@ -1,0 +1,123 @@
+"""`train.graphs`: the backbone's forward and backward as CUDA graphs, a pair for each bucket.
+
+On short rows the host takes longer to launch a step's kernels than the GPU takes to run them. The
+head and its loss stay outside the graphs, as their shapes follow the labels.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from harness.data.batches import Batch, collate_filled
+from harness.data.rows import Row
+from harness.errors import HarnessError, UsageError
+from harness.kernels.buckets import Bucket
+from harness.kernels.packing import Packing
+from harness.kernels.usage import Usage
+from harness.models.families.interface import ModelFamily
+from harness.models.heads import ModelWithHead, pick
+from harness.training.step import batch_gradient, head_loss
+
+_CAPTURABLE = {"attention": "flash", "gdn": "fla"} | dict.fromkeys(
+    ("conv", "norm", "glu", "lora"), "fused"
+)
+"""These read the rows' bounds on the GPU alone."""
+
+
+def require_capturable(family: ModelFamily, use: str) -> None:
+    if not family.is_bound:
+        raise UsageError(
+            "a CUDA graph cannot hold the generic family's code: turn train.graphs off"
+        )
+    for kernel, backend in family.backends(use, "cuda", "bf16", "fused").items():
+        if _CAPTURABLE.get(kernel) != backend:
+            remedy = "set kernels.use: fla" if kernel == "gdn" else "turn train.graphs off"
+            raise UsageError(
+                f"a CUDA graph cannot hold the {backend} back end of {kernel}: {remedy}"
+            )
+
+
+@frozen
+class _Captured:
+    forward: torch.cuda.CUDAGraph
+    backward: torch.cuda.CUDAGraph
+    tokens: Tensor
+    packing: Packing
+    hidden: Tensor
+    """The forward writes the hidden states here, and the backward finds their gradient here."""
+    usage: Usage
+    """What one replay of the two stands for."""
+
+
+class Graphs:
+    """A graph reads the trained tensors in place. `usage` counts a replay as the calls in it."""
+
+    def __init__(self, model: ModelWithHead, usage: Usage) -> None:
+        self._model, self._usage = model, usage
+        self._factors, self._heads = (
+            [tensor for tensor in part.parameters() if tensor.requires_grad]
+            for part in (model.backbone, model.heads)
+        )
+        self._gradient = self._factors[0].new_empty(sum(map(torch.numel, self._factors)))
+        self._pool = torch.cuda.graph_pool_handle()
+        self.captured: dict[Bucket, _Captured] = {}
+
+    def __call__(self, rows: Sequence[Row], counts: Counter[str]) -> Tensor:
+        """As `batch_gradient`. A bucket's first rows also run without a graph, as a check."""
+        bucket, batch = collate_filled(rows, self._gradient.device)
+        if bucket not in self.captured:
+            with torch.random.fork_rng([self._gradient.device]), self._usage.set_aside():
+                eager = batch_gradient(self._model, batch, counts)
+                self.captured[bucket] = self._capture(batch)
+            replayed = self._replay(self.captured[bucket], batch, counts)
+            # A gradient that is not finite is the step's error to report.
+            if eager.isfinite().all() and not torch.equal(replayed, eager):
+                raise HarnessError(
+                    "a CUDA graph of this model gives other bits than the model does"
+                )
+            return replayed
+        return self._replay(self.captured[bucket], batch, counts)
+
+    def _capture(self, batch: Batch) -> _Captured:
+        tokens, packing = batch.tokens.clone(), cast(Packing, batch.packing).on_device_alone()
+        forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with self._usage.set_aside() as usage:
+            with self._capturing(forward):
+                output = self._model.hidden(tokens, packing)
+                hidden = output.detach().clone()
+            with self._capturing(backward):
+                found = torch.autograd.grad(output, self._factors, hidden, materialize_grads=True)
+                torch.cat([gradient.flatten() for gradient in found], out=self._gradient)
+        return _Captured(forward, backward, tokens, packing, hidden, usage)
+
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """All graphs share their memory, for a pair's results are used before the next runs."""
+        try:
+            # The hash chain's thread may be waiting for the GPU meanwhile.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise UsageError(
+                f"this model cannot be captured as a CUDA graph ({cause}): turn train.graphs off"
+            ) from error
+
+    def _replay(self, captured: _Captured, batch: Batch, counts: Counter[str]) -> Tensor:
+        captured.tokens.copy_(batch.tokens)
+        captured.packing.overwrite(cast(Packing, batch.packing))
+        captured.forward.replay()
+        hidden = captured.hidden.detach().requires_grad_()
+        loss = head_loss(self._model, pick(hidden, batch.places), batch, counts)
+        dhidden, *heads = torch.autograd.grad(loss, [hidden, *self._heads], materialize_grads=True)
+        captured.hidden.copy_(dhidden)
+        captured.backward.replay()
+        self._usage.add(captured.usage)
+        return torch.cat([self._gradient, *(each.flatten() for each in heads), loss.detach()[None]])
