@@ -28,6 +28,7 @@ def commands(plan: Path) -> list[Command]:
         (["benchmarks.gpu_unsloth", str(plan)], gpu),
         (["benchmarks.gpu_pipeline"], gpu),
         (["benchmarks.cpu_step", clinc150], "" if clinc150 else "CLINC150_TRAIN, a train.csv"),
+        (["benchmarks.cpu_waiting"], ""),
         (["benchmarks.receipt_cost"], trained),
         (["benchmarks.ranks"], ""),
         (["benchmarks.delta_layer", device], ""),

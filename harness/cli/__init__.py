@@ -12,7 +12,7 @@ import typer
 
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
-from harness.recording.process import log_to_stderr
+from harness.recording.process import limit_spinning, log_to_stderr
 
 _COMMANDS = {
     "init": "init.init",
@@ -35,6 +35,7 @@ _COMMANDS = {
     "report": "publishing.report",
     "tune": "kernels.tune",
 }
+_RUN_A_MODEL = ("evaluate", "predict", "lm-eval", "export")
 _HELP = (
     "Receipts for LoRA fine-tuning. Exit 0: it holds; 1: it does not; "
     "2: bad usage or unreadable input; 3: cannot tell."
@@ -44,8 +45,10 @@ _HELP = (
 def main() -> None:
     log_to_stderr()
     as_json = "--json" in takewhile("--".__ne__, sys.argv)
+    if (command := next(iter(sys.argv[1:]), "")) in _RUN_A_MODEL:
+        limit_spinning()
     try:
-        _build_app(next(iter(sys.argv[1:]), ""))(prog_name="harness")
+        _build_app(command)(prog_name="harness")
     except HarnessError as error:
         sys.exit(report_error(error, as_json=as_json))
     except OSError as error:

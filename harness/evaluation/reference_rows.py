@@ -52,8 +52,10 @@ def choose_places(
 
 
 def _likeliest(logprobs: Tensor) -> Tensor:
-    # `topk` breaks ties in no stated order.
-    return logprobs.argsort(dim=-1, descending=True, stable=True)[..., :TOKENS]
+    # `topk` breaks ties in no stated order, so it only says which tokens are worth sorting.
+    least = logprobs.topk(min(TOKENS, logprobs.shape[-1])).values[..., -1:]
+    (near,) = torch.atleast_2d(~(logprobs < least)).any(0).nonzero(as_tuple=True)
+    return near[logprobs[..., near].argsort(dim=-1, descending=True, stable=True)[..., :TOKENS]]
 
 
 def _divergence(adapter: Tensor, other: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from harness.errors import NotRun
 from harness.kernels import references
 from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packages import fla_function, transformers_torch_path
-from harness.kernels.packing import Packing, by_rows
+from harness.kernels.packing import CHUNK, Packing, by_rows
 
 Function = Callable[..., Any]
 
@@ -38,7 +38,7 @@ FUSED_EVIDENCE: dict[str, tuple[str, ...]] = {
 }
 """The same for our own Triton kernels. The backward of `lora` is cuBLAS's."""
 
-_KDA_CHUNK = 16
+_KDA_CHUNK, _SHORT_CHUNKS = 16, (16, 32)
 
 
 def gdn(backend: str, device: str) -> Function:
@@ -56,6 +56,8 @@ def gdn(backend: str, device: str) -> Function:
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True} | options
+        if backend == "torch":  # it pads a short row to a whole chunk
+            options["chunk_size"] = next((n for n in _SHORT_CHUNKS if q.shape[1] <= n), CHUNK)
         return rule(q, k, v, g=g, beta=beta, **options)
 
     return run

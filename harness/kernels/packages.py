@@ -20,6 +20,7 @@ from harness.identity.packages import package_version
 from harness.kernels.launch.interpreter import prepare_interpreter
 from harness.kernels.launch.launches import refusing_other_kernels
 from harness.kernels.patching import replaced
+from harness.recording.hiding import hidden, import_transformers
 
 
 def require_triton(device: str) -> None:
@@ -70,13 +71,10 @@ def hide_fla() -> None:
 
     transformers would spend seconds on importing fla. A back end that needs it still finds it.
     """
-    if "fla" in sys.modules:
-        return
-    sys.modules["fla"] = None  # type: ignore[assignment]
-    try:
-        qwen_module()
-    finally:
-        del sys.modules["fla"]
+    if "fla" not in sys.modules:
+        with hidden("fla"):
+            import_transformers()
+            qwen_module()
 
 
 @contextmanager

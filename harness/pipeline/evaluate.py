@@ -18,6 +18,7 @@ from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.project.dvc_yaml import Project
 from harness.project.layout import PREDICTIONS, REFERENCE
+from harness.recording.process import keep_freed_memory
 from harness.recording.stage import Run, stage
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def main() -> None:
         Config, accept=_require_gates, outside=inputs.named_inputs, sources=_metric_code
     ) as run:
         hide_fla()
+        keep_freed_memory()
         with planned(inputs.planned_configs(run, "bf16")):
             scored = score_adapter(_job(run), run, reference=run.declares(REFERENCE))
         inputs.require_checked_launches(run, scored.usage.launches, "bf16")

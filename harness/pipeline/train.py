@@ -27,7 +27,7 @@ from harness.pipeline.resuming import Resumable
 from harness.project.dvc_yaml import Project
 from harness.receipts.results import TrainingResults
 from harness.recording.checkpoint_dir import receipt_md5, settle_finished
-from harness.recording.process import exiting_on_error
+from harness.recording.process import exiting_on_error, keep_freed_memory
 from harness.recording.stage import Run, stage
 from harness.tasks import TASKS
 from harness.tasks.interface import Format
@@ -96,6 +96,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
         require_rows_fit(rows, longest_row(base.model.config), base.vocabulary)
     model = _adapt(base, note, run.config)
 
+    keep_freed_memory()
     with _bound(run, team, model, encoded.rows, held_out) as usage:
         job = Resumable(run, team, usage, note, digest)
         validation = Validation(held_out, digest, train, team, job.uncounted) if digest else None

@@ -3,6 +3,7 @@
 The probe runs this as a program, since it needs transformers.
 """
 
+import os
 from typing import Any
 
 from harness.config import Data, Model
@@ -10,6 +11,7 @@ from harness.data.tokens import load_tokenizer, tiny_tokenizer
 from harness.probe.params import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts import external_inputs
+from harness.recording.hiding import import_transformers
 from harness.recording.process import exiting_on_error
 from harness.tasks import TASKS
 
@@ -33,4 +35,6 @@ def _tokenizer(model: Model) -> Any:
 if __name__ == "__main__":
     with exiting_on_error("probe"):
         params = read_params(Project.find())
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that it found no torch
+        import_transformers(*(() if params.model.remote_code else ("torch",)))
         try_format(params.data, params.model)

@@ -20,6 +20,7 @@ from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.sharing import compiling_in_background, share_compiles
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
+from harness.recording.hiding import import_transformers
 
 Mode = Literal["parity", "repeat"]
 Status = Literal["pass", "fail", "not run", "refused"]
@@ -108,6 +109,7 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     gate, variant = GATES[job.gate], job.variant
     launches = Launches()
     try:
+        import_transformers()
         set_determinism(variant.bench.runtime, variant.bench.seed)
         with ExitStack() as stack:
             stack.enter_context(fresh_memory_as_nan())

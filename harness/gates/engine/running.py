@@ -20,6 +20,7 @@ from harness.gates.engine.jobs import (
     with_fresh_run,
 )
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
+from harness.gates.kernels import KERNEL_GATES
 from harness.kernels.launch import interpreter
 
 # A worker holds about 1 GB of host memory, and on a GPU up to 4.5 GB of the card's.
@@ -47,17 +48,17 @@ def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
                 for work, job in tasks:
                     if work is run_job and job.is_triton:
                         pool.submit(order_kernels, job)
-                # These fill the time that the compiling takes.
-                tasks.sort(key=lambda task: task[1].is_triton)
+                tasks.sort(key=lambda task: _readiest_first(task[1]))
             for work, job in tasks:
                 futures[work, job] = pool.submit(work, job)
                 futures[work, job].add_done_callback(lambda _: bar.update())
             if not each:  # there is room for one worker at a time
                 pools.close()
-    outcomes = {job: _outcome(futures[run_job, job]) for job in jobs}
-    for job, outcome in outcomes.items():
-        if outcome.observation:
-            outcomes[job] = with_fresh_run(outcome, _outcome(futures[run_once, job]))
+        outcomes = {}
+        for job in jobs:
+            outcomes[job] = outcome = _outcome(futures[run_job, job])
+            if outcome.observation:
+                outcomes[job] = with_fresh_run(outcome, _outcome(futures[run_once, job]))
     return outcomes
 
 
@@ -86,6 +87,11 @@ def _slowest_first(jobs: Sequence[Job]) -> list[Job]:
         order[job] = (not job.is_triton, seen[job.title])
         seen[job.title] += 1
     return sorted(jobs, key=order.__getitem__)
+
+
+def _readiest_first(job: Job) -> tuple[bool, bool]:
+    """Kernels in FP32 are the last to be compiled. A model's cases take longer than a kernel's."""
+    return job.is_triton and job.variant.precision == "fp32", job.gate in KERNEL_GATES
 
 
 def _worker_count(device: str) -> int:

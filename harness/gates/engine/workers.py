@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
-from harness.recording.process import spare_the_collector
+from harness.recording.process import keep_freed_memory, spare_the_collector
 
 _IDLE_SECONDS = 300
 GATE_ENVIRONMENT = {
     # Workers share the cores, so an idle thread must sleep and not spin.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "0",
     "OPENBLAS_NUM_THREADS": "1",
     # Each worker would repeat every library's advice.
     "PYTHONWARNINGS": "ignore",
@@ -44,5 +45,6 @@ def fresh_processes(
 
 def _settle_in() -> None:
     spare_the_collector()
+    keep_freed_memory()
     # loky replaces a worker that has grown by 300 MB, as importing transformers makes it.
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf

@@ -26,7 +26,10 @@ def share_compiles() -> None:
     Call it before the first launch: each kernel keeps the compile function that it first found.
     """
     import triton.compiler
+    from triton.backends.nvidia import driver
+    from triton.runtime.cache import triton_key
 
+    triton_key()  # seconds of hashing, which threads that began together would each repeat
     compile_kernel, threads = triton.compiler.compile, min(usable_cores(), MOST_THREADS)
     pool, ordered, device = ThreadPoolExecutor(threads), set(), torch.cuda.current_device()
 
@@ -47,7 +50,12 @@ def share_compiles() -> None:
             pool.submit(build, key, work, wait=False)
         return None
 
-    triton.compiler.compile = shared
+    def compile_launcher(src: str, **settings: Any) -> Any:
+        with _lock(src):
+            return compile_module(src=src, **settings)
+
+    compile_module = driver.compile_module_from_src
+    triton.compiler.compile, driver.compile_module_from_src = shared, compile_launcher
 
 
 @contextmanager
