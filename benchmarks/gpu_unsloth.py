@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -49,31 +49,25 @@ SETTINGS: dict[str, list[dict[str, float]]] = {
 Timings = dict[str, Timing]
 
 
-def time_peers(packages: Path, jobs: Sequence[str]) -> dict[str, Timings]:
+def time_peers(packages: Path, name: str) -> Timings:
     """They warm up side by side, which takes minutes, and are timed one at a time."""
     search = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
     environment = {"PYTHONPATH": search, "HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
-    entrants = [(job, peer) for job in jobs for peer in PEERS[job]]
-    timings: dict[str, Timings] = {job: {} for job in jobs}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        bases = {job: Path(scratch, job) for job in jobs}
-        with fresh_processes(len(jobs), "0") as writers:
-            list(writers.map(save_base, [JOBS[job].preset for job in jobs], bases.values()))
-        pools = [stack.enter_context(fresh_processes(1, "0", environment)) for _ in entrants]
+        base, job = Path(scratch, "base"), JOBS[name]
+        with fresh_processes(1, "0") as writer:
+            writer.submit(save_base, job.preset, base).result()
+        pools = [stack.enter_context(fresh_processes(1, "0", environment)) for _ in PEERS[name]]
         warming = [
-            pool.submit(gpu_peers.prepare, peer, packages, bases[job], JOBS[job])
-            for pool, (job, peer) in zip(pools, entrants, strict=True)
+            pool.submit(gpu_peers.prepare, peer, packages, base, job)
+            for pool, peer in zip(pools, PEERS[name], strict=True)
         ]
         while wait(warming, timeout=60).not_done:
             for pool in pools:
                 pool.submit(int)  # a worker that idles for long is ended, and its model with it
-        for pool, (job, peer), task in zip(pools, entrants, warming, strict=True):
-            if error := task.exception():
-                print(f"{peer} did not run on {job} rows: {error.__cause__ or error}")
-            else:
-                timings[job][task.result()] = pool.submit(gpu_peers.measure).result()
-            pool.shutdown()
-    return timings
+        titles = [task.result() for task in warming]
+        timings = [pool.submit(gpu_peers.measure).result() for pool in pools]
+    return dict(zip(titles, timings, strict=True))
 
 
 @contextmanager
@@ -166,7 +160,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels by their time")
     given = parser.parse_args()
     # The peers come first, so that they inherit none of our settings.
-    peers = time_peers(given.peers.resolve(), given.rows) if given.peers else {}
+    peers = {name: time_peers(given.peers.resolve(), name) for name in given.rows if given.peers}
     spare_the_collector()  # as in a stage, and in the peers' processes
     set_determinism(Runtime(device="cuda"), seed=0)
     card = torch.cuda.get_device_properties(0)
