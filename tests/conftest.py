@@ -1,11 +1,15 @@
 """Scratch projects for the tests of recording and review, and what `make test-quick` leaves out."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 from harness.recording.process import log_to_stderr
 from tests.toy.project import Scratch, build_toy, isolate, prefer_an_empty_python
+
+# A test of a gate must run it.
+os.environ["HARNESS_GATE_CACHE"] = "off"
 
 # Most tests here start DVC, torch or many processes. Elsewhere, a slow test has its own mark.
 SLOW = (

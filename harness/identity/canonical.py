@@ -13,6 +13,11 @@ from harness.errors import UsageError
 
 _FIRST_INEXACT_INTEGER = 2**53
 _FLOAT_OR_LONG = re.compile(r"-?\d+[.e][\d.e+-]+|-?\d{16,}|NaN|-?Infinity")
+_BEYOND_ONE_UNIT = re.compile("[\ud800-\udfff\U00010000-\U0010ffff]")
+_ESCAPE = re.compile(r"\\.")
+_COMPACT = json.JSONEncoder(
+    sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False
+)
 
 
 def jsonable(value: Any) -> Any:
@@ -51,14 +56,20 @@ def digest_value(value: Any) -> str:
 def digest_parsed(value: Any) -> str:
     """`digest_value` for what `json.loads` gave, several times faster: an audit reads thousands.
 
-    For ASCII with no escapes, the json module writes RFC 8785 but for its spelling of numbers.
+    The json module writes RFC 8785, but for its spelling of numbers and, beyond the characters
+    that UTF-16 holds in one unit, its order of keys.
     """
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), check_circular=False)
-    if "\\" in text:
+    text = _COMPACT.encode(value)
+    if not text.isascii() and _BEYOND_ONE_UNIT.search(text):
         return digest_value(value)
-    pieces = text.split('"')
+    # The text is split on its quotes, so those inside a string go into hiding.
+    pieces = (_ESCAPE.sub(_hide_quote, text) if "\\" in text else text).split('"')
     pieces[::2] = _FLOAT_OR_LONG.sub(_respell, '"'.join(pieces[::2])).split('"')
     return hashlib.sha256('"'.join(pieces).replace("\0", '"').encode()).hexdigest()
+
+
+def _hide_quote(escape: re.Match[str]) -> str:
+    return escape[0].replace('"', "\0")
 
 
 def _respell(number: re.Match[str]) -> str:

@@ -7,6 +7,7 @@ was read gives back its JSON as it was stored.
 """
 
 import functools
+from collections.abc import Callable
 from types import UnionType
 from typing import Any, Self, TypeAlias, Union, get_args, get_origin
 
@@ -34,10 +35,10 @@ class Result:
 
     @classmethod
     def read(cls, values: Any) -> Self:
-        stored, known = _read(values, dict), cls._fields_by_key()
+        stored, known = _reader(dict)(values), cls._readers_by_key()
         result = cls(
             extra={key: item for key, item in stored.items() if key not in known},
-            **{one.name: _read(stored.get(key), one.type) for key, one in known.items()},
+            **{name: read(stored.get(key)) for key, (name, read) in known.items()},
         )
         # Neither is an argument of the class, so that `attrs.evolve` gives a value without them.
         object.__setattr__(result, "stored", stored)
@@ -58,6 +59,11 @@ class Result:
     def _fields_by_key(cls) -> dict[str, Any]:
         own = fields(cls)[len(fields(Result)) :]
         return {one.metadata.get("key", one.name): one for one in own}
+
+    @classmethod
+    @functools.cache
+    def _readers_by_key(cls) -> dict[str, tuple[str, Callable[[Any], Any]]]:
+        return {key: (one.name, _reader(one.type)) for key, one in cls._fields_by_key().items()}
 
 
 @frozen(kw_only=True)
@@ -299,23 +305,23 @@ class LmEvalResults(Result):
     metrics: dict[str, Any] | None = None
 
 
-def _read(value: Any, kind: Any) -> Any:
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
     """By hand, for cattrs would coerce, as "no" to True, or raise."""
     outer, inner = get_origin(kind) or kind, get_args(kind)
     if kind is Any or (outer in (Union, UnionType) and Unchecked in inner):
-        return value
+        return lambda value: value
     if outer in (Union, UnionType):
-        options = {dict if has(one) else get_origin(one) or one: one for one in inner}
-        return _read(value, options[type(value)]) if type(value) in options else None
+        options = {dict if has(one) else get_origin(one) or one: _reader(one) for one in inner}
+        return lambda value: options[type(value)](value) if type(value) in options else None
     if issubclass(outer, Result):
-        return kind.read(value)
-    if type(value) is not outer:
-        return outer()
+        return kind.read
     if not inner:
-        return value
+        return lambda value: value if type(value) is outer else outer()
+    item, whole = _reader(inner[-1]), _reader(outer)
     if outer is dict:
-        return {key: _read(item, inner[1]) for key, item in value.items()}
-    return [_read(item, inner[0]) for item in value]
+        return lambda value: {key: item(one) for key, one in whole(value).items()}
+    return lambda value: [*map(item, whole(value))]
 
 
 _WRITER = cattrs.Converter()

@@ -37,6 +37,7 @@ def receipts(training, gates="model"):
         ({"rslora": False}, "rslora"),
         ({"decays": False}, "weight_decay"),
         ({"clips": True}, "max_grad_norm"),
+        ({"graphs": True}, "graphs"),
     ],
 )
 def test_only_the_training_that_was_gated_is_cleared(other, param):

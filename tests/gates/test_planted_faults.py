@@ -60,6 +60,11 @@ CONTROLS = [
     ("fused conv: positions ignored", "parity/conv/fused/fp32/packed", "dx"),
     ("attention: packed rows run together", "parity/attention/flash/fp32/packed", "output"),
     ("LoRA: dA of one rank 0.1% off", "parity/lora/fused/fp32/few-tokens", "da"),
+    (
+        "joined LoRA: dx takes two layers' weights for each other's",
+        "parity/lora/fused/fp32/joined",
+        "dx",
+    ),
     ("loss: dx of one token 0.1% off", "parity/lora/fused/fp32/loss", "dx"),
     (
         "LoRA: training packs other low halves than scoring",

@@ -61,6 +61,7 @@ def raw_file(path, header, data=b""):
 @given(values(plain_text) | values(st.text(max_size=4)))
 @example([1.0, -0.0, 1e-7, 1e-6, 1e-5, 1e16, 1e21, 2**53, -(2**53), 2**53 - 1, 0.1, 100.0])
 @example({"\U0001f600": 1, "\uffff": 2, "\x7f": '"1.0"'})
+@example({'"\\': ["\\", 1.0, '\\"1.0', "é\n\x00\x1f\u2028", 1e-7], "é": '"', "z": 2.0})
 def test_the_fast_digest_of_parsed_json_is_rfc_8785(value):
     expected = hashlib.sha256(rfc8785.dumps(jsonable(value))).hexdigest()
     assert digest_parsed(json.loads(json.dumps(value))) == expected == digest_value(value)

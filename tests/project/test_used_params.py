@@ -33,10 +33,15 @@ def each(**options):
 def test_the_gates_get_what_training_asks_of_them(used):
     targets = [None, "all-linear", ["All-Linear"], "q_proj", ["v_proj", "q_proj"]]
     for train in each(
-        targets=targets, rslora=[True], weight_decay=[0, 0.1], max_grad_norm=[None, 2]
+        targets=targets,
+        rslora=[True],
+        weight_decay=[0, 0.1],
+        max_grad_norm=[None, 2],
+        graphs=[True],
     ):
+        train |= {"precision": "bf16", "delta": "fused"}
         selected = nest(used(GATES, train=train))["train"]
-        assert selected.keys() == asdict(GatedTraining()).keys()
+        assert selected.keys() | {"graphs"} == asdict(GatedTraining()).keys()
         assert structure(selected, GatedTraining) == structure(train, Train).gated
 
 

@@ -135,7 +135,6 @@ def isolate(patch, home):
     patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for name in ("HARNESS_CACHE", "DVC_SITE_CACHE_DIR", "DVC_GLOBAL_CONFIG_DIR"):
         patch.setenv(name, str(home / name.lower()))
-    patch.setenv("HARNESS_GATE_CACHE", "off")
     patch.setenv("DVC_NO_ANALYTICS", "1")
     patch.setenv("DVC_TEST", "true")  # no check for updates
     patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
