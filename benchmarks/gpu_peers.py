@@ -3,10 +3,15 @@
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from attrs import frozen
@@ -94,7 +99,7 @@ def _turn_packing_on(model: Any) -> None:
     from unsloth.utils import hf_packed_attention, packing
 
     if not packing.patch_hybrid_linear_attention_varlen(model):
-        raise RuntimeError("Unsloth refuses to pack this model's rows: install causal-conv1d")
+        raise RuntimeError("Unsloth refuses to pack this model's rows")
     packing.mark_allow_overlength(model)
     hf_packed_attention.enable_hf_packed_attention()
 
@@ -123,17 +128,41 @@ def _inputs(batch: Batch, job: Job) -> dict[str, torch.Tensor]:
     }
 
 
+@contextmanager
+def compiling_side_by_side() -> Iterator[None]:
+    """The autotuner times the same configs, but does not take minutes to compile them in turn."""
+    from triton import AsyncCompileMode
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+
+    def prune_and_compile(tuner: Any, given: dict[str, Any]) -> list[Any]:
+        configs = prune(tuner, given)
+        with ThreadPoolExecutor(os.cpu_count()) as pool, AsyncCompileMode(pool, ignore_errors=True):
+            for config in configs:
+                settings = given | config.all_kwargs() | {"warmup": True}
+                tuner.fn.run(*tuner.nargs.values(), **settings)
+        return configs
+
+    with patch.object(Autotuner, "prune_configs", prune_and_compile):
+        yield
+
+
 PEERS = {"unsloth": _unsloth, "liger_kernel": _liger}
 _ready: list[Callable[[], Timing]] = []
 
 
 def prepare(peer: str, packages: Path, base: Path, job: Job) -> str:
     """Load the base and let the kernels be autotuned. Gives the peer's name and version."""
-    from importlib.metadata import version
-
     sys.path.insert(0, str(packages))
     os.chdir(base)  # Unsloth writes its compiled modules where it runs
-    model = PEERS[peer](base, job).train()
+    import_module(peer)  # before Triton, which Unsloth sets up
+    with compiling_side_by_side():
+        _ready.append(warm_up(job, *_peer_step(PEERS[peer](base, job).train(), job)))
+    return f"{peer} {version(peer)}"
+
+
+def _peer_step(model: Any, job: Job) -> tuple[Step, int]:
     factors = [tensor for tensor in model.parameters() if tensor.requires_grad]
     optimizer = torch.optim.AdamW(factors, LR, weight_decay=0.0, fused=True)
     batches = [_inputs(batch, job) for batch in job.batches()]
@@ -147,8 +176,7 @@ def prepare(peer: str, packages: Path, base: Path, job: Job) -> str:
         optimizer.zero_grad()
         return loss.detach()
 
-    _ready.append(warm_up(job, step, sum(tensor.numel() for tensor in factors)))
-    return f"{peer} {version(peer)}"
+    return step, sum(tensor.numel() for tensor in factors)
 
 
 def measure() -> Timing:
