@@ -80,6 +80,8 @@ class Gate:
     """Cases of a use that no training here makes: a failure is recorded, and stops nothing."""
     follows_plan: bool = True
     """Not for a kernel that the plan never timed, though it may share parts with one it did."""
+    compiles_ahead: bool = True
+    """Whether its cases may first run with no kernel launched, to learn which ones to compile."""
 
 
 def each_backend(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from harness.gates.engine.jobs import (
+    GATES,
     Job,
     Outcome,
     could_not_run,
@@ -46,7 +47,7 @@ def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
             pool = pools.enter_context(fresh_processes(count, hash_seed, environment))
             if device == "cuda":
                 for work, job in tasks:
-                    if work is run_job and job.is_triton:
+                    if work is run_job and job.is_triton and GATES[job.gate].compiles_ahead:
                         pool.submit(order_kernels, job)
                 tasks.sort(key=lambda task: _readiest_first(task[1]))
             for work, job in tasks:

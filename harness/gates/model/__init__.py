@@ -107,7 +107,7 @@ MODEL_GATES = (
     _model_gate("decoding", parity=_decoding_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": rows.save_and_load}),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
-    _model_gate("graphs", variants=_fused, parity=_graph_cases),
+    _model_gate("graphs", variants=_fused, parity=_graph_cases, compiles_ahead=False),
     _model_gate(
         "training",
         parity=lambda _: {
