@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 
 import peft
@@ -17,6 +18,7 @@ from harness.config.structuring import structure
 from harness.data.batches import shuffled_steps
 from harness.data.rows import Row
 from harness.data.tokens import load_tokenizer
+from harness.gates.engine.workers import fresh_processes
 from harness.identity.adapter import Note
 from harness.models.determinism import set_determinism
 from harness.models.families.decoder import Decoder
@@ -25,6 +27,7 @@ from harness.models.loading import load_base
 from harness.probe.params import Params
 from harness.project.params import read_mapping
 from harness.receipts.external_inputs import BASE, base_folder
+from harness.recording.process import SPIN_COUNT, keep_freed_memory
 from harness.tasks.classify import ClassifyFormat, class_names, read_labelled
 from harness.training.chain import Chain
 from harness.training.lora import add_lora
@@ -49,7 +52,6 @@ def plain_peft(folder: Path, classes: dict[str, int]) -> Step:
     optimizer = torch.optim.AdamW(trained, lr=TRAIN.lr, weight_decay=0.0)
 
     def step(rows: Sequence[Row]) -> None:
-        torch.set_deterministic_debug_mode("default")
         tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.tokens) for row in rows], True)
         hidden = model(input_ids=tokens, use_cache=False).last_hidden_state
         pooled = hidden[range(len(rows)), [len(row.tokens) - 1 for row in rows]]
@@ -64,13 +66,14 @@ def plain_peft(folder: Path, classes: dict[str, int]) -> Step:
 
 
 def ours(folder: Path, classes: dict[str, int]) -> Step:
+    set_determinism(PARAMS.runtime, TRAIN.seed)
+    keep_freed_memory()
     base = load_base(folder).place("cpu", "fp32")
     model = add_lora(base, Heads.on(base.model, classes), rank=TRAIN.rank, alpha=TRAIN.alpha)
     optimizer = Optimizer(model, TRAIN.lr)
     chain = Chain(optimizer.weights)
 
     def step(rows: Sequence[Row]) -> None:
-        torch.set_deterministic_debug_mode("error")
         with Decoder().bind(Decoder().backends("torch", "cpu", "fp32"), "cpu"):
             chain.add(train_step(model, optimizer, [rows], packed=True), TRAIN.lr)
         chain.settle()
@@ -78,9 +81,22 @@ def ours(folder: Path, classes: dict[str, int]) -> Step:
     return step
 
 
-def main(file: Path) -> None:
-    set_determinism(PARAMS.runtime, TRAIN.seed)
+_steps: list[Step] = []
+
+
+def prepare(contender: Callable[..., Step], folder: Path, classes: dict[str, int]) -> None:
+    _steps.append(contender(folder, classes))
     torch.set_num_threads(THREADS)
+
+
+def seconds(chosen: Sequence[Sequence[Row]]) -> float:
+    start = time.perf_counter()
+    for rows in chosen:
+        _steps[0](rows)
+    return time.perf_counter() - start
+
+
+def main(file: Path) -> None:
     folder, data = base_folder(PARAMS.model)[BASE], PARAMS.data
     examples = read_labelled(file, data.text, data.labels)
     names = class_names(examples)
@@ -90,17 +106,18 @@ def main(file: Path) -> None:
     )
     batches = [rows_of(1 + index) for index in range(ROUNDS * STEPS_A_ROUND)]
     classes = {head: len(own) for head, own in names.items()}
-    steps = [contender(folder, classes) for contender in (plain_peft, ours)]
-
-    def seconds(step: Step, chosen: Sequence[Sequence[Row]]) -> float:
-        start = time.perf_counter()
-        for rows in chosen:
-            step(rows)
-        return time.perf_counter() - start
-
-    for step in steps:
-        step(batches[0])
-    times = [[seconds(step, batches[turn::ROUNDS]) for step in steps] for turn in range(ROUNDS)]
+    # Each in a process of its own, for a stage also sets how memory is freed and threads wait.
+    with (
+        fresh_processes(1, "0") as theirs,
+        fresh_processes(1, "0", {"GOMP_SPINCOUNT": str(SPIN_COUNT)}) as mine,
+    ):
+        for pool, contender in ((theirs, plain_peft), (mine, ours)):
+            pool.submit(prepare, contender, folder, classes).result()
+            pool.submit(seconds, batches[:2]).result()
+        times = [
+            [pool.submit(seconds, batches[turn::ROUNDS]).result() for pool in (theirs, mine)]
+            for turn in range(ROUNDS)
+        ]
     ratios = [peer / own for peer, own in times]
     lengths = [[len(row.tokens) for row in rows] for rows in batches]
     padded = sum(max(each) * len(each) for each in lengths) / sum(map(sum, lengths))
@@ -112,4 +129,5 @@ def main(file: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    # By its real name, so that the workers import it and keep its state between tasks.
+    import_module("benchmarks.cpu_step").main(Path(sys.argv[1]))

@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from harness.gates.engine.workers import fresh_processes
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.models.determinism import set_determinism
 from harness.models.families.qwen3_5 import QWEN_SHAPES
-from harness.recording.process import SPIN_COUNT
+from harness.recording.process import SPIN_COUNT, keep_freed_memory
 from harness.training.optimizer import Optimizer
 from harness.training.step import train_step
 
@@ -37,6 +38,7 @@ def seconds_a_step(seconds: float) -> float:
     bench = Bench(Runtime(threads=2), QWEN_SHAPES["qwen3.5-9b"].for_device("cpu"))
     variant = Variant(bench, "torch", "fp32")
     if not _state:
+        keep_freed_memory()
         set_determinism(bench.runtime, seed=0)
         model = _state["model"] = adapted_model(variant)
         _state["optimizer"] = Optimizer(model, 1e-4)
@@ -73,4 +75,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # By its real name, so that the workers import it and keep its state between tasks.
+    import_module("benchmarks.cpu_waiting").main()

@@ -1,17 +1,20 @@
 """audit over 10,000 commits with 1,000 receipts, beside `git log -- receipts`. Target: under 5.
 
 The receipts are variations of this project's own, so they have a real one's size.
-After `dvc repro`: python -m benchmarks.review_history
+After `dvc repro`: python -m benchmarks.review_history [REVISION]
+
+With a revision, its receipts are used, for it may not read later ones, and its audit is timed too.
 """
 
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from attrs import evolve
 
-from benchmarks.review_timing import HARNESS, measure, print_ratios
+from benchmarks.review_timing import HARNESS, check_out, measure, print_ratios
 from harness.identity.canonical import digest_value
 from harness.receipts.codec import encode, read_receipt
 from harness.receipts.receipt import Receipt
@@ -45,10 +48,11 @@ def history(project: Path) -> Iterator[bytes]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as other:
+        project = check_out(sys.argv[1], Path(other)) if sys.argv[1:] else Path.cwd()
         for command, stream in (
             ("init -q -b main", b""),
-            ("fast-import --quiet", b"".join(history(Path.cwd()))),
+            ("fast-import --quiet", b"".join(history(project))),
             ("repack -adfq", b""),  # as a clone has it, and not as fast-import leaves it
             ("checkout -q main", b""),
         ):
@@ -60,7 +64,13 @@ def main() -> None:
             "harness audit receipts/evaluate.json": [*HARNESS, "audit", "receipts/evaluate.json"],
             "harness audit OLDEST_ADAPTER": [*HARNESS, "audit", oldest],
         }
-        print_ratios(measure(commands, Path(scratch), rounds=9), "git log")
+        if sys.argv[1:]:
+            commands["the revision's audit"] = ["env", f"PYTHONPATH={project}", *HARNESS, "audit"]
+        samples = measure(commands, Path(scratch), rounds=9)
+    print_ratios(samples, "git log")
+    if sys.argv[1:]:
+        pair = {name: samples[name] for name in ("the revision's audit", "harness audit")}
+        print_ratios(pair, "the revision's audit")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-"""`harness id` on 4 GiB of weights. Target: 0.8 of cores × one core's SHA-256 rate, in 300 MB.
+"""`harness id` on a model's weights. Target: 0.85 of cores × one core's SHA-256 rate, in 300 MB."""
 
-python -m benchmarks.review_id [a Python that has model-signing]
-"""
-
+import argparse
 import json
 import os
 import statistics
@@ -13,19 +11,18 @@ from pathlib import Path
 from benchmarks.review_timing import HARNESS, measure, spread
 from harness.identity.files import usable_cores
 
-TENSORS, TENSOR_BYTES, SHARDS = 128, 32 << 20, 4
-TOTAL = TENSORS * TENSOR_BYTES
+TENSOR_BYTES, SHARDS = 32 << 20, 4
 
 # It hashes one buffer over and over, so it reads no file and copies nothing.
-ONE_CORE = f"""
-import hashlib
+ONE_CORE = """
+import hashlib, sys
 sha256, block = hashlib.sha256(), bytes(1 << 20)
-for _ in range({TOTAL >> 20}): sha256.update(block)
+for _ in range(int(sys.argv[1]) << 10): sha256.update(block)
 """
 MODEL_SIGNING = "import sys, model_signing; model_signing.hashing.hash(sys.argv[1])"
 
 
-def write_model(folder: Path, shards: int) -> None:
+def write_model(folder: Path, gib: int, shards: int) -> None:
     folder.mkdir()
     data = os.urandom(TENSOR_BYTES)
     for shard in range(shards):
@@ -35,7 +32,7 @@ def write_model(folder: Path, shards: int) -> None:
                 "shape": [TENSOR_BYTES // 2],
                 "data_offsets": [n * TENSOR_BYTES, (n + 1) * TENSOR_BYTES],
             }
-            for n in range(TENSORS // shards)
+            for n in range((gib << 30) // TENSOR_BYTES // shards)
         }
         encoded = json.dumps(header).encode()
         with (folder / f"model-{shard}.safetensors").open("wb") as stream:
@@ -44,26 +41,33 @@ def write_model(folder: Path, shards: int) -> None:
             os.fsync(stream.fileno())
 
 
-def main() -> None:
-    commands = {"one core's SHA-256": [sys.executable, "-c", ONE_CORE]}
-    for target in ("single", "sharded", "single/model-0.safetensors"):
-        commands[f"harness id {target}"] = [*HARNESS, "id", target]
-    for python in sys.argv[1:]:
-        for target in ("single", "sharded"):
-            commands[f"model-signing {target}"] = [python, "-c", MODEL_SIGNING, target]
+def report(gib: int, shards: int, signer: str | None) -> None:
+    commands = {
+        "one core's SHA-256": [sys.executable, "-c", ONE_CORE, str(gib)],
+        "harness id, the folder": [*HARNESS, "id", "model"],
+    }
+    if shards == 1:
+        commands["harness id, the file"] = [*HARNESS, "id", "model/model-0.safetensors"]
+    if signer:
+        commands["model-signing"] = [signer, "-c", MODEL_SIGNING, "model"]
+    print(f"\n{gib} GiB, shards: {shards}")
     with tempfile.TemporaryDirectory() as scratch:
-        write_model(Path(scratch, "single"), 1)
-        write_model(Path(scratch, "sharded"), SHARDS)
+        write_model(Path(scratch, "model"), gib, shards)
         samples = measure(commands, Path(scratch), rounds=3)
     ideal = [sample.seconds / usable_cores() for sample in samples["one core's SHA-256"]]
     for name, taken in samples.items():
         shares = [best / sample.seconds for best, sample in zip(ideal, taken, strict=True)]
-        rate = TOTAL / 1e9 / statistics.median(sample.seconds for sample in taken)
+        rate = (gib << 30) / 1e9 / statistics.median(sample.seconds for sample in taken)
         memory = max(sample.megabytes for sample in taken)
         busy = statistics.median(sample.cpu_seconds / sample.seconds for sample in taken)
-        print(f"{name:<40}{rate:5.2f} GB/s   {spread(shares)} of all cores", end="   ")
+        print(f"{name:<28}{rate:5.2f} GB/s   {spread(shares)} of all cores", end="   ")
         print(f"{busy:.2f} cores busy   at most {memory:.0f} MB")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", nargs="?", help="one that has model-signing, to compare with")
+    parser.add_argument("--large", type=int, metavar="GIB", help="also a sharded model this large")
+    given = parser.parse_args()
+    for size in [(4, 1), (4, SHARDS), *([(given.large, SHARDS)] if given.large else [])]:
+        report(*size, given.python)

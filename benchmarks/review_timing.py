@@ -10,13 +10,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-HARNESS = [sys.executable, "-m", "harness"]
+HARNESS = [sys.executable, "-P", "-m", "harness"]
 
 
 class Sample(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float
+
+
+def check_out(revision: str, folder: Path) -> Path:
+    """A clone of this repository at that commit."""
+    commit = subprocess.check_output(["git", "rev-parse", "--verify", revision], text=True).strip()
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", ".", folder], check=True)
+    subprocess.run(["git", "checkout", "--quiet", commit], cwd=folder, check=True)
+    return folder
 
 
 def measure(

@@ -88,14 +88,18 @@ def nest(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     """Nested sections as `{dotted key: value}`."""
-    if not isinstance(value, Mapping) or not value:
-        return {prefix: value} if prefix else {}
-    joint = "." if prefix and not prefix.endswith(":") else ""
-    return {
-        name: leaf
-        for key, item in value.items()
-        for name, leaf in flatten(item, f"{prefix}{joint}{key}").items()
-    }
+    flat: dict[str, Any] = {}
+
+    def add(name: str, item: Any) -> None:
+        if isinstance(item, Mapping) and item:
+            joint = "." if name and not name.endswith(":") else ""
+            for key, inner in item.items():
+                add(f"{name}{joint}{key}", inner)
+        elif name:
+            flat[name] = item
+
+    add(prefix, value)
+    return flat
 
 
 def flatten_filled(values: Mapping[str, Any]) -> dict[str, Any]:

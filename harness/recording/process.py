@@ -66,6 +66,18 @@ def spare_the_collector() -> None:
     atexit.register(_skip_the_last_collection)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes many objects and frees few, which it would only walk again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def limit_spinning() -> None:
     """Before torch is imported. A setting of the user's is kept.
 

@@ -7,8 +7,6 @@ from typing import Annotated
 import typer
 
 from harness.cli.output import JsonFlag, finish, finish_review
-from harness.cli.render.diff import change_rows
-from harness.cli.render.findings import rows_of
 from harness.cli.render.text import aligned, count, shown, some, without_repeats
 from harness.errors import printable
 from harness.project.dvc_yaml import Project
@@ -34,6 +32,7 @@ def identify(
 
 def keep(as_json: JsonFlag = False) -> None:
     """Copy the current chain of receipts into receipts/kept/, to be committed."""
+    from harness.cli.render.findings import rows_of
     from harness.review.restore.keep import keep
 
     kept, report = keep(Project.find())
@@ -72,6 +71,7 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Does it give the same bits again? This executes that revision's code."""
+    from harness.cli.render.diff import change_rows
     from harness.review.restore.replay import replay
 
     report = replay(Project.find(), stage, revision, _announce)
@@ -89,6 +89,8 @@ def replay(
 
 
 def _announce(commit: str, stages: list[str], runtime: list[Finding]) -> None:
+    from harness.cli.render.findings import rows_of
+
     lines = [row[-1] for row in rows_of(runtime)]
     lines += [f"this executes the code of {commit[:8]}, in a scratch checkout: {some(stages, 20)}"]
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

@@ -21,6 +21,7 @@ from harness.kernels.launch.sharing import compiling_in_background, share_compil
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
 from harness.recording.hiding import import_transformers
+from harness.recording.process import keep_freed_memory
 
 Mode = Literal["parity", "repeat"]
 Status = Literal["pass", "fail", "not run", "refused"]
@@ -110,6 +111,7 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     launches = Launches()
     try:
         import_transformers()
+        keep_freed_memory()
         set_determinism(variant.bench.runtime, variant.bench.seed)
         with ExitStack() as stack:
             stack.enter_context(fresh_memory_as_nan())

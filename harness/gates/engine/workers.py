@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
-from harness.recording.process import keep_freed_memory, spare_the_collector
+from harness.recording.process import spare_the_collector
 
 _IDLE_SECONDS = 300
 GATE_ENVIRONMENT = {
@@ -45,6 +45,5 @@ def fresh_processes(
 
 def _settle_in() -> None:
     spare_the_collector()
-    keep_freed_memory()
     # loky replaces a worker that has grown by 300 MB, as importing transformers makes it.
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
