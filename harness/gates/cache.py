@@ -11,7 +11,8 @@ import os
 import platform
 import re
 import shutil
-from importlib import metadata
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,25 @@ import torch
 from attrs import evolve, frozen
 
 from harness.errors import HarnessError, UsageError
-from harness.identity.cache import cache_folder
+from harness.identity.cache import cache_folder, stamp_files
 from harness.identity.canonical import digest_value
 from harness.identity.files import write_atomically
 from harness.identity.strict_json import read_object
+from harness.project.dvc_yaml import Project
 from harness.receipts.codec import decode, encode
+from harness.recording.imports import belongs_to
 from harness.recording.stage import Run
 
 SWITCH = "HARNESS_GATE_CACHE"
 _MOST_ENTRIES = 200
 # A receipt leaves these out, as they may hold paths. Each can still change what code runs.
-_LOADING = re.compile(r"PYTHONPATH|LD_\w+|(TRITON|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|NVIDIA)_\w+")
-_HARMLESS = ("CUDA_VISIBLE_DEVICES", "TRITON_CACHE_DIR")
+_LOADING = re.compile(
+    r"CC|(LD_|TRITON|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|NVIDIA|MKL|DNNL|ONEDNN)\w+|\w*(PTXAS|LLVM)\w*"
+)
+_CODE = re.compile(r"\.(py|pth|so[.\d]*)$")
+_HARMLESS = ("CUDA_VISIBLE_DEVICES", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_SEARCHED = tuple(sys.path)
+"""Before transformers is imported, when torch may add a temporary folder."""
 _MACHINE_ID = Path("/etc/machine-id")
 
 
@@ -40,42 +48,56 @@ class Pass:
     table: bytes
 
 
+@frozen
+class GateCache:
+    """For one run of a stage."""
+
+    _run: Run[Any]
+    _table: str
+    """The output that holds the figures."""
+    _machine: str
+
+    @classmethod
+    def open(cls, run: Run[Any], table: str) -> "GateCache | None":
+        return cls(run, table, _identify_machine(run)) if is_on() else None
+
+    def recall(self) -> Pass | None:
+        """Call it once determinism is set."""
+        input_id = digest_value(evolve(self._run.inputs, runtime=self._run.runtime()).as_json())
+        try:
+            entry = read_object(self._path(input_id))
+            receipt, table = decode(entry["receipt"].encode(), "it"), entry["table"].encode()
+        except (HarnessError, KeyError, AttributeError, UnicodeError):
+            return None  # the gates run, and their pass takes its place
+        outputs = {self._table: {"sha256": hashlib.sha256(table).hexdigest()}}
+        found = entry.get("machine"), receipt.input_id, receipt.verdict, receipt.outputs
+        is_sound = found == (self._machine, input_id, "pass", outputs)
+        return Pass(receipt.results, table) if is_sound else None
+
+    def remember(self) -> None:
+        """After the stage, for only its receipt shows that no input changed while the gates ran."""
+        receipt = self._run.receipt
+        if not receipt or receipt.omitted.get("code") or "leftovers" in receipt.results:
+            return
+        if _identify_machine(self._run) != self._machine:
+            return
+        # A cache that cannot be written costs time, and changes no answer.
+        with contextlib.suppress(OSError):
+            table = Path(self._table).read_bytes().decode()
+            entry = {"machine": self._machine, "receipt": encode(receipt).decode(), "table": table}
+            write_atomically(self._path(receipt.input_id), json.dumps(entry).encode())
+            newest_first = sorted(_folder().glob("*.json"), key=lambda path: -path.stat().st_mtime)
+            for path in newest_first[_MOST_ENTRIES:]:
+                path.unlink()
+
+    def _path(self, input_id: str) -> Path:
+        return _folder() / f"{input_id}-{self._machine[:16]}.json"
+
+
 def is_on() -> bool:
     if (setting := os.environ.get(SWITCH) or "on") not in ("on", "off"):
         raise UsageError(f"{SWITCH} is {setting!r}: it must be on or off")
     return setting == "on" and not os.environ.get("CI")
-
-
-def recall(run: Run[Any], table: str) -> Pass | None:
-    """Call it once determinism is set. `table` names the output that holds the figures."""
-    if not is_on():
-        return None
-    input_id = digest_value(evolve(run.inputs, runtime=run.runtime()).as_json())
-    machine = _identify_machine(run.config.runtime.device)
-    try:
-        entry = read_object(_path(machine, input_id))
-        receipt, figures = decode(entry["receipt"].encode(), "the entry"), entry["table"].encode()
-    except (HarnessError, KeyError, AttributeError, UnicodeError):
-        return None  # the gates run, and their pass takes its place
-    found = entry.get("machine"), receipt.input_id, receipt.verdict, receipt.outputs
-    digests = {table: {"sha256": hashlib.sha256(figures).hexdigest()}}
-    return Pass(receipt.results, figures) if found == (machine, input_id, "pass", digests) else None
-
-
-def remember(run: Run[Any], table: str) -> None:
-    """After the stage, for only its receipt shows that no input changed while the gates ran."""
-    receipt = run.receipt
-    if not (is_on() and receipt) or receipt.omitted.get("code") or "leftovers" in receipt.results:
-        return
-    machine = _identify_machine(run.config.runtime.device)
-    # A cache that cannot be written costs time, and changes no answer.
-    with contextlib.suppress(OSError):
-        figures = Path(table).read_bytes().decode()
-        entry = {"machine": machine, "receipt": encode(receipt).decode(), "table": figures}
-        write_atomically(_path(machine, receipt.input_id), json.dumps(entry).encode())
-        newest_first = sorted(_folder().glob("*.json"), key=lambda path: -path.stat().st_mtime)
-        for path in newest_first[_MOST_ENTRIES:]:
-            path.unlink()
 
 
 def forget_all() -> None:
@@ -83,18 +105,28 @@ def forget_all() -> None:
     shutil.rmtree(_folder(), ignore_errors=True)
 
 
-def _identify_machine(device: str) -> str:
-    """This very host and card, with what is installed beyond the packages in a receipt."""
+def _identify_machine(run: Run[Any]) -> str:
+    """This very host and card, and the code that could be imported and that no receipt covers."""
     host = _MACHINE_ID.read_text() if os.access(_MACHINE_ID, os.R_OK) else None
-    card = str(torch.cuda.get_device_properties().uuid) if device == "cuda" else None
-    installed = sorted(f"{one.name} {one.version}" for one in metadata.distributions())
+    on_gpu = run.config.runtime.device == "cuda"
+    card = str(torch.cuda.get_device_properties().uuid) if on_gpu else None
     names = filter(_LOADING.fullmatch, os.environ.keys() - _HARMLESS)
     variables = {name: os.fsencode(os.environ[name]).hex() for name in names}
-    return digest_value([platform.node(), host, card, installed, variables])
+    project, digested = Project.find(), run.inputs.runtime["packages"].keys()
+    folders = (
+        path for entry in _SEARCHED if not belongs_to(project, path := Path(entry).resolve())
+    )
+    code, _ = stamp_files(file for folder in folders for file in _code_in(str(folder), digested))
+    return digest_value([platform.node(), host, card, variables, code])
 
 
-def _path(machine: str, input_id: str) -> Path:
-    return _folder() / f"{input_id}-{machine[:16]}.json"
+def _code_in(folder: str, skipped: Collection[str] = ()) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:  # nor could Python read it
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if _CODE.search(entry.name) and entry.is_file():
+                yield entry.path
+            elif entry.name.isidentifier() and entry.name not in (*skipped, "__pycache__"):
+                yield from _code_in(entry.path) if entry.is_dir() else ()
 
 
 def _folder() -> Path:

@@ -12,7 +12,7 @@ from harness.gates.engine.jobs import MODEL, Mode, kernels_to_gate, plan
 from harness.gates.engine.results import check_command, summarise, write_table
 from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
-from harness.gates.model.setup import require_gateable
+from harness.gates.model.setup import require_targets
 from harness.kernels.launch.plan import read_plan
 from harness.models.determinism import set_determinism
 from harness.models.families import family_of
@@ -34,7 +34,8 @@ def gate_stage(config_type: type[Any], mode: Mode) -> None:
     with stage(
         config_type, accept=_accept, outside=lambda config: plan_file(config.kernels)
     ) as run:
-        if remembered := cache.recall(run, table):
+        passes = cache.GateCache.open(run, table)
+        if remembered := passes and passes.recall():
             run.output(table).write_bytes(remembered.table)
             run.report(**remembered.results)
         else:
@@ -43,23 +44,20 @@ def gate_stage(config_type: type[Any], mode: Mode) -> None:
         for warning in results.warnings:
             logger.warning(f"{mode}: warning, outside the verdict: {warning}")
         if results.failures:
-            cache.forget_all()
             raise GateFailed("the gates did not pass\n" + "\n".join(results.failures))
         passed = sum(gate.status == "pass" for gate in results.gates.values())
-        if remembered:
-            logger.info(
-                f"{mode}: {passed} gates passed earlier, with these inputs on this machine; "
-                f"to run them again, set {cache.SWITCH}=off"
-            )
-    if not remembered:
-        cache.remember(run, table)
+        cases = sum(gate.cases for gate in results.gates.values())
+        when = f", earlier on this machine (to run them again, set {cache.SWITCH}=off)"
+        logger.info(f"{mode}: {passed} gates passed, in {cases} cases{when if remembered else ''}")
+    if passes and not remembered:
+        passes.remember()
 
 
 def _accept(run: Run[Any]) -> None:
     """Before the last receipt is removed, as for any other bad param."""
     cache.is_on()
     set_determinism(run.config.runtime, seed=0)
-    require_gateable(_bench(run, 0), run.config.kernels.use)
+    require_targets(_bench(run, 0))
 
 
 def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
@@ -71,11 +69,7 @@ def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
     # As the receipt has it, with no place outside the project.
     paths = {"tiny": Path(TINY_MODEL), "plan": run.inputs.config["kernels"]["plan"]}
     command = check_command(bench.runtime, bench.seed, bench.training, **paths)
-    results = summarise(outcomes, kernels.backends, command + " --remote-code" * bench.remote_code)
-    if not results.failures:
-        passed = sum(gate.status == "pass" for gate in results.gates.values())
-        logger.info(f"{mode}: {passed} gates passed, in {len(outcomes)} cases")
-    return results
+    return summarise(outcomes, kernels.backends, command + " --remote-code" * bench.remote_code)
 
 
 def _bench(run: Run[Any], seed: int) -> Bench:

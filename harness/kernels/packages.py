@@ -17,10 +17,10 @@ import torch
 
 from harness.errors import NotRun
 from harness.identity.packages import package_version
+from harness.kernels.hiding import hidden, import_transformers
 from harness.kernels.launch.interpreter import prepare_interpreter
 from harness.kernels.launch.launches import refusing_other_kernels
 from harness.kernels.patching import replaced
-from harness.recording.hiding import hidden, import_transformers
 
 
 def require_triton(device: str) -> None:

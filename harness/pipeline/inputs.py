@@ -15,6 +15,7 @@ from harness.identity.base import identify_base_cached
 from harness.kernels.launch.launches import Launches
 from harness.kernels.launch.plan import read_plan
 from harness.models.families import family_of
+from harness.models.families.interface import ModelFamily
 from harness.models.loading import Base, load_base
 from harness.project.layout import ROWS, TOKENIZER, VALIDATION_ROWS, VALIDATION_SHARE
 from harness.project.params import select_params
@@ -94,10 +95,13 @@ def row_format(run: Run[Any]) -> Format:
     return TASKS[data.task].make_format(data, tokenizer, template)
 
 
+def base_family(run: Run[Any]) -> ModelFamily:
+    return family_of(base_folder(run), generic=run.config.model.is_generic)
+
+
 def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
-    family = family_of(base_folder(run), generic=run.config.model.is_generic)
-    return family.backends(use, device, precision, delta)
+    return base_family(run).backends(use, device, precision, delta)
 
 
 def require_checked_launches(run: Run[Any], launches: Launches, precision: str) -> None:

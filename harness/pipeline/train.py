@@ -35,7 +35,7 @@ from harness.training.batching import encode_rows, split, steps_of
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
 from harness.training.config import Train
-from harness.training.graphs import Graphs
+from harness.training.graphs import Graphs, require_capturable
 from harness.training.loop import train_lora
 from harness.training.lora import add_lora, save_adapter
 from harness.training.recompute import describe_choice, fit_budget, recompute_layers
@@ -76,6 +76,8 @@ def _accept(run: Run[Config]) -> None:
     train = run.config.train
     set_determinism(run.config.runtime, train.seed)
     backends = inputs.backends_in_use(run, train.precision, train.delta)
+    if train.graphs:
+        require_capturable(inputs.base_family(run), run.config.kernels.use)
     require_gated(run.upstream, run.runtime(), backends, train.precision)
     require_gated_training(run.upstream, train.gated)
     settle_finished(Project.find())

@@ -8,10 +8,10 @@ from typing import Any
 
 from harness.config import Data, Model
 from harness.data.tokens import load_tokenizer, tiny_tokenizer
+from harness.kernels.hiding import import_transformers
 from harness.probe.params import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts import external_inputs
-from harness.recording.hiding import import_transformers
 from harness.recording.process import exiting_on_error
 from harness.tasks import TASKS
 

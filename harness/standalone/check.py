@@ -10,14 +10,13 @@ from attrs import evolve, field, frozen
 
 from harness.config import GENERIC, Runtime
 from harness.errors import GateFailed, UsageError, worst_exit_code
-from harness.gates import cache
 from harness.gates.engine import results
 from harness.gates.engine.gate import Bench
 from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan
 from harness.gates.engine.results import Outcomes
 from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
-from harness.gates.model.setup import require_gateable
+from harness.gates.model.setup import require_targets
 from harness.identity.base import read_config
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
@@ -33,6 +32,7 @@ from harness.receipts.results import GateResults
 from harness.recording.stage import record
 from harness.standalone.coverage import Coverage, cover
 from harness.training.config import GatedTraining
+from harness.training.graphs import require_capturable
 
 TABLE = "artifacts/check/figures.csv"
 _BACKENDS = ("torch", "fla")
@@ -83,8 +83,6 @@ def check(request: Request, *, receipt: bool) -> Checked:
         bench, refusal = _bench(request, Path(scratch))
         config = _resolve(request, bench)
         checked = _run(request, config, _select(request, config, bench), receipt=receipt)
-        if checked.exit_code == GateFailed.exit_code:
-            cache.forget_all()
         if not request.model:
             return checked
         coverage = cover(bench, checked.results, request.model, refusal, whole=not request.cases)
@@ -161,7 +159,11 @@ def _resolve(request: Request, bench: Bench) -> _Config:
 
 def _select(request: Request, config: _Config, bench: Bench) -> list[Job]:
     if MODEL in config.kernels:
-        require_gateable(bench, "fla" if "fla" in config.backends else "torch")
+        require_targets(bench)
+    if request.training.graphs:
+        if request.runtime.device != "cuda" or "fla" not in config.backends:
+            raise UsageError("--graphs needs --device cuda and the back end fla")
+        require_capturable(bench.family, "fla")
     jobs = plan("parity", bench, config.kernels, config.backends)
     jobs += plan("repeat", bench, config.kernels, config.backends)
     for kernel in request.kernels:

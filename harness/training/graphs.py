@@ -29,17 +29,20 @@ _CAPTURABLE = {"attention": "flash", "gdn": "fla"} | dict.fromkeys(
 """These read the rows' bounds on the GPU alone."""
 
 
-def require_capturable(family: ModelFamily, use: str) -> None:
+def uncapturable(family: ModelFamily, use: str) -> str | None:
+    """What a graph of this family's models cannot hold, and the remedy. `use` is `kernels.use`."""
     if not family.is_bound:
-        raise UsageError(
-            "a CUDA graph cannot hold the generic family's code: turn train.graphs off"
-        )
+        return "the generic family's code: turn train.graphs off"
     for kernel, backend in family.backends(use, "cuda", "bf16", "fused").items():
         if _CAPTURABLE.get(kernel) != backend:
             remedy = "set kernels.use: fla" if kernel == "gdn" else "turn train.graphs off"
-            raise UsageError(
-                f"a CUDA graph cannot hold the {backend} back end of {kernel}: {remedy}"
-            )
+            return f"the {backend} back end of {kernel}: {remedy}"
+    return None
+
+
+def require_capturable(family: ModelFamily, use: str) -> None:
+    if cause := uncapturable(family, use):
+        raise UsageError(f"a CUDA graph cannot hold {cause}")
 
 
 @frozen
@@ -70,18 +73,22 @@ class Graphs:
     def __call__(self, rows: Sequence[Row], counts: Counter[str]) -> Tensor:
         """As `batch_gradient`. A bucket's first rows also run without a graph, as a check."""
         bucket, batch = collate_filled(rows, self._gradient.device)
-        if bucket not in self.captured:
+        if bucket in self.captured:
+            return self._replay(self.captured[bucket], batch, counts)
+        try:
             with torch.random.fork_rng([self._gradient.device]), self._usage.set_aside():
                 eager = batch_gradient(self._model, batch, counts)
                 self.captured[bucket] = self._capture(batch)
-            replayed = self._replay(self.captured[bucket], batch, counts)
-            # A gradient that is not finite is the step's error to report.
-            if eager.isfinite().all() and not torch.equal(replayed, eager):
-                raise HarnessError(
-                    "a CUDA graph of this model gives other bits than the model does"
-                )
-            return replayed
-        return self._replay(self.captured[bucket], batch, counts)
+        except torch.OutOfMemoryError as error:
+            raise UsageError(
+                f"the GPU has no room for a CUDA graph of {bucket.tokens:,} tokens, beside "
+                f"{len(self.captured)} others: lower train.micro_batch, or turn train.graphs off"
+            ) from error
+        replayed = self._replay(self.captured[bucket], batch, counts)
+        # A gradient that is not finite is the step's error to report.
+        if eager.isfinite().all() and not torch.equal(replayed, eager):
+            raise HarnessError("a CUDA graph of this model gives other bits than the model does")
+        return replayed
 
     def _capture(self, batch: Batch) -> _Captured:
         tokens, packing = batch.tokens.clone(), cast(Packing, batch.packing).on_device_alone()

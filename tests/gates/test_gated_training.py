@@ -37,7 +37,6 @@ def receipts(training, gates="model"):
         ({"rslora": False}, "rslora"),
         ({"decays": False}, "weight_decay"),
         ({"clips": True}, "max_grad_norm"),
-        ({"graphs": True}, "graphs"),
     ],
 )
 def test_only_the_training_that_was_gated_is_cleared(other, param):
@@ -47,6 +46,12 @@ def test_only_the_training_that_was_gated_is_cleared(other, param):
     mixed = receipts(CONTROLS) | {"repeat": receipts(evolve(CONTROLS, **other))["repeat"]}
     with pytest.raises(HarnessError, match="repeat did not gate"):
         require_gated_training(mixed, CONTROLS)
+
+
+def test_graphs_that_no_gate_ran_are_refused():
+    graphs = GatedTraining(graphs=True)
+    with pytest.raises(HarnessError, match=r"parity did not gate this train\.graphs"):
+        require_gated_training(receipts(graphs), graphs)
 
 
 def test_a_receipt_that_names_no_training_covers_the_defaults_alone():

@@ -18,7 +18,7 @@ from harness.receipts.codec import decode, encode, read_receipt
 from tests.pipeline.driving import receipt_bytes, run, set_params
 
 pytestmark = pytest.mark.xdist_group("gate-cache")
-TABLE, HIT = "artifacts/repeat/figures.csv", "gates passed earlier"
+TABLE, HIT = "artifacts/repeat/figures.csv", "earlier on this machine"
 # A race that strikes on one day and not on another: no input of the stage tells.
 FLAKY = """\
 import os, secrets, sys
@@ -26,7 +26,7 @@ if os.environ.get("STRIKES") and "loky" in " ".join(sys.orig_argv):
     import torch
     healthy = torch.nn.functional.scaled_dot_product_attention
     torch.nn.functional.scaled_dot_product_attention = (
-        lambda *given, **named: healthy(*given, **named) * (2 + secrets.randbelow(999) / 99)
+        lambda q, *rest, **named: healthy(q * (1 + secrets.randbelow(999) / 999), *rest, **named)
     )
 """
 
@@ -58,16 +58,30 @@ def folder(first, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def recall(first, folder, monkeypatch):
+def library(tmp_path):
+    """An installed package that no receipt names."""
+    (tmp_path / "site/library").mkdir(parents=True)
+    return tmp_path / "site/library"
+
+
+@pytest.fixture
+def recall(first, folder, library, monkeypatch):
     """As the repeat stage of that project asks, in this process."""
     receipt = read_receipt(first[0] / "receipts/repeat.json")
     stage = SimpleNamespace(inputs=receipt.inputs, config=SimpleNamespace(runtime=Runtime()))
     stage.receipt, stage.runtime = receipt, lambda: receipt.inputs.runtime
     shutil.rmtree(folder / "gates")
+    (library / "helper.py").write_text("FACTOR = 1")
+    monkeypatch.setattr(cache, "_SEARCHED", [str(library.parent)])
     monkeypatch.chdir(first[0])
-    cache.remember(stage, TABLE)
-    assert cache.recall(stage, TABLE).results == receipt.results
-    return lambda **other: cache.recall(SimpleNamespace(**vars(stage) | other), TABLE)
+    cache.GateCache.open(stage, TABLE).remember()
+
+    def ask(**other):
+        passes = cache.GateCache.open(SimpleNamespace(**vars(stage) | other), TABLE)
+        return passes and passes.recall()
+
+    assert ask().results == receipt.results
+    return ask
 
 
 def test_another_project_with_other_rows_gets_the_same_bytes_and_is_told(first, folder, tmp_path):
@@ -159,11 +173,22 @@ def test_another_runtime_host_or_library_path_finds_nothing(recall, first):
     assert recall()
 
 
-def test_two_cards_of_one_model_are_two_machines():
+@pytest.mark.parametrize("file", ["helper.py", "../sitecustomize.py", "../patch.pth", "libx.so.12"])
+def test_new_or_patched_code_that_no_receipt_covers_finds_nothing(recall, library, file):
+    (library / "notes.txt").write_text("no code")
+    assert recall()
+    (library / file).write_text("FACTOR = 20")
+    assert recall() is None
+
+
+def test_two_cards_of_one_model_are_two_machines(first):
+    inputs = read_receipt(first[0] / "receipts/repeat.json").inputs
+    stage = SimpleNamespace(inputs=inputs, config=SimpleNamespace(runtime=Runtime(device="cuda")))
+
     def machine(uuid):
         card = SimpleNamespace(uuid=uuid)
         with patch.object(torch.cuda, "get_device_properties", lambda: card):
-            return cache._identify_machine("cuda")
+            return cache._identify_machine(stage)
 
     assert machine("a") == machine("a") != machine("b")
 

@@ -67,7 +67,7 @@ def test_freed_memory_is_used_again_without_page_faults():
 def test_transformers_leaves_out_the_packages_for_images_and_others_still_find_them(tmp_path):
     (tmp_path / "scipy.py").write_text("print('imported')")
     program = (
-        "from harness.recording.hiding import import_transformers\n{}\n"
+        "from harness.kernels.hiding import import_transformers\n{}\n"
         "from transformers.utils import is_scipy_available as has; print(has()); import scipy"
     )
     calls = ("", "import_transformers()")

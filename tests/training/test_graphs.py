@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 import pytest
-from attrs import evolve
 
 from harness.config import Runtime
 from harness.config.structuring import structure
@@ -11,16 +10,21 @@ from harness.errors import UsageError
 from harness.gates.engine.execution import fresh_memory_as_nan
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.jobs import plan
+from harness.gates.engine.results import summarise
 from harness.gates.engine.workers import fresh_processes
 from harness.gates.model import graphs as gate
-from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows, require_gateable
+from harness.gates.model.rows import recomputing
+from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
+from harness.gates.model.step import training_steps
 from harness.kernels.launch import interpreter
 from harness.kernels.ops import lora
+from harness.kernels.packing import Packing
 from harness.models.families import PRESETS, family_of
 from harness.models.families.qwen3_5 import QWEN_SHAPES
 from harness.training.config import GatedTraining, Train
 from harness.training.graphs import require_capturable
 from harness.training.step import loss_and_gradient
+from tests.gates.test_gated_training import PASSED
 
 FUSED = {"precision": "bf16", "delta": "fused", "graphs": True}
 BENCH = Bench(Runtime(threads=1), QWEN_SHAPES["qwen3.5-0.8b"].for_device("cpu"))
@@ -57,20 +61,34 @@ def test_kernels_that_a_graph_cannot_hold_are_refused_by_name(preset, use, gener
         require_capturable(family_of(PRESETS[preset], generic=generic), use)
 
 
-def test_the_graphs_are_gated_if_they_will_train_and_only_on_a_gpu():
-    def gates(graphs):
-        bench = Bench(Runtime(device="cuda"), training=GatedTraining(graphs=graphs))
-        return {job.gate for job in plan("parity", bench, ["model"], ["torch", "fla"])}
+def test_a_receipt_vouches_for_graphs_only_where_their_gate_ran():
+    def vouches(mode, device="cuda", preset="qwen3.5-9b", graphs=True):
+        training, family = GatedTraining(graphs=graphs), family_of(PRESETS[preset])
+        bench = Bench(Runtime(device=device), training=training, family=family)
+        jobs = plan(mode, bench, ["model"], ["torch", "fla"])
+        results = summarise(dict.fromkeys(jobs, PASSED), ["fla"], "")
+        assert results.training["graphs"] == ("graphs/fused/bf16" in results.gates)
+        return results.training["graphs"]
 
-    assert gates(graphs=True) - gates(graphs=False) == {"graphs"}
-    with pytest.raises(UsageError, match="need the device cuda"):
-        require_gateable(evolve(BENCH, training=GatedTraining(graphs=True)), "fla")
+    for mode in ("parity", "repeat"):
+        assert vouches(mode)
+        assert not vouches(mode, graphs=False)
+        # A frozen training may have moved here, so the gates still run.
+        assert not vouches(mode, device="cpu")
+        assert not vouches(mode, preset="kimi-linear-48b-a3b")
 
 
 def filler_failures():
     with patch.object(gate, "_BATCHES", [None, (5, 9)]), fresh_memory_as_nan():
         report = gate.filler_rows(INTERPRETED)
     return len(report.figures), report.failures
+
+
+def test_the_repeat_gate_of_graphs_trains_on_filled_rows():
+    with patch.object(Packing, "of", wraps=Packing.of) as pack:
+        losses = training_steps(Variant(BENCH, "torch", "fp32"), filled=True).function()["losses"]
+    assert losses.isfinite().tolist() == [True] * 3
+    assert sum(sum(call.args[0]) == 256 for call in pack.call_args_list) == 6
 
 
 def joined_against_apart():
@@ -94,6 +112,7 @@ def test_on_the_real_kernels_filler_rows_and_joining_change_no_gradient():
     pytest.importorskip("fla")
     with fresh_processes(1, "1", interpreter.ENVIRONMENT) as pool:
         assert pool.submit(filler_failures).result() == (2, [])
+        assert pool.submit(lambda: recomputing(INTERPRETED, 0.0).required().tensors).result() == 2
         *counts, error = pool.submit(joined_against_apart).result()
     assert counts == [True, 8, 0]
     assert error < 1e-5

@@ -16,11 +16,11 @@ from harness.gates.engine.report import Report, fault
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model import MODEL_GATES
 from harness.gates.repeat import FRESH, Observation, compare_bits, observe, repeat_in_process
+from harness.kernels.hiding import import_transformers
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.sharing import compiling_in_background, share_compiles
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
-from harness.recording.hiding import import_transformers
 from harness.recording.process import keep_freed_memory
 
 Mode = Literal["parity", "repeat"]

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from harness.config import Runtime
 from harness.config.structuring import unstructure
 from harness.gates.engine.jobs import GATES, Job, Outcome, Status
@@ -41,6 +43,7 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> Gate
     unchecked = [] if "fla" in backends else ["fla was not checked: only the PyTorch path was"]
     if bench and not bench.family.is_bound:
         unchecked.append(NONE_ALONE)
+    ran = {job.gate for job in outcomes}
     return GateResults(
         gates=gates,
         backends={kernel: dict(precisions) for kernel, precisions in passed.items()},
@@ -52,7 +55,7 @@ def summarise(outcomes: Outcomes, backends: Sequence[str], command: str) -> Gate
             if job.advisory and outcome.status != "pass"
         ],
         unchecked=unchecked,
-        training=unstructure(bench.training) if bench else None,
+        training=unstructure(evolve(bench.training, graphs="graphs" in ran)) if bench else None,
     )
 
 

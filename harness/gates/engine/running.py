@@ -10,6 +10,7 @@ import joblib
 import torch
 from tqdm import tqdm
 
+from harness.gates import cache
 from harness.gates.engine.jobs import (
     GATES,
     Job,
@@ -20,6 +21,7 @@ from harness.gates.engine.jobs import (
     run_once,
     with_fresh_run,
 )
+from harness.gates.engine.results import blocking
 from harness.gates.engine.workers import GATE_ENVIRONMENT, fresh_processes, other_hash_seeds
 from harness.gates.kernels import KERNEL_GATES
 from harness.kernels.launch import interpreter
@@ -32,7 +34,10 @@ _Task = tuple[Callable[[Job], Outcome], Job]
 
 
 def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
-    """The outcomes in the order of the jobs, whichever worker ran them and whenever."""
+    """The outcomes in the order of the jobs, whichever worker ran them and whenever.
+
+    A failure empties the gate cache.
+    """
     device, shares = jobs[0].variant.device, _share_out(_slowest_first(jobs))
     environment = GATE_ENVIRONMENT | (interpreter.ENVIRONMENT if device == "cpu" else {})
     each = _worker_count(device) // len(shares)
@@ -60,6 +65,8 @@ def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
             outcomes[job] = outcome = _outcome(futures[run_job, job])
             if outcome.observation:
                 outcomes[job] = with_fresh_run(outcome, _outcome(futures[run_once, job]))
+    if blocking(outcomes):
+        cache.forget_all()
     return outcomes
 
 

@@ -6,11 +6,12 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from harness.gates.engine.gate import Gate, ParityCases, Variant, each_backend
+from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, each_backend
 from harness.gates.engine.report import Report
 from harness.gates.model import decoding, float64, formulas, graphs, rows
 from harness.gates.model.choices import holding, same_choices
 from harness.gates.model.step import gradient_parity, loss_split, training_steps
+from harness.training.graphs import uncapturable
 
 T = TypeVar("T")
 Case = Callable[[Variant], T]
@@ -56,6 +57,12 @@ def _choice_cases(variant: Variant) -> ParityCases:
     return {"against-transformers": same_choices, "packing": rows.packing} | cached
 
 
+def _recompute_cases(variant: Variant) -> ParityCases:
+    """The fused layers join their backward only where there is no dropout."""
+    joined = {"no-dropout": partial(rows.recomputing, dropout=0.0)}
+    return {"recompute": rows.recomputing} | (joined if variant.backend == "fused" else {})
+
+
 def _completion_cases(variant: Variant) -> ParityCases:
     cases = {"against-transformers": holding(rows.completion_loss)}
     return cases if variant.bench.output_layer else {}
@@ -70,8 +77,18 @@ def _scored_cases(variant: Variant) -> ParityCases:
     return {name: partial(rows.same_as_scored, generates=kind) for name, kind in kinds.items()}
 
 
+def _has_graphs(variant: Variant) -> bool:
+    """Where there can be none, `train` refuses. A frozen training may have moved there."""
+    return variant.bench.training.graphs and not uncapturable(variant.bench.family, "fla")
+
+
+def _graph_repeats(variant: Variant) -> RepeatCases:
+    """A graph has the bits of the filled rows, so it is those that must repeat."""
+    return {"filled-rows": partial(training_steps, filled=True)} if _has_graphs(variant) else {}
+
+
 def _graph_cases(variant: Variant) -> ParityCases:
-    if not variant.bench.training.graphs:
+    if not _has_graphs(variant):
         return {}
     replays = partial(graphs.replays, generates=variant.bench.output_layer)
     return {
@@ -102,12 +119,14 @@ MODEL_GATES = (
     _model_gate("padding", parity=lambda _: {"padding": holding(rows.padding)}),
     _model_gate("loss-split", parity=lambda _: {"loss-split": holding(loss_split)}),
     _model_gate("packing", parity=_packing_cases),
-    _model_gate("recompute", parity=lambda _: {"recompute": rows.recomputing}),
+    _model_gate("recompute", parity=_recompute_cases),
     _model_gate("completion", parity=_completion_cases),
     _model_gate("decoding", parity=_decoding_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": rows.save_and_load}),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
-    _model_gate("graphs", variants=_fused, parity=_graph_cases, compiles_ahead=False),
+    _model_gate(
+        "graphs", variants=_fused, parity=_graph_cases, repeat=_graph_repeats, compiles_ahead=False
+    ),
     _model_gate(
         "training",
         parity=lambda _: {

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from attrs import evolve
 
-from harness.data.batches import collate, collate_filled
+from harness.data.batches import collate
 from harness.data.rows import Row
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault, relative_difference
 from harness.gates.model import setup
 from harness.gates.model.setup import BOUNDS, adapted_model, bound_kernels, draw_rows
+from harness.gates.model.step import filled_gradient
 from harness.training.graphs import Graphs
 from harness.training.step import batch_gradient, count_present_labels
 
@@ -25,7 +26,7 @@ def filler_rows(variant: Variant) -> Report:
     bounds, counts = BOUNDS[variant.precision], count_present_labels(rows)
     with bound_kernels(variant):
         plain = batch_gradient(model, collate(rows, variant.device, packed=True), counts)
-        filled = batch_gradient(model, collate_filled(rows, variant.device)[1], counts)
+        filled = filled_gradient(model, rows, counts)
     lora = slice(setup.count_factors(model))
     return Report(
         [
@@ -45,7 +46,7 @@ def replays(variant: Variant, *, dropout: float, generates: bool) -> Report:
         for step, rows in enumerate([_draw(lengths, generates) for lengths in _BATCHES], start=1):
             counts = count_present_labels(rows)
             torch.manual_seed(step)
-            eager = batch_gradient(model, collate_filled(rows, variant.device)[1], counts)
+            eager = filled_gradient(model, rows, counts)
             torch.manual_seed(step)
             pairs[f"gradients and loss of step {step}"] = (eager, graphs(rows, counts))
             optimizer.step(eager[:-1])

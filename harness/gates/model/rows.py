@@ -94,9 +94,9 @@ def leak(variant: Variant) -> Report:
     return Report([*setup.same_bits(pairs, "the run with other neighbours").figures, *figures])
 
 
-def recomputing(variant: Variant) -> Report:
+def recomputing(variant: Variant, dropout: float = 0.1) -> Report:
     """No way of recomputing changes a bit, dropout included; and that dropout is there."""
-    model, parts = adapted_model(variant, dropout=0.1), [draw_rows(20, 9)]
+    model, parts = adapted_model(variant, dropout), [draw_rows(20, 9)]
     with bound_kernels(variant):
         _, kept = loss_and_gradient(model, parts, packed=True, stream="gate")
         _, other = loss_and_gradient(model, parts, packed=True, stream="another")
@@ -106,7 +106,7 @@ def recomputing(variant: Variant) -> Report:
         layers = range(len(layers_of(model)))
         set_recomputing(model, ["selective" if layer else "full" for layer in layers])
         _, budgeted = loss_and_gradient(model, parts, packed=True, stream="gate")
-    if torch.equal(kept, other):
+    if dropout and torch.equal(kept, other):
         return Report([fault("gradients", "another dropout gives the same ones, so there is none")])
     pairs = {"gradients": (kept, again), "gradients under a budget": (kept, budgeted)}
     return setup.same_bits(pairs, "the recomputed layers")

@@ -12,7 +12,6 @@ from torch import Tensor
 from harness.config import TINY_VOCABULARY
 from harness.data.batches import collate
 from harness.data.rows import MISSING, Row
-from harness.errors import UsageError
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.repeat import bit_difference
@@ -22,7 +21,6 @@ from harness.models.families.qwen3_5 import build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
 from harness.training.experts import keep_unmerged, routed_layers
-from harness.training.graphs import require_capturable
 from harness.training.lora import add_lora, trainable
 from harness.training.optimizer import Optimizer
 from harness.training.targets import lora_targets
@@ -70,12 +68,8 @@ def tiny_base(variant: Variant, *, head: bool = False) -> Base:
     return base.place(variant.device, variant.precision)
 
 
-def require_gateable(bench: Bench, use: str) -> None:
-    """Before any gate runs, so that a misspelt target costs seconds. `use` is `kernels.use`."""
-    if bench.training.graphs:
-        require_capturable(bench.family, use)
-        if bench.runtime.device != "cuda":
-            raise UsageError("CUDA graphs need the device cuda")
+def require_targets(bench: Bench) -> None:
+    """Before any gate runs, so that a misspelt target costs seconds."""
     if bench.training.targets:
         on_cpu = evolve(bench, runtime=evolve(bench.runtime, device="cpu"))
         lora_targets(tiny_base(Variant(on_cpu, "torch", "bf16")), bench.training.targets)

@@ -1,10 +1,13 @@
 """The model gates on a training step: its gradients, and that it repeats."""
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from harness.data.batches import collate_filled
 from harness.data.rows import Row
 from harness.gates.engine.execution import Workload
 from harness.gates.engine.gate import Variant
@@ -12,8 +15,8 @@ from harness.gates.engine.report import Figure, Report, relative_difference
 from harness.gates.model import setup
 from harness.gates.model.setup import BOUNDS, adapted_model, as_shipped, bound_kernels, draw_rows
 from harness.models.heads import ModelWithHead
-from harness.training.lora import trainable
-from harness.training.step import loss_and_gradient, train_step
+from harness.training.lora import trainable, without_dropout
+from harness.training.step import batch_gradient, loss_and_gradient, train_step
 
 _NEGLIGIBLE = 1e-6
 _LR = 1e-3
@@ -95,16 +98,28 @@ def _cosine_gap(found: Tensor, expected: Tensor) -> float:
     return abs(1 - float(found @ expected / (found.norm() * expected.norm())))
 
 
-def training_steps(variant: Variant) -> Workload:
+def filled_gradient(model: ModelWithHead, rows: Sequence[Row], counts: Counter[str]) -> Tensor:
+    """What CUDA graphs must give, without them."""
+    return batch_gradient(model, collate_filled(rows, next(model.parameters()).device)[1], counts)
+
+
+def training_steps(variant: Variant, *, filled: bool = False) -> Workload:
+    """The last has no dropout, and so runs the joined backward of the fused layers."""
+
     def three_steps() -> dict[str, Tensor]:
         torch.manual_seed(variant.bench.seed)
         model = adapted_model(variant, dropout=0.1)
         optimizer = setup.make_optimizer(variant, model, _LR)
+        graphs = partial(filled_gradient, model) if filled else None
+
+        def step(*, packed: bool) -> Tensor:
+            parts = [draw_rows(9, 20), draw_rows(70, 33)]
+            return train_step(model, optimizer, parts, packed=packed, graphs=graphs)
+
         with bound_kernels(variant):
-            losses = [
-                train_step(model, optimizer, [draw_rows(9, 20), draw_rows(70, 33)], packed=packed)
-                for packed in (True, False, True)
-            ]
+            losses = [step(packed=True), step(packed=False)]
+            with without_dropout(model):
+                losses.append(step(packed=True))
         return {"losses": torch.stack(losses), **trainable(model)}
 
     return Workload(three_steps, {}, backward=False)

@@ -4,6 +4,7 @@ Triton's semantic layer lowers an operation, such as `a + b`, to calls of a buil
 broadcasts and the arithmetic. Which calls it makes follows from the operands' types alone, or the
 compiler could not use it. The interpreter has it work them out again at every execution, which
 takes most of its time. Here the calls are recorded, and later made on the new operands.
+Triton 3.6 makes a new semantic layer for each operation, so there this changes nothing.
 """
 
 import copy
