@@ -1,6 +1,6 @@
 """The default pipeline at HEAD and at another commit, in turns, with no gate remembered.
 
-python -m benchmarks.cpu_pipeline REVISION
+python -m benchmarks.cpu_pipeline REVISION [ROUNDS]
 """
 
 import statistics
@@ -12,15 +12,14 @@ from pathlib import Path
 from benchmarks.review_timing import check_out, spread
 from benchmarks.timed_repro import timed_repro
 
-ROUNDS = 2
 
 
-def main(revision: str, scratch: Path) -> None:
+def main(revision: str, count: int, scratch: Path) -> None:
     roots = {name: check_out(name, scratch / str(n)) for n, name in enumerate((revision, "HEAD"))}
     for root in roots.values():
         subprocess.run([sys.executable, "-m", "compileall", "-q", "harness"], cwd=root, check=True)
     off = {"HARNESS_GATE_CACHE": "off"}
-    rounds = [[timed_repro(root, off, "--force") for root in roots.values()] for _ in range(ROUNDS)]
+    rounds = [[timed_repro(root, off, "--force") for root in roots.values()] for _ in range(count)]
     for name, runs in zip(roots, zip(*rounds, strict=True), strict=True):
         print(f"{name}: {statistics.fmean(run.seconds for run in runs):.1f} s")
         for stage in runs[0].stages:
@@ -31,7 +30,7 @@ def main(revision: str, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1], Path(folder))
+        main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2, Path(folder))

@@ -28,7 +28,7 @@ from harness.training.step import train_step
 SETTINGS = [
     {},
     {"OMP_WAIT_POLICY": "PASSIVE"},
-    *({"GOMP_SPINCOUNT": str(count)} for count in (SPIN_COUNT, 10 * SPIN_COUNT)),
+    *({"GOMP_SPINCOUNT": str(count)} for count in (SPIN_COUNT // 10, SPIN_COUNT)),
 ]
 SECONDS = 6.0
 _state: dict[str, Any] = {}

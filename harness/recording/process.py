@@ -15,7 +15,7 @@ from harness.errors import HarnessError, UsageError, printable_lines
 
 _OF_A_PATH = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-SPIN_COUNT = 1000
+SPIN_COUNT = 10_000
 
 
 class _Stderr(logging.Handler):
@@ -82,7 +82,7 @@ def limit_spinning() -> None:
     """Before torch is imported. A setting of the user's is kept.
 
     Between operators, OpenMP's threads spin for milliseconds. On a busy machine they then keep
-    each other off the cores. If they slept at once, every operator would have to wake them.
+    each other off the cores. If they slept much sooner, most operators would have to wake them.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", str(SPIN_COUNT))
