@@ -13,7 +13,6 @@ from benchmarks.review_timing import check_out, spread
 from benchmarks.timed_repro import timed_repro
 
 
-
 def main(revision: str, count: int, scratch: Path) -> None:
     roots = {name: check_out(name, scratch / str(n)) for n, name in enumerate((revision, "HEAD"))}
     for root in roots.values():
