@@ -11,22 +11,10 @@ import torch
 from harness.gates.engine.workers import fresh_processes
 from harness.kernels.launch import sharing
 from harness.kernels.ops import pointwise
+from tests.kernels.hopper import Hopper
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
-
-
-class Hopper:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget("cuda", 90, 32)
 
 
 def compile_with_another(folder):

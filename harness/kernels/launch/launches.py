@@ -9,6 +9,7 @@ import torch
 from attrs import define, field
 
 from harness.errors import NotRun
+from harness.kernels.launch import tf32
 from harness.kernels.patching import replaced
 
 _PREFERRED_WARPS = 4
@@ -98,6 +99,8 @@ def launch_with(tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str
         config.pre_hook(
             dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
         )
+    if tuner.base_fn.__name__ == tf32.KERNEL and _precision((*args, *kwargs.values())) == "bf16":
+        kwargs = kwargs | tf32.launch_options()
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
 
