@@ -48,7 +48,7 @@ WINDOW = Site(
 LATENT = evolve(WINDOW, cases="*/narrow-values*")
 PADDING = Site("harness.kernels.attention", "pad", "attention", "flash", cases=LATENT.cases)
 CAPPED = Site(
-    "harness.kernels.ops.attention_fused", "capped_attention", "capped_attention", "fused", QKV
+    "harness.kernels.ops.attention_fused", "fused_attention", "capped_attention", "fused", QKV
 )
 _SPARSE = "harness.kernels.sparse_attention"
 SPARSE = Site(_SPARSE, "sparse_attention", "sparse_attention", "torch")

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from harness.adapters.installed import InstalledAdapter
-from harness.errors import HarnessError, UsageError
-from harness.identity.weights import tensor_bytes
+from harness.errors import UsageError
+from harness.kernels.capturing import capturing, require_same_bits
 
 
 class _GuardedGraph(torch.cuda.CUDAGraph):
@@ -61,24 +61,15 @@ class Graphs:
         eager = self._function(*inputs)
         graph = _GuardedGraph()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        try:
-            with torch.cuda.graph(graph, pool=self._pool):
-                output = self._function(*inputs)
-        except RuntimeError as error:
-            cause = str(error.__context__ or error).partition("\n")[0]
-            raise UsageError(f"this model cannot be captured as a CUDA graph: {cause}") from error
+        with capturing(graph, self._pool):
+            output = self._function(*inputs)
         graph.replay()
-        if _bits(output) != _bits(eager):
-            raise HarnessError("a CUDA graph of this model gives other bits than the model does")
+        require_same_bits(output, eager)
         return graph, inputs, output
 
     def _drop(self) -> None:
         self._captures.clear()
         self._pool = None
-
-
-def _bits(output: Any) -> list[bytes]:
-    return [bytes(tensor_bytes(leaf)) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
 def may_be_captured(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from harness.errors import KernelDidNotRun
 from harness.kernels import references
 from harness.kernels.ops import attention_fused
+from harness.kernels.ops.descriptors import is_hopper
 from harness.kernels.packing import Packing
 
 Function = Callable[..., Any]
@@ -21,12 +22,12 @@ def attention(backend: str) -> Function:
     """`(q, k, v, window, cap) -> output`, each (B, heads, T, size).
 
     k and v may have fewer heads, and v a smaller size, as in latent attention. A token sees
-    `window` tokens, itself included. `flash` takes no cap, and `fused` needs one.
+    `window` tokens, itself included. `flash` takes no cap.
     """
     if backend == "flash":
         return _with_values_padded(flash_attention)
     if backend == "fused":
-        return _transposed(attention_fused.capped_attention)
+        return _transposed(attention_fused.fused_attention)
     if backend == "composed":
         return composed_attention
     function, dtype = (
@@ -50,7 +51,7 @@ def packed_attention(backend: str) -> Function:
 
     def run(packing: Packing, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         if backend == "fused":
-            return attention_fused.capped_attention(q, k, v, positions=packing.positions, **options)
+            return attention_fused.fused_attention(q, k, v, positions=packing.positions, **options)
         if backend == "flash" and q.is_cuda and q.shape[-1] % _FLASH_ALIGNMENT == 0:
             return _with_values_padded(_flash_operator)(q, k, v, packing=packing, **options)
         return packing.by_rows(lambda *rows: padded(*rows, **options), q, k, v)
@@ -83,9 +84,11 @@ def composed_attention(
     return seen.softmax(-1, dtype=wide).to(q.dtype) @ v
 
 
-def attention_backend(device: str, precision: str) -> str:
-    """On CUDA, flash attention takes 16-bit inputs only."""
-    return "composed" if (device, precision) == ("cuda", "fp32") else "flash"
+def attention_backend(device: str, precision: str, *, may_fuse: bool) -> str:
+    """On CUDA, flash attention takes 16-bit inputs only. Ours has been tuned on Hopper alone."""
+    if (device, precision) == ("cuda", "fp32"):
+        return "composed"
+    return "fused" if may_fuse and is_hopper(device) else "flash"
 
 
 def _flash_operator(

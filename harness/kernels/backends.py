@@ -33,10 +33,11 @@ FUSED_EVIDENCE: dict[str, tuple[str, ...]] = {
     "norm": ("norm_forward", "norm_backward"),
     "glu": ("glu_forward", "glu_backward"),
     "experts": ("experts_sum", "experts_spread"),
-    "capped_attention": ("capped_forward", "capped_backward"),
+    "attention": ("attention_forward", "attention_backward"),
+    "capped_attention": ("attention_forward", "attention_backward"),
     "lora": ("delta_product",),
 }
-"""The same for our own Triton kernels. The backward of `lora` is cuBLAS's."""
+"""The same for our own Triton kernels. At a high rank, the backward of `lora` is cuBLAS's."""
 
 _KDA_CHUNK, _SHORT_CHUNKS = 16, (16, 32)
 
@@ -48,16 +49,12 @@ def gdn(backend: str, device: str) -> Function:
     if backend == "fla":
         rule = fla_function("chunk_gated_delta_rule", "fla.ops.gated_delta_rule", device=device)
     else:
-        rule = _with_a_key_head_for_each_value_head(
-            transformers_torch_path("torch_chunk_gated_delta_rule")
-        )
+        rule = _transformers_delta_rule()
 
     def run(
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True} | options
-        if backend == "torch":  # it pads a short row to a whole chunk
-            options["chunk_size"] = next((n for n in _SHORT_CHUNKS if q.shape[1] <= n), CHUNK)
         return rule(q, k, v, g=g, beta=beta, **options)
 
     return run
@@ -170,12 +167,15 @@ def _fla_conv(device: str) -> Function:
     return fla_function("causal_conv1d", *modules, device=device)
 
 
-def _with_a_key_head_for_each_value_head(rule: Function) -> Function:
-    """Older transformers repeats the key heads in the layer, and not in this function."""
+def _transformers_delta_rule() -> Function:
+    rule = transformers_torch_path("torch_chunk_gated_delta_rule")
 
     def run(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        # Older transformers repeats the key heads in the layer, and not in this function.
         q, k = (x.repeat_interleave(v.shape[2] // k.shape[2], dim=2) for x in (q, k))
-        return rule(q, k, v, **options)
+        # It pads a short row to a whole chunk.
+        chunk = next((size for size in _SHORT_CHUNKS if q.shape[1] <= size), CHUNK)
+        return rule(q, k, v, chunk_size=chunk, **options)
 
     return run
 

@@ -5,8 +5,7 @@ head and its loss stay outside the graphs, as their shapes follow the labels.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -15,27 +14,29 @@ from torch import Tensor
 
 from harness.data.batches import Batch, collate_filled
 from harness.data.rows import Row
-from harness.errors import HarnessError, UsageError
+from harness.errors import UsageError
 from harness.kernels.buckets import Bucket
+from harness.kernels.capturing import capturing, require_same_bits
 from harness.kernels.packing import Packing
 from harness.kernels.usage import Usage
 from harness.models.families.interface import ModelFamily
 from harness.models.heads import ModelWithHead, pick
 from harness.training.step import batch_gradient, head_loss
 
-_CAPTURABLE = {"attention": "flash", "gdn": "fla"} | dict.fromkeys(
-    ("conv", "norm", "glu", "lora"), "fused"
-)
+_CAPTURABLE = {("attention", "flash"), ("gdn", "fla")} | {
+    (kernel, "fused") for kernel in ("attention", "conv", "norm", "glu", "lora")
+}
 """These read the rows' bounds on the GPU alone."""
+_TURN_OFF = "turn train.graphs off"
 
 
 def uncapturable(family: ModelFamily, use: str) -> str | None:
     """What a graph of this family's models cannot hold, and the remedy. `use` is `kernels.use`."""
     if not family.is_bound:
-        return "the generic family's code: turn train.graphs off"
+        return f"the generic family's code: {_TURN_OFF}"
     for kernel, backend in family.backends(use, "cuda", "bf16", "fused").items():
-        if _CAPTURABLE.get(kernel) != backend:
-            remedy = "set kernels.use: fla" if kernel == "gdn" else "turn train.graphs off"
+        if (kernel, backend) not in _CAPTURABLE:
+            remedy = "set kernels.use: fla" if kernel == "gdn" else _TURN_OFF
             return f"the {backend} back end of {kernel}: {remedy}"
     return None
 
@@ -67,6 +68,7 @@ class Graphs:
             for part in (model.backbone, model.heads)
         )
         self._gradient = self._factors[0].new_empty(sum(map(torch.numel, self._factors)))
+        # All graphs share their memory, for a pair's results are used before the next runs.
         self._pool = torch.cuda.graph_pool_handle()
         self.captured: dict[Bucket, _Captured] = {}
 
@@ -82,40 +84,24 @@ class Graphs:
         except torch.OutOfMemoryError as error:
             raise UsageError(
                 f"the GPU has no room for a CUDA graph of {bucket.tokens:,} tokens, beside "
-                f"{len(self.captured)} others: lower train.micro_batch, or turn train.graphs off"
+                f"{len(self.captured)} others: lower train.micro_batch, or {_TURN_OFF}"
             ) from error
         replayed = self._replay(self.captured[bucket], batch, counts)
-        # A gradient that is not finite is the step's error to report.
-        if eager.isfinite().all() and not torch.equal(replayed, eager):
-            raise HarnessError("a CUDA graph of this model gives other bits than the model does")
+        if eager.isfinite().all():  # or else it is the step's error to report
+            require_same_bits(replayed, eager)
         return replayed
 
     def _capture(self, batch: Batch) -> _Captured:
         tokens, packing = batch.tokens.clone(), cast(Packing, batch.packing).on_device_alone()
         forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         with self._usage.set_aside() as usage:
-            with self._capturing(forward):
+            with capturing(forward, self._pool, _TURN_OFF):
                 output = self._model.hidden(tokens, packing)
                 hidden = output.detach().clone()
-            with self._capturing(backward):
+            with capturing(backward, self._pool, _TURN_OFF):
                 found = torch.autograd.grad(output, self._factors, hidden, materialize_grads=True)
                 torch.cat([gradient.flatten() for gradient in found], out=self._gradient)
         return _Captured(forward, backward, tokens, packing, hidden, usage)
-
-    @contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        """All graphs share their memory, for a pair's results are used before the next runs."""
-        try:
-            # The hash chain's thread may be waiting for the GPU meanwhile.
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = str(error.__context__ or error).partition("\n")[0]
-            raise UsageError(
-                f"this model cannot be captured as a CUDA graph ({cause}): turn train.graphs off"
-            ) from error
 
     def _replay(self, captured: _Captured, batch: Batch, counts: Counter[str]) -> Tensor:
         captured.tokens.copy_(batch.tokens)

@@ -14,6 +14,7 @@ from harness.gates.kernels.attention_forms import FORMS, Form, check_form, workl
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
 from harness.kernels import attention, references
+from harness.kernels.backends import FUSED_EVIDENCE
 
 _VOCABULARY, _HEADS, _KV_HEADS, _HEAD_SIZE = 256, 8, 2, 32
 _WIDTH, _LAYERS = _HEADS * _HEAD_SIZE, 2
@@ -65,10 +66,13 @@ class _Decoder(nn.Module):
         }
 
 
-def _variants(device: str, _wanted: Sequence[str]) -> list[tuple[str, str]]:
-    # Flash attention refuses FP32 on CUDA, where the model then uses the composed form.
-    composed = [("composed", "fp32")] if device == "cuda" else []
-    return [("flash", "fp32"), ("flash", "bf16"), *composed]
+def _variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    """Flash attention, and whatever a model may use in its place on this device."""
+    used = [
+        (attention.attention_backend(device, precision, may_fuse="fla" in wanted), precision)
+        for precision in ("fp32", "bf16")
+    ]
+    return list(dict.fromkeys([("flash", "fp32"), ("flash", "bf16"), *used]))
 
 
 def _cases(variant: Variant) -> ParityCases:
@@ -84,6 +88,8 @@ def _cases(variant: Variant) -> ParityCases:
     if (variant.device, variant.backend, variant.precision) != ("cuda", "flash", "fp32"):
         packed = {"packed": Form((3, 150, 1, 64, 20)), "packed-length-1": Form((1, 1, 1))}
         alone |= {name: partial(check_form, form) for name, form in (packed | FORMS).items()}
+    if variant.backend == "fused" and variant.device == "cuda":
+        alone["packed-many-tiles"] = partial(check_form, Form((700, 3, 321)))
     if variant.backend != "flash":
         return alone
     return {
@@ -122,7 +128,7 @@ def _check_alone(
         attention.attention(variant.backend),
         references.causal_attention,
         {name: relayout(tensor, layout) for name, tensor in inputs.items()},
-        baseline=attention.composed_attention if variant.backend == "flash" else None,
+        baseline=attention.composed_attention if variant.backend != "composed" else None,
         axes=_AXES,
         gradient_layouts=[layout],
         # The softmax of one score is 1, whatever the query and the key.
@@ -200,4 +206,4 @@ def _repeat(variant: Variant) -> RepeatCases:
     return {"past-boundary": _workload} | {name: partial(workload, x) for name, x in packed.items()}
 
 
-GATE = Gate("attention", _variants, parity=_cases, repeat=_repeat)
+GATE = Gate("attention", _variants, _cases, _repeat, triton={"fused": FUSED_EVIDENCE["attention"]})

@@ -40,12 +40,13 @@ def _cases(variant: Variant) -> dict[str, _Case]:
         "dropout": _Case(35, 144, 96, 8, dropout=True),
         "non-contiguous": _Case(9, 48, 80, 5, layout="sliced"),
         "transposed": _Case(9, 35, 77, 5, layout="transposed"),
+        "several-parts": _Case(520, 272, 32, 16),
     }
     if variant.device == "cuda":
         cases["many"] = _Case(550, 4096, 1024, 8)
         cases["large"] = _Case(2050, 4096, 1024, 8)
         cases["large-dropout"] = _Case(2050, 4096, 1024, 8, dropout=True)
-        cases["large-narrow"] = _Case(2050, 32, 1024, 8)
+        cases["large-narrow"] = _Case(4100, 32, 1024, 8)
     return cases
 
 
@@ -79,7 +80,7 @@ def _reference(
 
 
 def _with_exact_factors(tensors: dict[str, Tensor], variant: Variant) -> dict[str, Tensor]:
-    """The backward rounds the factors to BF16, which the interpreter's bound has no room for."""
+    """The forward keeps 16 bits of the factors, which the interpreter's bound has no room for."""
     if variant.precision != "fp32":
         return tensors
     return {name: tensor.bfloat16().float() for name, tensor in tensors.items()}

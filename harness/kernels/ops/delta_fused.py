@@ -15,10 +15,10 @@ from torch.nn.functional import pad
 
 from harness.kernels import ops
 from harness.kernels.ops.delta import Factors
+from harness.kernels.ops.descriptors import is_hopper, launch_with_scratch
 
 _RANK_BLOCK = 32
 _PACK_BLOCK = 64
-_HOPPER = 9
 
 
 @frozen
@@ -35,6 +35,7 @@ class Tiling:
 
 TILINGS = {
     "few": Tiling(16, 32, 256, 4, 4, down_rows=16, parts=8),
+    "narrow": Tiling(64, 32, 128, 4, 4, down_rows=64, parts=1),
     "some": Tiling(64, 128, 128, 4, 4, down_rows=32, parts=4),
     "many": Tiling(128, 256, 64, 8, 3, down_rows=64, parts=2),
     "streamed": Tiling(128, 256, 2 * _RANK_BLOCK, 8, 3, down_rows=64, parts=1),
@@ -53,7 +54,7 @@ def choose_tiling(x: Tensor, weight: Tensor) -> str:
     if not _describe(x.device)[0]:
         return "portable"
     if rows <= 32 or columns <= 64:
-        return "few"
+        return "few" if rows < 8192 else "narrow"
     if rows * columns <= 2 << 20:
         return "some"
     # Streaming pays once each processor has two tiles or more.
@@ -81,16 +82,6 @@ def pack_in_one_launch(factors: Factors, dtype: torch.dtype) -> Factors:
         a, b, packed_a, packed_b, rank, depth, width, _RANK_BLOCK, _PACK_BLOCK
     )
     return Factors(packed_a, packed_b, factors.scale)
-
-
-def high_halves(packed: Factors, rank: int) -> tuple[Tensor, Tensor]:
-    """`A` and `B` rounded to BF16: up to one block of rank, with no copy."""
-    if rank <= _RANK_BLOCK:
-        return packed.a[:rank], packed.b[:, :rank]
-    a, b = (
-        x.unflatten(1, (-1, 2, _RANK_BLOCK))[:, :, 0].flatten(1) for x in (packed.a.T, packed.b)
-    )
-    return a[:, :rank].T, b[:, :rank]
 
 
 def fused(
@@ -218,8 +209,7 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def _launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    kernels = ops.delta_triton
-    kernels.launch_with_scratch(getattr(kernels, kernel), grid, *arguments, **options)
+    launch_with_scratch(getattr(ops.delta_triton, kernel), grid, *arguments, **options)
 
 
 @functools.cache
@@ -227,5 +217,4 @@ def _describe(device: torch.device) -> tuple[bool, int]:
     """Whether it is a Hopper, and its processors. The interpreter stands in for a small one."""
     if device.type == "cpu":
         return True, 2
-    properties = torch.cuda.get_device_properties(device)
-    return properties.major == _HOPPER, properties.multi_processor_count
+    return is_hopper(device), torch.cuda.get_device_properties(device).multi_processor_count

@@ -4,25 +4,12 @@
 """
 
 # Triton reads annotations as types of its own, so run-time arguments carry none.
-# ruff: noqa: ANN001, ANN002, ANN003, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: disable-error-code="no-untyped-def"
 
-import contextvars
-
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-def launch_with_scratch(kernel, grid, *arguments, **options):
-    """Descriptors need memory. Triton's allocator is a context variable, so a caller's stays."""
-
-    def launch():
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
-        kernel[grid](*arguments, **options)
-
-    contextvars.copy_context().run(launch)
 
 
 @triton.jit(do_not_specialize=["rows"])

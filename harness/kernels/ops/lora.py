@@ -1,8 +1,4 @@
-"""The fused delta layer with a backward, for training: its forward is the one that scores.
-
-The backward is that of mixed-precision training: products of BF16 operands, summed in FP32 by
-cuBLAS in a fixed order. The factors' gradients stay in FP32.
-"""
+"""The fused delta layer with a backward, for training: its forward is the one that scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from harness.errors import UsageError
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors
+from harness.kernels.ops.lora_backward import AdaptedLinears
 from harness.kernels.ops.pointwise import as_rows, require_frozen
 
 
@@ -28,16 +25,16 @@ def adapted_linear(
 ) -> Tensor:
     """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given."""
     require_frozen("lora", weight, bias)
-    with torch.no_grad():
-        rows = x.reshape(-1, x.shape[-1])
-        source = rows if dropped is None else as_rows(dropped)
-        # The optimizer may write the factors where no version counter sees it, so pack each time.
-        packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
-        saved = (source, *delta_fused.high_halves(packed, len(a)), weight)
-    out = _AdaptedLinear.apply(x, dropped, a, b, saved, scale)
+    out = x.new_empty(*x.shape[:-1], len(weight))
+    (out,) = AdaptedLinears.apply(x, dropped, (out,), (weight,), scale, a, b)
     # Filled only now: recomputing stops at the last tensor that is saved, and so skips the
     # product of its last linear layer, which the backward never reads.
-    delta_fused.fused(rows, weight, packed, bias, out.detach().view(-1, len(weight)), source=source)
+    with torch.no_grad():
+        rows, target = x.reshape(-1, x.shape[-1]), out.detach().view(-1, len(weight))
+        # The optimizer may write the factors where no version counter sees it, so pack each time.
+        packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
+        source = None if dropped is None else as_rows(dropped)
+        delta_fused.fused(rows, weight, packed, bias, target, source=source)
     return out
 
 
@@ -54,7 +51,7 @@ def join_backward(
     Apart, each layer would read `x` twice, and write a gradient that is then added to the others.
     """
     require_frozen("lora", *weights)
-    return _JoinedLinears.apply(tuple(outputs), tuple(weights), scale, x, *a, *b)
+    return AdaptedLinears.apply(x, None, tuple(outputs), tuple(weights), scale, *a, *b)
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -129,82 +126,3 @@ class _WideLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (weight,) = ctx.saved_tensors
         return dy.to(weight.dtype) @ weight, None, None
-
-
-class _AdaptedLinear(torch.autograd.Function):
-    """The backward of an output that the caller fills."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        dropped: Tensor | None,
-        a: Tensor,
-        b: Tensor,
-        saved: tuple[Tensor, ...],
-        scale: float,
-    ) -> Tensor:
-        ctx.save_for_backward(*(tensor.detach() for tensor in saved))
-        ctx.scale, ctx.shape = scale, x.shape
-        ctx.has_dropout = dropped is not None
-        return x.new_empty(*x.shape[:-1], len(b))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        source, a, b, weight = ctx.saved_tensors
-        dy = as_rows(dy)
-        low, dlow = _scaled_product(source, a.T, ctx.scale), _scaled_product(dy, b, ctx.scale)
-        da, db = _wide_product(dlow.T, source), _wide_product(dy.T, low)
-        dx = ddropped = None
-        if ctx.has_dropout:
-            dx = (dy @ weight).view(ctx.shape) if ctx.needs_input_grad[0] else None
-            ddropped = (dlow @ a).view(ctx.shape) if ctx.needs_input_grad[1] else None
-        elif ctx.needs_input_grad[0]:
-            dx = (dlow @ a).addmm_(dy, weight).view(ctx.shape)
-        return dx, ddropped, da, db, None, None
-
-
-class _JoinedLinears(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        outputs: tuple[Tensor, ...],
-        weights: tuple[Tensor, ...],
-        scale: float,
-        x: Tensor,
-        *factors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x, *factors)
-        ctx.weights, ctx.scale = weights, scale
-        return outputs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        x, *factors = ctx.saved_tensors
-        rows, dys, count = as_rows(x), tuple(map(as_rows, dys)), len(dys)
-        a, ranks = torch.cat(factors[:count]).to(x.dtype), [len(a) for a in factors[:count]]
-        low = _scaled_product(rows, a.T, ctx.scale)
-        dlow = torch.empty_like(low)
-        for dy, b, part in zip(dys, factors[count:], dlow.split(ranks, 1), strict=True):
-            part.addmm_(dy, b.to(x.dtype), beta=0, alpha=ctx.scale)
-        da = _wide_product(dlow.T, rows).split(ranks)
-        db = [_wide_product(dy.T, part) for dy, part in zip(dys, low.split(ranks, 1), strict=True)]
-        if not ctx.needs_input_grad[3]:
-            return None, None, None, None, *da, *db
-        dx = dlow @ a
-        for dy, weight in zip(dys, ctx.weights, strict=True):
-            dx.addmm_(dy, weight)
-        return None, None, None, dx.view(x.shape), *da, *db
-
-
-def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    """In one launch: at a small model's sizes, launching is what takes the time."""
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
-
-
-def _wide_product(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype == torch.float32:
-        return left @ right
-    return torch.mm(left, right, out_dtype=torch.float32)

@@ -58,6 +58,8 @@ class ModelFamily(ABC):
     """The config's values that no row may be longer than."""
     shipped_attention: ClassVar[str] = "sdpa"
     """The implementation in transformers that computes what the model was trained with."""
+    fuses_attention: ClassVar[bool] = False
+    """Whether its heads are so wide that our attention kernel is faster than PyTorch's."""
     is_ported: ClassVar[bool] = False
     """Its checkpoints come with model code of their own, in place of which transformers' runs."""
     is_bound: ClassVar[bool] = True
@@ -117,7 +119,8 @@ class ModelFamily(ABC):
         """The back end of each of the model's kernels, for `kernels.use` and `train.delta`."""
         chosen = self.own_kernels(use)
         if self.is_bound and "capped_attention" not in chosen and "attention" not in self.lacking:
-            chosen["attention"] = attention_backend(device, precision)
+            may_fuse = self.fuses_attention and use == "fla"
+            chosen["attention"] = attention_backend(device, precision, may_fuse=may_fuse)
         return chosen | ({"lora": "fused"} if delta == "fused" else {})
 
     @contextmanager

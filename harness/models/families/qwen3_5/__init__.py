@@ -44,6 +44,7 @@ class Qwen35(Decoder):
     }  # fmt: skip
     vision_tower = VisionTower("visual", re.compile(_IN_TOWER))
     paired_blocks = fp32_aware = ("Qwen3_5",)
+    fuses_attention = True
 
     def write_proxy(
         self, base: Path, config: Any, folder: Path, device: str, seed: int, *, remote_code: bool
