@@ -27,7 +27,7 @@ from harness.models.loading import load_base
 from harness.probe.params import Params
 from harness.project.params import read_mapping
 from harness.receipts.external_inputs import BASE, base_folder
-from harness.recording.process import SPIN_COUNT, keep_freed_memory
+from harness.recording.tuning import SPIN_COUNT, keep_freed_memory
 from harness.tasks.classify import ClassifyFormat, class_names, read_labelled
 from harness.training.chain import Chain
 from harness.training.lora import add_lora

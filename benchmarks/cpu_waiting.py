@@ -21,7 +21,7 @@ from harness.gates.engine.workers import fresh_processes
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.models.determinism import set_determinism
 from harness.models.families.qwen3_5 import QWEN_SHAPES
-from harness.recording.process import SPIN_COUNT, keep_freed_memory
+from harness.recording.tuning import SPIN_COUNT, keep_freed_memory
 from harness.training.optimizer import Optimizer
 from harness.training.step import train_step
 

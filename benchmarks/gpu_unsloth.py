@@ -30,7 +30,7 @@ from harness.models.determinism import set_determinism
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.heads import NextToken
 from harness.models.loading import Base
-from harness.recording.process import spare_the_collector
+from harness.recording.tuning import spare_the_collector
 from harness.training.chain import Chain
 from harness.training.config import Train
 from harness.training.graphs import Graphs

@@ -47,14 +47,16 @@ def worst_exit_code(codes: Iterable[int]) -> int:
     return max(codes, key=(0, 3, 1, 2).index, default=0)
 
 
-def require_train_extra() -> None:
-    needed = ("torch", "transformers", "peft", "tokenizers", "joblib", "pyarrow")
-    missing = [name for name in needed if find_spec(name) is None]
-    if missing:
+def require_extra(extra: str, modules: Iterable[str]) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
         raise UsageError(
-            f"the `train` extra is not installed (no {', '.join(missing)}): "
-            "install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[train]'`"
+            f"the `{extra}` extra is not installed (no {', '.join(missing)}): "
+            f"install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[{extra}]'`"
         )
+
+
+def require_train_extra() -> None:
+    require_extra("train", ("torch", "transformers", "peft", "tokenizers", "joblib", "pyarrow"))
 
 
 def one_line(message: object) -> str:

@@ -12,7 +12,8 @@ import typer
 
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
-from harness.recording.process import limit_spinning, log_to_stderr
+from harness.recording.process import log_to_stderr
+from harness.recording.tuning import limit_spinning
 
 _COMMANDS = {
     "init": "init.init",

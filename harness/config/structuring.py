@@ -57,7 +57,7 @@ NAMES = must(lambda value: len(value) == len(set(value)), "distinct names")
 NOT_EMPTY = must(lambda value: value != "", "some text")
 
 
-def structure(values: Mapping[str, Any], config_type: type[T]) -> T:
+def structure(values: Mapping[str, Any], config_type: type[T], where: str = "bad params") -> T:
     """Build an attrs class from params, or name every key that is wrong, on one line."""
     try:
         return _structure(values, config_type)
@@ -65,7 +65,7 @@ def structure(values: Mapping[str, Any], config_type: type[T]) -> T:
         describe = partial(_describe, advice=upgrade_advice(config_type))
         found = (text.rpartition(" @ ") for text in cattrs.transform_error(error, "", describe))
         problems = (path + line for text, _, path in found for line in text.split("\n"))
-        raise UsageError(f"bad params: {'; '.join(p.lstrip('.: ') for p in problems)}") from None
+        raise UsageError(f"{where}: {'; '.join(p.lstrip('.: ') for p in problems)}") from None
 
 
 def upgrade_advice(config_type: type | None) -> str:

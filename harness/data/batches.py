@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from attrs import evolve, frozen
+from attrs import frozen
 
 from harness.data.rows import Row
 from harness.kernels.buckets import Bucket
@@ -27,32 +27,40 @@ class Batch:
 
 def collate(rows: Sequence[Row], device: torch.device | str, *, packed: bool = False) -> Batch:
     lengths = [len(row.tokens) for row in rows]
-    slots = np.array(lengths if packed else [max(lengths)] * len(rows))
-    offsets = slots.cumsum() - slots
-    tokens = np.zeros(slots.sum(), dtype=np.int64)
-    places = []
-    for row, offset in zip(rows, offsets, strict=True):
-        tokens[offset : offset + len(row.tokens)] = row.tokens
-        places.append(offset + np.array(row.places))
-    targets = [row.targets for row in rows]
-    return Batch(
-        tokens=send(tokens.reshape(1 if packed else len(rows), -1), device),
-        places=send(np.concatenate(places), device),
-        labels={
-            head: send(np.concatenate([each[head] for each in targets]), device)
-            for head in targets[0]
-        },
-        packing=Packing.of(lengths, device) if packed else None,
-    )
+    if packed:
+        return _lay_out(rows, lengths, Packing.of(lengths, device), device)
+    return _lay_out(rows, [max(lengths)] * len(rows), None, device)
 
 
 def collate_filled(rows: Sequence[Row], device: torch.device | str) -> tuple[Bucket, Batch]:
     """Packed, and followed by rows with no label that bring it to the size of its bucket."""
     lengths = [len(row.tokens) for row in rows]
-    bucket, batch = Bucket.of(lengths), collate(rows, device, packed=True)
-    tokens = torch.nn.functional.pad(batch.tokens, (0, bucket.tokens - sum(lengths)))
-    packing = Packing.of([*lengths, *bucket.filler(lengths)], device, bucket.longest)
-    return bucket, evolve(batch, tokens=tokens, packing=packing)
+    bucket = Bucket.of(lengths)
+    lengths += bucket.filler(lengths)
+    return bucket, _lay_out(rows, lengths, Packing.of(lengths, device, bucket.longest), device)
+
+
+def _lay_out(
+    rows: Sequence[Row], sizes: list[int], packing: Packing | None, device: torch.device | str
+) -> Batch:
+    """Each row starts a slot of its size. What is left of the slots holds zeros."""
+    slots = np.array(sizes)
+    offsets = slots.cumsum() - slots
+    tokens = np.zeros(slots.sum(), dtype=np.int64)
+    places = []
+    for row, offset in zip(rows, offsets, strict=False):
+        tokens[offset : offset + len(row.tokens)] = row.tokens
+        places.append(offset + np.array(row.places))
+    targets = [row.targets for row in rows]
+    return Batch(
+        tokens=send(tokens.reshape(1 if packing else len(rows), -1), device),
+        places=send(np.concatenate(places), device),
+        labels={
+            head: send(np.concatenate([each[head] for each in targets]), device)
+            for head in targets[0]
+        },
+        packing=packing,
+    )
 
 
 def shuffled_steps(

@@ -22,6 +22,7 @@ from harness.receipts.frozen import TINY_MODEL
 from harness.receipts.results import GateResults
 from harness.recording.stage import Run, stage
 from harness.tasks import TASKS
+from harness.training.graphs import require_capturable
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,10 @@ def _accept(run: Run[Any]) -> None:
     """Before the last receipt is removed, as for any other bad param."""
     cache.is_on()
     set_determinism(run.config.runtime, seed=0)
-    require_targets(_bench(run, 0))
+    bench = _bench(run, 0)
+    require_targets(bench)
+    if bench.training.graphs and bench.runtime.device == "cuda":
+        require_capturable(bench.family, "fla")
 
 
 def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:

@@ -51,12 +51,14 @@ class Usage:
     @contextmanager
     def set_aside(self) -> Iterator["Usage"]:
         """The calls and launches inside are counted in the usage that it gives, and not here."""
-        aside, before = Usage(self.backends), (self.calls, self.launches.counts)
-        self.calls, self.launches.counts = aside.calls, aside.launches.counts
+        aside, launches = Usage(self.backends), self.launches
+        before = self.calls, launches.counts, launches.configs
+        self.calls, launches.counts = aside.calls, aside.launches.counts
+        launches.configs = aside.launches.configs
         try:
             yield aside
         finally:
-            self.calls, self.launches.counts = before
+            self.calls, launches.counts, launches.configs = before
 
     def add(self, other: "Usage") -> None:
         self.calls += other.calls

@@ -18,8 +18,8 @@ from harness.models.determinism import set_determinism
 from harness.pipeline import inputs
 from harness.project.dvc_yaml import Project
 from harness.project.layout import PREDICTIONS, REFERENCE
-from harness.recording.process import keep_freed_memory
 from harness.recording.stage import Run, stage
+from harness.recording.tuning import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 

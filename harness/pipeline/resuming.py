@@ -5,7 +5,6 @@ A segment is the steps that were trained on one runtime, with the same kernels.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 from attrs import asdict, evolve
@@ -85,11 +84,9 @@ class Resumable:
     @contextmanager
     def uncounted(self) -> Iterator[None]:
         """The kernels that run inside must be gated ones too, and leave no mark in the receipt."""
-        usage, launches = self._usage, self._usage.launches
-        before = deepcopy((usage.calls, launches.counts, launches.configs))
-        yield
-        require_checked_launches(self._run, launches, self._run.config.train.precision)
-        usage.calls, launches.counts, launches.configs = before
+        with self._usage.set_aside() as usage:
+            yield
+        require_checked_launches(self._run, usage.launches, self._run.config.train.precision)
 
     def record_segments(self) -> dict[str, Any]:
         """Gives those fields of `TrainingResults` that say where and on which kernels it ran."""

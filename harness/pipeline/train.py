@@ -25,10 +25,12 @@ from harness.models.loading import Base, longest_row
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
 from harness.project.dvc_yaml import Project
+from harness.project.layout import CURVE, STEPS
 from harness.receipts.results import TrainingResults
 from harness.recording.checkpoint_dir import receipt_md5, settle_finished
-from harness.recording.process import exiting_on_error, keep_freed_memory
+from harness.recording.process import exiting_on_error
 from harness.recording.stage import Run, stage
+from harness.recording.tuning import keep_freed_memory
 from harness.tasks import TASKS
 from harness.tasks.interface import Format
 from harness.training.batching import encode_rows, split, steps_of
@@ -43,8 +45,6 @@ from harness.training.step import precompile
 from harness.training.validation import Validation, write_curve
 
 logger = logging.getLogger(__name__)
-
-_CURVE = "artifacts/train/validation.csv"
 
 
 @frozen
@@ -114,9 +114,9 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
         )
     if team.leads:
         adapter = _save(run, model, note, form)
-        write_steps(run.output("artifacts/train/steps.csv"), steps)
-        if run.declares(_CURVE):
-            write_curve(run.output(_CURVE), validation.curve.losses if validation else {})
+        write_steps(run.output(STEPS), steps)
+        if run.declares(CURVE):
+            write_curve(run.output(CURVE), validation.curve.losses if validation else {})
         planned_steps = train.steps_in_run(len(encoded.rows))
         results = TrainingResults(
             **job.record_segments(),

@@ -8,6 +8,7 @@ TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = (
 VALIDATION_SHARE = f"{ROWS}/validation_share.jsonl"
 """The validation rows that come out of the train file: `train` cannot wait for `held_out`."""
 TOKENIZER = f"{ROWS}/tokenizer.json"
+STEPS = "artifacts/train/steps.csv"
 CURVE = "artifacts/train/validation.csv"
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 REFERENCE = "artifacts/evaluate/reference.json"

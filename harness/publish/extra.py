@@ -1,8 +1,6 @@
 """The libraries of the `publish` extra."""
 
-from importlib.util import find_spec
-
-from harness.errors import UsageError
+from harness.errors import require_extra
 
 TO_DRAW = ("jinja2", "matplotlib")
 TO_SIGN = ("model_signing", "OpenSSL")
@@ -10,8 +8,4 @@ TO_BUNDLE = ("cyclonedx", "huggingface_hub", "jsonschema", *TO_DRAW)
 
 
 def require_publish_extra(modules: tuple[str, ...]) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise UsageError(
-            f"the `publish` extra is not installed (no {', '.join(missing)}): "
-            "install it from where harness came, as `pip install 'WHEEL_OR_CHECKOUT[publish]'`"
-        )
+    require_extra("publish", modules)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from attrs import frozen
 
-from harness.project.layout import CURVE
+from harness.project.layout import CURVE, STEPS
 from harness.publish.evidence import Evidence, files_read
 from harness.receipts.receipt import Receipt
 from harness.review import scores
@@ -16,7 +16,6 @@ CARD, BOM, REPORT, SIGNATURE = "README.md", "bom.cdx.json", "report.html", "mode
 RECEIPTS = "evidence/receipts"
 MODEL_README = "evidence/model-README.md"
 """The card takes the place of the model's own README, whose digest the receipts have."""
-STEPS = "artifacts/train/steps.csv"
 ADDED_BY_A_HUB = (".gitattributes", ".cache", ".git")
 
 

@@ -61,9 +61,9 @@ def _structure(values: dict[str, Any]) -> Manifest:
     if not all(isinstance(table, dict) and all(map(_is_hex, table.values())) for table in tables):
         raise ManifestChanged(f"{MANIFEST} has a file or a commit without its digest")
     try:
-        return structure(values, Manifest)
+        return structure(values, Manifest, MANIFEST)
     except UsageError as error:
-        raise ManifestChanged(str(error).replace("bad params", MANIFEST, 1)) from error
+        raise ManifestChanged(str(error)) from error
 
 
 def _is_hex(value: Any) -> bool:

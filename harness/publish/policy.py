@@ -74,10 +74,7 @@ def read_policy(path: Path) -> Policy:
         values[rule] = dict(bounds)
         if len(values[rule]) < len(bounds):
             raise UsageError(f"{path}: {rule} bounds a figure twice")
-    try:
-        policy = structure(values, Policy)
-    except UsageError as error:
-        raise UsageError(str(error).replace("bad params", str(path), 1)) from error
+    policy = structure(values, Policy, str(path))
     if not policy.rules:
         raise UsageError(f"{path} has no rule, so anything would pass")
     if policy.signed_by and policy.allow_unsigned:

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from harness.recording.process import SPIN_COUNT
+from harness.recording.tuning import SPIN_COUNT
 
 # As with nanobind's own types: what is still there when Python has ended is a leak.
 PROGRAM = """
 import os
-from harness.recording.process import spare_the_collector
+from harness.recording.tuning import spare_the_collector
 spare_the_collector()
 meta = type("nb_meta", (type,), {{"__module__": "{module}"}})
 class Held:
@@ -48,7 +48,7 @@ def test_openmp_in_a_stage_spins_briefly_unless_the_user_has_chosen(setting, spi
 
 FAULTS = """
 import resource, numpy
-from harness.recording.process import keep_freed_memory
+from harness.recording.tuning import keep_freed_memory
 {}
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

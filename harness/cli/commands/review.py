@@ -24,7 +24,7 @@ from harness.errors import UsageError
 from harness.project.dvc_yaml import Project
 from harness.publish.listing import is_bundle
 from harness.publish.markdown import inert, markdown_table
-from harness.recording.process import collector_paused
+from harness.recording.tuning import collector_paused
 from harness.review.storage.git import Git
 from harness.review.storage.history import Searched
 

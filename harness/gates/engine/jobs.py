@@ -21,7 +21,7 @@ from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.sharing import compiling_in_background, share_compiles
 from harness.kernels.packages import require_triton
 from harness.models.determinism import set_determinism
-from harness.recording.process import keep_freed_memory
+from harness.recording.tuning import keep_freed_memory
 
 Mode = Literal["parity", "repeat"]
 Status = Literal["pass", "fail", "not run", "refused"]

@@ -98,8 +98,12 @@ def _slowest_first(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _readiest_first(job: Job) -> tuple[bool, bool]:
-    """Kernels in FP32 are the last to be compiled. A model's cases take longer than a kernel's."""
-    return job.is_triton and job.variant.precision == "fp32", job.gate in KERNEL_GATES
+    """A model's cases take longer than a kernel's.
+
+    Kernels in FP32 are the last that parity has compiled. Repeat finds them ready.
+    """
+    waits = job.mode == "parity" and job.is_triton and job.variant.precision == "fp32"
+    return waits, job.gate in KERNEL_GATES
 
 
 def _worker_count(device: str) -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 
-from harness.recording.process import spare_the_collector
+from harness.recording.tuning import spare_the_collector
 
 _IDLE_SECONDS = 300
 GATE_ENVIRONMENT = {

@@ -1,6 +1,5 @@
 """Compile the Triton kernels of some work side by side, and not each as it is first launched."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -8,32 +7,39 @@ from typing import Any
 
 import torch
 
+from harness.identity.files import usable_cores
 from harness.kernels.patching import replaced
 
 MOST_THREADS = 16
 
 
 @contextmanager
-def compiling_only() -> Iterator[None]:
-    """Inside, a launch only orders its kernel, so every result is garbage. On leaving, all are
-    compiled and loaded. Enter it before `pinned_launches`, whose counts then mean nothing."""
-    from triton import AsyncCompileMode
+def ordering_kernels() -> Iterator[dict[int, Any]]:
+    """Inside, a launch only orders its kernel, so every result is garbage. Gives those ordered."""
     from triton.runtime.jit import JITFunction
 
-    launch, ordered = JITFunction.run, {}
+    launch, ordered = JITFunction.run, dict[int, Any]()
 
     def order(function: Any, *args: Any, **kwargs: Any) -> None:
         kernel = launch(function, *args, **kwargs | {"warmup": True})
         ordered[id(kernel)] = kernel
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)) as pool:
-        with (
-            # What does not compile fails again, and is reported, when it is really launched.
-            AsyncCompileMode(pool, ignore_errors=True),
-            replaced(JITFunction, run=order),
-            # That mode belongs to one thread, so the backward has to stay on it.
-            torch.autograd.set_multithreading_enabled(False),
-        ):
+    # How an order is compiled is a setting of one thread, so the backward has to stay on it.
+    with replaced(JITFunction, run=order), torch.autograd.set_multithreading_enabled(False):
+        yield ordered
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """As `ordering_kernels`. On leaving, all are compiled and loaded.
+
+    Enter it before `pinned_launches`, whose counts then mean nothing.
+    """
+    from triton import AsyncCompileMode
+
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS)) as pool:
+        # What does not compile fails again, and is reported, when it is really launched.
+        with AsyncCompileMode(pool, ignore_errors=True), ordering_kernels() as ordered:
             yield
         device = torch.cuda.current_device()
         list(pool.map(lambda kernel: load_kernel(kernel, device), ordered.values()))

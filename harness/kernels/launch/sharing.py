@@ -13,8 +13,7 @@ import torch
 from filelock import FileLock
 
 from harness.identity.files import usable_cores
-from harness.kernels.launch.compiling import MOST_THREADS, load_kernel
-from harness.kernels.patching import replaced
+from harness.kernels.launch.compiling import MOST_THREADS, load_kernel, ordering_kernels
 
 _in_background = ContextVar("in_background", default=False)
 
@@ -60,18 +59,11 @@ def share_compiles() -> None:
 
 @contextmanager
 def compiling_in_background() -> Iterator[None]:
-    """Inside, nothing is launched, so every result is garbage. It waits for no kernel."""
-    from triton.runtime.jit import JITFunction
-
+    """As `ordering_kernels`. It waits for none of them."""
     share_compiles()
-    launch, before = JITFunction.run, _in_background.set(True)
-
-    def order(function: Any, *args: Any, **kwargs: Any) -> None:
-        launch(function, *args, **kwargs | {"warmup": True})
-
+    before = _in_background.set(True)
     try:
-        # The variable belongs to one thread, so the backward has to stay on it.
-        with replaced(JITFunction, run=order), torch.autograd.set_multithreading_enabled(False):
+        with ordering_kernels():
             yield
     finally:
         _in_background.reset(before)

@@ -14,10 +14,9 @@ from harness.cli.render.scores import figure
 from harness.cli.render.text import Row, count, percent
 from harness.evaluation.metrics import Prediction
 from harness.evaluation.text_metrics import is_number
-from harness.project.layout import CURVE
+from harness.project.layout import CURVE, STEPS
 from harness.publish.evidence import Evidence
 from harness.publish.figures import Figure, figures_of
-from harness.publish.layout import STEPS
 from harness.receipts.receipt import Receipt
 from harness.review import scores
 from harness.review.audit.run_details import is_gate
