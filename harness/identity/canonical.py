@@ -1,23 +1,19 @@
 """The digest of a value: SHA-256 over its RFC 8785 form."""
 
+import functools
 import hashlib
-import json
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
+import orjson
 import rfc8785
 
 from harness.errors import UsageError
 
 _FIRST_INEXACT_INTEGER = 2**53
-_FLOAT_OR_LONG = re.compile(r"-?\d+[.e][\d.e+-]+|-?\d{16,}|NaN|-?Infinity")
-_BEYOND_ONE_UNIT = re.compile("[\ud800-\udfff\U00010000-\U0010ffff]")
-_ESCAPE = re.compile(r"\\.")
-_COMPACT = json.JSONEncoder(
-    sort_keys=True, separators=(",", ":"), ensure_ascii=False, check_circular=False
-)
+_FOUR_BYTE_LEADS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4")
+"""In UTF-8, these start the characters that take two units of UTF-16."""
 
 
 def jsonable(value: Any) -> Any:
@@ -54,30 +50,42 @@ def digest_value(value: Any) -> str:
 
 
 def digest_parsed(value: Any) -> str:
-    """`digest_value` for what `json.loads` gave, several times faster: an audit reads thousands.
+    """`digest_value` for what `json.loads` gave, many times faster: an audit reads thousands.
 
-    The json module writes RFC 8785, but for its spelling of numbers and, beyond the characters
-    that UTF-16 holds in one unit, its order of keys.
+    orjson writes strings and small integers as RFC 8785 does, and is given every other number
+    ready spelled. It sorts keys by code point, which is the order of UTF-16 while each character
+    takes one unit.
     """
-    text = _COMPACT.encode(value)
-    if not text.isascii() and _BEYOND_ONE_UNIT.search(text):
+    try:
+        text = orjson.dumps(_with_numbers_spelled(value), option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError:  # as for a lone surrogate
         return digest_value(value)
-    # The text is split on its quotes, so those inside a string go into hiding.
-    pieces = (_ESCAPE.sub(_hide_quote, text) if "\\" in text else text).split('"')
-    pieces[::2] = _FLOAT_OR_LONG.sub(_respell, '"'.join(pieces[::2])).split('"')
-    return hashlib.sha256('"'.join(pieces).replace("\0", '"').encode()).hexdigest()
+    if any(lead in text for lead in _FOUR_BYTE_LEADS):
+        return digest_value(value)
+    return hashlib.sha256(text).hexdigest()
 
 
-def _hide_quote(escape: re.Match[str]) -> str:
-    return escape[0].replace('"', "\0")
+def _with_numbers_spelled(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        spelled = value.copy()
+        for key, item in value.items():
+            if type(item) is not str:
+                spelled[key] = _with_numbers_spelled(item)
+        return spelled
+    if kind is list:
+        return [item if type(item) is str else _with_numbers_spelled(item) for item in value]
+    if kind is int and abs(value) < _FIRST_INEXACT_INTEGER:
+        return value
+    if kind is float:
+        return _spell_float(value)
+    return value if value is None or kind is bool else orjson.Fragment(canonical_bytes(value))
 
 
-def _respell(number: re.Match[str]) -> str:
-    text = number[0]
-    if "." in text and "e" not in text and not text.endswith(".0"):
-        return text
-    # A number that becomes a string must not add quotes to the text that is split on them.
-    return canonical_bytes(json.loads(text)).decode().replace('"', "\0")
+@functools.lru_cache(maxsize=1 << 12)
+def _spell_float(number: float) -> orjson.Fragment:
+    """0.0 and -0.0 share an entry, and a spelling."""
+    return orjson.Fragment(canonical_bytes(number))
 
 
 def same_value(first: Any, second: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
+import random
 import struct
 import tempfile
 import time
@@ -20,6 +22,7 @@ from harness.identity import cache
 from harness.identity.adapter import adapter_digest
 from harness.identity.artifacts import identify, identify_cached
 from harness.identity.canonical import digest_parsed, digest_value, jsonable, same_value
+from harness.identity.strict_json import MAX_DEPTH, load_object
 from harness.identity.weights import MAX_HEADER_BYTES, digest_weights
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -65,6 +68,36 @@ def raw_file(path, header, data=b""):
 def test_the_fast_digest_of_parsed_json_is_rfc_8785(value):
     expected = hashlib.sha256(rfc8785.dumps(jsonable(value))).hexdigest()
     assert digest_parsed(json.loads(json.dumps(value))) == expected == digest_value(value)
+
+
+def test_the_fast_digest_agrees_on_every_character_and_on_numbers_of_every_size():
+    one_unit = [chr(point) for point in range(0x10000) if not 0xD800 <= point < 0xE000]
+    draw = random.Random(0)
+    floats = [*struct.unpack("2000d", draw.randbytes(16_000)), math.inf, -math.inf, math.nan]
+    floats += [sign * 10.0**power for power in range(-30, 30) for sign in (1, -1, 1.5)]
+    edges = [sign * 2**power for power in (0, 53, 63, 64, 200) for sign in (1, -1)]
+    numbers = [*floats, *(edge + step for edge in edges for step in (-1, 0, 1)), 0.0, -0.0, True]
+    keys = draw.sample(one_unit, 2000)
+    planes = [{chr(plane << 16): 1, "\uffff": 2} for plane in range(1, 17)]
+    for value in ("".join(one_unit), dict.fromkeys(keys, 1), numbers, *planes):
+        assert digest_parsed(value) == hashlib.sha256(rfc8785.dumps(jsonable(value))).hexdigest()
+
+
+@pytest.mark.parametrize("value", [["\ud800"], {"\udfff": 1}, {"a": "\ud83d\ude00"}], ids=ascii)
+def test_the_fast_digest_refuses_a_surrogate(value):
+    with pytest.raises(UsageError, match="no canonical JSON form"):
+        digest_parsed(value)
+
+
+@pytest.mark.parametrize("innermost", ["[]", "{}", "[1]", '{"a":"b"}'])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_json_may_be_nested_to_the_limit_and_no_further(opening, closing, innermost):
+    def nested(depth):
+        return f'{{"a":{opening * (depth - 2)}{innermost}{closing * (depth - 2)}}}'.encode()
+
+    assert load_object(nested(MAX_DEPTH), "it")
+    with pytest.raises(UsageError, match="nested more than"):
+        load_object(nested(MAX_DEPTH + 1), "it")
 
 
 @seeded
