@@ -1,5 +1,6 @@
 """Receipts to bytes and back. A receipt that is read is untrusted input."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -136,7 +137,9 @@ def _require_safe_names(statement: _Statement) -> None:
     paths += [*inputs["sources"], *inputs["artifacts"], *predicate.get("dvc", ())]
     paths += [*declared.get("deps", ()), *declared.get("outs", ()), *declared.get("metrics", ())]
     paths += [declared.get("wdir", "."), declared.get("stdout", ".")]
-    for path in paths:
+    # Joined, they look unsafe if any one is, so most receipts need one look and not hundreds.
+    joined = f"/{'/'.join(paths)}/"
+    for path in paths if "//" in joined or "\0" in joined or "/../" in joined else ():
         if not path or path[0] == "/" or "\0" in path or "/../" in f"/{path}/":
             raise UsageError(f"the path {path!r} leaves the project")
     for stage in (predicate["stage"], *inputs["upstream"]):
@@ -193,13 +196,22 @@ def _structure_exactly(value: Any, kind: Any) -> Any:
     """cattrs's own hooks would coerce, and would collect an error for each of a million items."""
     if type(value) is kind:
         return value
-    if type(value) is not (expected := get_origin(kind) or kind):
+    expected, item = _container_and_item(kind)
+    if type(value) is not expected:
         raise TypeError(f"expected {expected.__name__}, found {value!r:.80}")
-    if (item := get_args(kind)[-1]) is Any:
+    if item is Any:
         return value
+    if item is str and {*map(type, value if expected is list else value.values())} <= {str}:
+        return value
+    structure = _STRICT.get_structure_hook(item)
     if expected is list:
-        return [_STRICT.structure(one, item) for one in value]
-    return {key: _STRICT.structure(one, item) for key, one in value.items()}
+        return [structure(one, item) for one in value]
+    return {key: structure(one, item) for key, one in value.items()}
+
+
+@functools.cache
+def _container_and_item(kind: Any) -> tuple[Any, Any]:
+    return get_origin(kind) or kind, (get_args(kind) or [None])[-1]
 
 
 _STRICT = cattrs.Converter(forbid_extra_keys=True)
