@@ -23,30 +23,66 @@ _SEED_KEY = re.compile(r"(^|[.:_])seed$")
 _SEED_ARGUMENT = re.compile(r"(?<![\w-])(-{0,2}(?:\w+[_.-])?seed)[ =](\d+)")
 
 
-@frozen
+@frozen(slots=False)
 class _Step:
     """One receipt, with its seeds taken out."""
 
-    recipe: str
+    receipt: Receipt
     seeds: dict[str, Any]
     settings: dict[str, Any]
 
+    @functools.cached_property
+    def recipe(self) -> str:
+        stage, inputs = self.receipt.stage, self.receipt.inputs
+        command = _SEED_ARGUMENT.sub(r"\1", " ".join(inputs.command))
+        return digest_parsed([stage, inputs.sources, inputs.runtime, command, self.settings])
 
-@frozen
-class _Trial(_Step):
+
+@frozen(slots=False)
+class _Trial:
     """A scored run and all its steps, as one."""
 
     run: Receipt
-    figures: dict[str, float]
+    chain: list[Receipt]
+    steps: list[_Step]
+    seeds: dict[str, Any]
+
+    @functools.cached_property
+    def recipe(self) -> str:
+        made = {digests["sha256"] for receipt in self.chain for digests in receipt.outputs.values()}
+        given = {
+            (name, identity_of(digests))
+            for step in self.steps
+            for name, digests in step.receipt.inputs.artifacts.items()
+            if digests.get("sha256") not in made
+        }
+        recipes = sorted(step.recipe for step in self.steps)
+        parts = [recipes, sorted(map(list, given)), sorted(self.seeds)]
+        return digest_parsed([self.run.stage, self.run.scoring.rows, *parts])
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The run's own come last: an earlier stage may have only a selection of a section."""
+        return {key: value for step in reversed(self.steps) for key, value in step.settings.items()}
+
+    @functools.cached_property
+    def figures(self) -> dict[str, float]:
+        return _figures(self.run)
 
 
 def group_by_seed(runs: Iterable[Receipt], known: LookUp) -> list[SeedGroup]:
     """`runs` come newest first. Each set of seeds counts once, or reruns would hide the spread."""
     step = functools.cache(lambda cited: (receipt := known(cited)) and _step(receipt))
+    seeded = [
+        (digest_parsed(trial.seeds), trial)
+        for run in runs
+        if (chain := _chain(run, known)) and (trial := _trial(run, chain, step))
+    ]
+    if len({seeds for seeds, _ in seeded}) < 2:  # as in most histories, which so need no recipes
+        return []
     recipes: dict[str, dict[str, _Trial]] = {}
-    for run in runs:
-        if (chain := _chain(run, known)) and (trial := _trial(run, chain, step)):
-            recipes.setdefault(trial.recipe, {}).setdefault(digest_parsed(trial.seeds), trial)
+    for seeds, trial in seeded:
+        recipes.setdefault(trial.recipe, {}).setdefault(seeds, trial)
     groups = [list(trials.values()) for trials in recipes.values() if len(trials) > 1]
     samples = [next(iter(trials.values())) for trials in recipes.values()] if groups else []
     swept = _varying([trial.settings for trial in samples])
@@ -62,36 +98,21 @@ def _chain(run: Receipt, known: LookUp) -> list[Receipt]:
 
 def _step(receipt: Receipt) -> _Step:
     inputs = receipt.inputs
-    values = flatten(inputs.params) | flatten(inputs.config)
-    seeds = {key: value for key, value in values.items() if _SEED_KEY.search(key)}
-    settings = {key: value for key, value in values.items() if key not in seeds}
-    command = " ".join(inputs.command)
-    seeds |= {f"{receipt.stage} {flag}": int(n) for flag, n in _SEED_ARGUMENT.findall(command)}
-    recipe = [receipt.stage, inputs.sources, inputs.runtime, _SEED_ARGUMENT.sub(r"\1", command)]
-    return _Step(digest_parsed([*recipe, settings]), seeds, settings)
+    settings = flatten(inputs.params) | flatten(inputs.config)
+    named = [key for key in settings if "seed" in key and _SEED_KEY.search(key)]
+    seeds = {key: settings.pop(key) for key in named}
+    arguments = _SEED_ARGUMENT.findall(" ".join(inputs.command))
+    seeds |= {f"{receipt.stage} {flag}": int(number) for flag, number in arguments}
+    return _Step(receipt, seeds, settings)
 
 
 def _trial(run: Receipt, chain: list[Receipt], step: Callable[[str], Any]) -> _Trial | None:
     # A gate changes no number, so neither its seed nor its settings make another trial.
-    workers = [receipt for receipt in chain if receipt is run or not is_gate(receipt)]
-    steps: list[_Step] = [step(receipt.id) for receipt in workers]
+    steps: list[_Step] = [step(one.id) for one in chain if one is run or not is_gate(one)]
     seeds = {key: value for one in steps for key, value in one.seeds.items()}
     if any(BASE in receipt.inputs.artifacts for receipt in chain):
         seeds.pop("model.seed", None)  # beside a pretrained base, it seeds only the proxy model
-    if not seeds:
-        return None
-    made = {digests["sha256"] for receipt in chain for digests in receipt.outputs.values()}
-    given = {
-        (name, identity_of(digests))
-        for receipt in workers
-        for name, digests in receipt.inputs.artifacts.items()
-        if digests.get("sha256") not in made
-    }
-    parts = [sorted(one.recipe for one in steps), sorted(map(list, given)), sorted(seeds)]
-    recipe = digest_parsed([run.stage, run.scoring.rows, *parts])
-    # The run's own come last: an earlier stage may have only a selection of a section.
-    settings = {key: value for one in reversed(steps) for key, value in one.settings.items()}
-    return _Trial(recipe, seeds, settings, run, _figures(run))
+    return _Trial(run, chain, steps, seeds) if seeds else None
 
 
 def _figures(run: Receipt) -> dict[str, float]:
