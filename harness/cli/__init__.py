@@ -4,6 +4,7 @@ A command imports its logic when it is called, so that none pays for another's l
 """
 
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from itertools import takewhile
 from typing import Annotated
@@ -13,7 +14,7 @@ import typer
 from harness.cli.output import report_error
 from harness.errors import HarnessError, UsageError
 from harness.recording.process import log_to_stderr
-from harness.recording.tuning import limit_spinning
+from harness.recording.tuning import limit_spinning, without_collections
 
 _COMMANDS = {
     "init": "init.init",
@@ -37,6 +38,7 @@ _COMMANDS = {
     "tune": "kernels.tune",
 }
 _RUN_A_MODEL = ("evaluate", "predict", "lm-eval", "export")
+_LEAVE_LITTLE_GARBAGE = ("audit", "id")
 _HELP = (
     "Receipts for LoRA fine-tuning. Exit 0: it holds; 1: it does not; "
     "2: bad usage or unreadable input; 3: cannot tell."
@@ -49,7 +51,8 @@ def main() -> None:
     if (command := next(iter(sys.argv[1:]), "")) in _RUN_A_MODEL:
         limit_spinning()
     try:
-        _build_app(command)(prog_name="harness")
+        with without_collections() if command in _LEAVE_LITTLE_GARBAGE else nullcontext():
+            _build_app(command)(prog_name="harness")
     except HarnessError as error:
         sys.exit(report_error(error, as_json=as_json))
     except OSError as error:

@@ -19,15 +19,17 @@ def spare_the_collector() -> None:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and frees few, which it would only walk again and again."""
-    was_on = gc.isenabled()
+def without_collections() -> Iterator[None]:
+    """For a command that makes many objects and frees few, which would only be walked again."""
+    spare_the_collector()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        # This makes every object old, or the collector would walk them all once it is on.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
 
 
 def limit_spinning() -> None:

@@ -9,7 +9,6 @@ import typer
 from harness.cli.output import JsonFlag, finish, finish_review
 from harness.cli.render.text import aligned, count, shown, some, without_repeats
 from harness.errors import printable
-from harness.project.dvc_yaml import Project
 from harness.receipts.findings import Finding
 
 
@@ -33,6 +32,7 @@ def identify(
 def keep(as_json: JsonFlag = False) -> None:
     """Copy the current chain of receipts into receipts/kept/, to be committed."""
     from harness.cli.render.findings import rows_of
+    from harness.project.dvc_yaml import Project
     from harness.review.restore.keep import keep
 
     kept, report = keep(Project.find())
@@ -52,6 +52,7 @@ def get(
     as_json: JsonFlag = False,
 ) -> None:
     """Bring an artifact back from DVC's cache or remote, checked."""
+    from harness.project.dvc_yaml import Project
     from harness.review.restore.get import get
 
     whole, written = get(Project.find(), digest, output, remote)
@@ -72,6 +73,7 @@ def replay(
 ) -> None:
     """Does it give the same bits again? This executes that revision's code."""
     from harness.cli.render.diff import change_rows
+    from harness.project.dvc_yaml import Project
     from harness.review.restore.replay import replay
 
     report = replay(Project.find(), stage, revision, _announce)

@@ -24,7 +24,6 @@ from harness.errors import UsageError
 from harness.project.dvc_yaml import Project
 from harness.publish.listing import is_bundle
 from harness.publish.markdown import inert, markdown_table
-from harness.recording.tuning import collector_paused
 from harness.review.storage.git import Git
 from harness.review.storage.history import Searched
 
@@ -139,7 +138,6 @@ def _markdown(rows: list[Row], sides: str, *, differ: bool) -> list[str]:
     return lines
 
 
-@collector_paused()
 def audit(
     target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help=_TARGET)] = None,
     markdown: MarkdownFlag = False,
