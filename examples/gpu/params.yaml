@@ -37,6 +37,7 @@ train:
   alpha: 16
   precision: bf16
   delta: fused
+  graphs: true
   seed: 0
 
 evaluate:

@@ -244,7 +244,7 @@ def _require_plain_logits(adapted: Adapted, row: Row) -> None:
 def _logprobs_after(adapted: Adapted, tokens: Sequence[int], contexts: Sequence[int]) -> Tensor:
     model = ModelWithHead(adapted.model.base_model, NextToken.on(adapted.model))
     row, ends = (torch.tensor(part, device=adapted.device) for part in ([tokens], contexts))
-    return model(row, ends - 1)[COMPLETION].log_softmax(1).cpu()
+    return model(row, ends - 1)[COMPLETION].log_softmax(1)
 
 
 def _add_surprises(

@@ -95,7 +95,7 @@ def order_kernels(job: Job) -> None:
     """Start compiling the case's Triton kernels, by a run whose outcome means nothing."""
     set_determinism(job.variant.bench.runtime, job.variant.bench.seed)
     with compiling_in_background():
-        (run_job if job.mode == "parity" else run_once)(job)
+        run_job(job)
 
 
 def could_not_run(error: BaseException) -> Outcome:

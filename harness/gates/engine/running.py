@@ -51,8 +51,9 @@ def run_jobs(jobs: Sequence[Job]) -> dict[Job, Outcome]:
             count = min(max(each, 1), len(tasks))
             pool = pools.enter_context(fresh_processes(count, hash_seed, environment))
             if device == "cuda":
-                for work, job in tasks:
-                    if work is run_job and job.is_triton and GATES[job.gate].compiles_ahead:
+                for _, job in tasks:
+                    # Repeat's kernels are among parity's.
+                    if job.mode == "parity" and job.is_triton and GATES[job.gate].compiles_ahead:
                         pool.submit(order_kernels, job)
                 tasks.sort(key=lambda task: _readiest_first(task[1]))
             for work, job in tasks:
@@ -98,10 +99,7 @@ def _slowest_first(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _readiest_first(job: Job) -> tuple[bool, bool]:
-    """A model's cases take longer than a kernel's.
-
-    Kernels in FP32 are the last that parity has compiled. Repeat finds them ready.
-    """
+    """Parity's kernels in FP32 are compiled last. A model's cases take longer than a kernel's."""
     waits = job.mode == "parity" and job.is_triton and job.variant.precision == "fp32"
     return waits, job.gate in KERNEL_GATES
 
