@@ -47,7 +47,7 @@ def make_project(root: Path, base: Path) -> None:
     params["model"]["base"] = str(base)
     params["data"] = {"task": "generate", "train": "train.jsonl", "test": "test.jsonl"}
     params["data"] |= {"validation": None, "max_tokens": 2048}
-    params["train"] |= TRAIN | {"gradient_checkpointing": True}
+    params["train"] |= TRAIN | {"memory_gib": 48}
     params["evaluate"] |= {"batch": 16, "max_new_tokens": 64}
     (root / "params.yaml").write_text(json.dumps(params))
 

@@ -37,7 +37,6 @@ train:
   alpha: 16
   precision: bf16
   delta: fused
-  graphs: true
   seed: 0
 
 evaluate:

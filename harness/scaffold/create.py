@@ -75,7 +75,6 @@ def _with_values(commented: str, preset: str) -> str:
     # A plan holds the launch configs of one kind of GPU, and its file is not the user's.
     values["kernels"].pop("plan", None)
     values["kernels"]["check"] = []  # the example also gates kernels that its model does not use
-    values["train"].pop("graphs")  # not every family or budget can have them
     for section, settings in values.items():
         for key, value in settings.items():
             params.setdefault(section, {})[key] = value

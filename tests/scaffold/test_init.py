@@ -75,7 +75,7 @@ def test_the_gpu_preset_keeps_the_comments_and_names_no_plan(folder):
         read_mapping(root / "params.yaml") for root in (folder, CHECKOUT / "examples/gpu")
     )
     preset["kernels"].pop("plan", None)
-    preset["kernels"]["check"], preset["train"]["graphs"] = [], False
+    preset["kernels"]["check"] = []
     assert flatten(preset).items() <= flatten(written).items()
     params = structure(written, Params)
     assert (params.runtime.device, params.kernels.plan) == ("cuda", None)
