@@ -125,7 +125,10 @@ def _by_layer(tensors: dict[str, Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]
 def _joined(x: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
     layers = _by_layer(tensors)
     with torch.no_grad():
-        outputs = [lora.adapted_linear(x, *layer, _SCALE) for layer in layers]
+        outputs = [
+            lora.adapted_linear(x=x, weight=weight, a=a, b=b, scale=_SCALE)
+            for weight, a, b in layers
+        ]
     weights, a, b = zip(*layers, strict=True)
     return lora.join_backward(outputs, x=x, weights=weights, a=a, b=b, scale=_SCALE)
 
