@@ -166,6 +166,7 @@ stages:
       - harness/pipeline/train.py
       - harness/pipeline/inputs.py
       - harness/pipeline/resuming.py
+      - harness/pipeline/training_setup.py
       - harness/pipeline/__init__.py
       - harness/__init__.py
       - harness/errors.py
@@ -197,6 +198,7 @@ stages:
     params: [runtime, kernels, model, train]
     outs:
       - artifacts/train/adapter
+      - artifacts/train/snapshots
       - artifacts/train/steps.csv: {cache: false}
       - artifacts/train/validation.csv: {cache: false}
       - receipts/train.json: {cache: false, persist: true}

@@ -65,6 +65,7 @@ train:
   graphs: false  # on a GPU: replay CUDA graphs, which is faster on short rows
   gradient_checkpointing: false  # less memory for more time; the same bits
   memory_gib: null  # or a budget, and only as much is recomputed as it takes; the same bits
+  snapshot_every: null  # steps between the snapshots that `harness replay --sample` needs
   ranks: 1  # processes under torchrun; the same bits
   seed: 0
 

@@ -26,7 +26,7 @@ _COMMANDS = {
     "keep": "restore.keep",
     "get": "restore.get",
     "run": "run.run",
-    "replay": "restore.replay",
+    "replay": "replay.replay",
     "check": "kernels.check",
     "evaluate": "scoring.evaluate",
     "predict": "predict.predict",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from attrs import evolve
 
@@ -28,6 +28,18 @@ from harness.tasks.interface import Format
 _ROLE = "data.validation"
 
 
+class Inputs(Protocol):
+    """A stage's `Run`, or a recorded run that is being checked."""
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def outside(self) -> dict[str, Path]: ...
+
+    def input(self, path: str | Path) -> Path: ...
+
+
 def named_inputs(config: Any) -> external_inputs.PathsByRole:
     template = external_inputs.chat_template_file(config.data)
     plan = external_inputs.plan_file(config.kernels)
@@ -41,17 +53,17 @@ def _validation_file(data: Data) -> external_inputs.PathsByRole:
     return {role: path for role, path in external_inputs.data_files(data).items() if role == _ROLE}
 
 
-def base_folder(run: Run[Any]) -> Path:
+def base_folder(run: Inputs) -> Path:
     is_tiny = run.config.model.base == TINY
     return run.input(TINY_MODEL) if is_tiny else run.outside[external_inputs.BASE]
 
 
-def tokenizer_place(run: Run[Any]) -> Path:
+def tokenizer_place(run: Inputs) -> Path:
     is_tiny = run.config.model.base == TINY
     return run.input(TOKENIZER) if is_tiny else base_folder(run)
 
 
-def read_split(run: Run[Any], name: str) -> Sequence[Any]:
+def read_split(run: Inputs, name: str) -> Sequence[Any]:
     return _read_rows(run, f"{ROWS}/{name}.jsonl")
 
 
@@ -71,11 +83,11 @@ def validation_for_training(run: Run[Any]) -> tuple[Sequence[Any], str]:
     return rows, digest_rows(rows)
 
 
-def _read_rows(run: Run[Any], name: str) -> Sequence[Any]:
+def _read_rows(run: Inputs, name: str) -> Sequence[Any]:
     return read_examples(run.input(name), TASKS[run.config.data.task].example_type)
 
 
-def load_identified_base(run: Run[Any]) -> tuple[Base, dict[str, str]]:
+def load_identified_base(run: Inputs) -> tuple[Base, dict[str, str]]:
     """With the digests of its files, of its tokenizer, and of its tensors as they were loaded."""
     folder, model = base_folder(run), run.config.model
     base = load_base(
@@ -89,17 +101,17 @@ def load_identified_base(run: Run[Any]) -> tuple[Base, dict[str, str]]:
     return base, identify_base_cached(folder) | tokenizer | base.identify()
 
 
-def row_format(run: Run[Any]) -> Format:
+def row_format(run: Inputs) -> Format:
     tokenizer = load_tokenizer(tokenizer_place(run), remote_code=run.config.model.remote_code)
     data, template = run.config.data, run.outside.get(external_inputs.CHAT_TEMPLATE)
     return TASKS[data.task].make_format(data, tokenizer, template)
 
 
-def base_family(run: Run[Any]) -> ModelFamily:
+def base_family(run: Inputs) -> ModelFamily:
     return family_of(base_folder(run), generic=run.config.model.is_generic)
 
 
-def backends_in_use(run: Run[Any], precision: str, delta: str = "peft") -> dict[str, str]:
+def backends_in_use(run: Inputs, precision: str, delta: str = "peft") -> dict[str, str]:
     use, device = run.config.kernels.use, run.config.runtime.device
     return base_family(run).backends(use, device, precision, delta)
 
@@ -109,7 +121,7 @@ def require_checked_launches(run: Run[Any], launches: Launches, precision: str) 
     require_planned_launches(planned_configs(run, precision), launches)
 
 
-def planned_configs(run: Run[Any], precision: str) -> dict[str, str]:
+def planned_configs(run: Inputs, precision: str) -> dict[str, str]:
     """A plan is timed and gated in BF16, so in FP32 the fixed rule chooses."""
     configs = read_plan(run.outside.get(external_inputs.PLAN), run.config.runtime.device)
     return configs if precision == "bf16" else {}

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from attrs import asdict, evolve
+from torch import Tensor
 
 from harness.errors import HarnessError
 from harness.gates.require import GATE_STAGES
@@ -28,6 +29,7 @@ from harness.recording.checkpoint_dir import checkpoint_root
 from harness.recording.stage import Run
 from harness.training.checkpoints import Checkpoint, Checkpoints
 from harness.training.loop import State
+from harness.training.snapshots import Snapshots
 
 
 class Resumable:
@@ -60,11 +62,19 @@ class Resumable:
         self.checkpoints = Checkpoints(checkpoint_root(self._project), inputs)
         found = team.from_leader(self.checkpoints.open)
         self.start = found.state if found else None
-        self._earlier = [*map(Segment.read, found.history["stretches"])] if found else []
+        history = found.history if found else {}
+        self._earlier = [*map(Segment.read, history.get("stretches", ()))]
         self._segments = self._earlier
         # Another runtime will have written over these by the time that it resumes.
-        self._receipts: dict[str, str] = found.history["receipts"] if found else {}
+        self._receipts: dict[str, str] = history.get("receipts", {})
         self._receipts |= {each.id: encode(each).decode() for each in run.upstream.values()}
+        self.snapshots = Snapshots(self.checkpoints.folder, history.get("snapshots", {}))
+        team.from_leader(self.snapshots.require_whole)
+
+    def snapshot(self, step: int, state: dict[str, Tensor]) -> None:
+        if self._team.leads:
+            with self.checkpoints.writing():
+                self.snapshots.take(step, state)
 
     def save(self, state: State) -> None:
         """Only steps whose kernels were proved to be the gated ones reach a checkpoint."""
@@ -79,6 +89,7 @@ class Resumable:
         if self._team.leads:
             stored = [segment.as_json() for segment in self._segments]
             history = {"stretches": stored, "receipts": self._receipts}
+            history["snapshots"] = self.snapshots.digests
             self.checkpoints.save(Checkpoint(state, history))
 
     @contextmanager

@@ -10,7 +10,7 @@ from harness.config.structuring import UPGRADE, unstructure
 from harness.errors import UsageError
 from harness.probe.params import Params
 from harness.project.dvc_yaml import FINGERPRINTS, PIPELINE_FILE, Declaration, Project, is_within
-from harness.project.layout import CURVE
+from harness.project.layout import CURVE, SNAPSHOTS
 from harness.project.params import flatten
 from harness.project.used_params import SELECTIONS, WRITTEN_AS, covers, selected
 from harness.receipts.findings import differences
@@ -74,7 +74,7 @@ def _carried_by(
         changes = differences("", "", select({}, {}), selected(project.root, path))
         keys = (WRITTEN_AS.get(change.name, change.name) for change in changes)
         carried[path] = [key for key in keys if not covers(stage.params, key)]
-    return carried | {CURVE: ["train.validate_every"]}
+    return carried | {CURVE: ["train.validate_every"], SNAPSHOTS: ["train.snapshot_every"]}
 
 
 def _lists(stage: Declaration, path: str) -> bool:

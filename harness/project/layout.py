@@ -8,13 +8,14 @@ TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = (
 VALIDATION_SHARE = f"{ROWS}/validation_share.jsonl"
 """The validation rows that come out of the train file: `train` cannot wait for `held_out`."""
 TOKENIZER = f"{ROWS}/tokenizer.json"
+ADAPTER, SNAPSHOTS = "artifacts/train/adapter", "artifacts/train/snapshots"
 STEPS = "artifacts/train/steps.csv"
 CURVE = "artifacts/train/validation.csv"
 PREDICTIONS = "artifacts/evaluate/predictions.jsonl"
 REFERENCE = "artifacts/evaluate/reference.json"
 EXPORT_DEPS = (
     TEST_ROWS,
-    "artifacts/train/adapter",
+    ADAPTER,
     PREDICTIONS,
     REFERENCE,
     "receipts/evaluate.json",

@@ -57,6 +57,9 @@ class Chain:
         return Step(number, loss, lr, link.hexdigest())
 
 
+def step_line(step: Step) -> str:
+    return f"{step.number},{step.loss:.6g},{step.lr:.6g},{step.link}"
+
+
 def write_steps(path: Path, steps: Iterable[Step]) -> None:
-    lines = (f"{step.number},{step.loss:.6g},{step.lr:.6g},{step.link}\n" for step in steps)
-    path.write_text("step,loss,lr,link\n" + "".join(lines))
+    path.write_text("step,loss,lr,link\n" + "".join(f"{step_line(step)}\n" for step in steps))

@@ -41,20 +41,20 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, root: Path, inputs: Mapping[str, Any]) -> None:
         self._root, self._inputs, self._key = root, inputs, digest_value(inputs)
-        self._folder = root / self._key
+        self.folder = root / self._key
 
     def open(self) -> Checkpoint | None:
         """The newest whole checkpoint of these inputs. Says why, if it passes over any other."""
         # Now, so that a volume that takes no writes costs no training.
-        with self._writing():
-            self._held = hold(self._folder)
-            write_atomically(self._folder / _INPUTS, json.dumps(self._inputs, indent=2).encode())
-        if (self._folder / FINISHED).exists():
+        with self.writing():
+            self._held = hold(self.folder)
+            write_atomically(self.folder / _INPUTS, json.dumps(self._inputs, indent=2).encode())
+        if (self.folder / FINISHED).exists():
             logger.info("train: starting at step 1: the last run of these inputs finished")
             self._drop_all_but(0)
-            (self._folder / FINISHED).unlink()
+            (self.folder / FINISHED).unlink()
             return None
-        found = sorted(self._folder.glob(_PATTERN), reverse=True)
+        found = sorted(self.folder.glob(_PATTERN), reverse=True)
         for path in found:
             try:
                 checkpoint = self._read(path)
@@ -79,22 +79,22 @@ class Checkpoints:
         text = json.dumps(record | {"steps": [astuple(step) for step in steps]})
         tensors[_RECORD] = _as_tensor(text.encode())
         content = save(tensors | {_SEAL: _as_tensor(_seal(tensors))})
-        with self._writing():
-            write_atomically(self._folder / f"step-{len(steps):09}.safetensors", content)
+        with self.writing():
+            write_atomically(self.folder / f"step-{len(steps):09}.safetensors", content)
         self._drop_all_but(_KEPT)
 
     def finish(self, receipt_md5: str) -> None:
-        with self._held, self._writing():
-            write_atomically(self._folder / FINISHED, receipt_md5.encode())
+        with self._held, self.writing():
+            write_atomically(self.folder / FINISHED, receipt_md5.encode())
             self._drop_all_but(1)
 
     def _drop_all_but(self, newest: int) -> None:
-        older = sorted(self._folder.glob(_PATTERN), reverse=True)[newest:]
-        for path in (*older, *self._folder.glob(".step-*.tmp")):
+        older = sorted(self.folder.glob(_PATTERN), reverse=True)[newest:]
+        for path in (*older, *self.folder.glob(".step-*.tmp")):
             path.unlink()
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

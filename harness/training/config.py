@@ -63,6 +63,7 @@ class Train:
     gradient_checkpointing: bool = False
     memory_gib: float | None = field(default=None, validator=optional(POSITIVE))
     checkpoint_every: int = field(default=50, validator=POSITIVE)
+    snapshot_every: int | None = field(default=None, validator=optional(POSITIVE))
 
     def __attrs_post_init__(self) -> None:
         if self.steps and self.epochs:

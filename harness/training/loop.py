@@ -35,20 +35,31 @@ def train_lora(
     *,
     team: Team = ALONE,
     start: State | None = None,
+    stop: int | None = None,
     save: Callable[[State], None] | None = None,
+    snapshot: Callable[[int, dict[str, Tensor]], None] | None = None,
     validation: Validation | None = None,
     graphs: Replay | None = None,
 ) -> list[Step]:
-    """`save` gets the state every `checkpoint_every` steps, and after the last."""
+    """`save` gets the state every `checkpoint_every` steps, and after the last.
+
+    `snapshot` gets the optimizer's at the start, every `snapshot_every` steps, after the last, and
+    after any whose weights may be kept. `stop` ends it after that step, with the same schedule.
+    """
     optimizer = Optimizer(model, config.lr, config.weight_decay, config.max_grad_norm)
     chain = Chain(optimizer.weights, start.steps if start else ())
     rows_of, rates = steps_of(rows, config), Rates.of(config, len(rows))
+    last = stop or rates.steps
 
     def ends_after(number: int) -> bool:
         if validation and validation.is_due(number, rates.steps):
             chain.settle()  # a step that was not finite is the error to report
             validation.look(model, optimizer.weights, number)
-        return number == rates.steps or bool(validation and validation.is_out_of_patience)
+        return number == last or bool(validation and validation.is_out_of_patience)
+
+    def is_snapshot_due(number: int) -> bool:
+        may_be_kept = bool(validation and validation.would_keep(number))
+        return number % (config.snapshot_every or last) == 0 or may_be_kept
 
     number, has_ended = len(chain.steps), False
     if start:
@@ -56,7 +67,9 @@ def train_lora(
         if validation:
             validation.resume(start.curve)
         has_ended = ends_after(number)
-    with _progress(number, rates.steps, team) as progress:
+    elif snapshot:
+        snapshot(0, optimizer.state())
+    with _progress(number, last, team) as progress:
         while not has_ended:
             number += 1
             optimizer.lr = learning_rate(number, rates)
@@ -73,6 +86,8 @@ def train_lora(
             )
             chain.add(loss, optimizer.lr)
             has_ended = ends_after(number)
+            if snapshot and (is_snapshot_due(number) or has_ended):
+                snapshot(number, optimizer.state())
             if save and (number % config.checkpoint_every == 0 or has_ended):
                 curve = validation.curve if validation else None
                 save(State(chain.settle(), optimizer.state(), curve))

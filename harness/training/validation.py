@@ -80,6 +80,10 @@ class Validation:
     def is_due(self, number: int, last: int) -> bool:
         return self._is_on_schedule(number, last) and number not in self.curve.losses
 
+    def would_keep(self, number: int) -> bool:
+        """Are this step's weights the ones to keep, unless a better step comes?"""
+        return self.curve.best_weights is not None and self.curve.best_step == number
+
     def look(self, model: ModelWithHead, weights: Tensor, number: int) -> None:
         with self._uncounted():
             loss = self.loss(model)

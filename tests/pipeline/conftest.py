@@ -44,6 +44,10 @@ def own(own_finished, tmp_path):
 
 @pytest.fixture
 def forked(own, tmp_path):
+    return forked_in(own, tmp_path)
+
+
+def forked_in(project, scratch):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.pipeline.imports"])
-    return Forked(context, own, tmp_path / "logs")
+    return Forked(context, project, scratch / "logs")

@@ -1,15 +1,12 @@
-"""`harness id`, `keep`, `get` and `replay`: naming a run's files, and having them again."""
+"""`harness id`, `keep` and `get`: naming a run's files, and having them again."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from harness.cli.output import JsonFlag, finish, finish_review
-from harness.cli.render.text import aligned, count, shown, some, without_repeats
-from harness.errors import printable
-from harness.receipts.findings import Finding
+from harness.cli.render.text import aligned, count, shown
 
 
 def identify(
@@ -62,37 +59,3 @@ def get(
         digest=whole,
         files={str(output / within): sha256 for within, (_, sha256) in written.items()},
     )
-
-
-def replay(
-    stage: Annotated[
-        str | None, typer.Argument(metavar="[STAGE]", help="Without one: every stage.")
-    ] = None,
-    revision: Annotated[str, typer.Option("--rev", help="A git revision or experiment.")] = "HEAD",
-    as_json: JsonFlag = False,
-) -> None:
-    """Does it give the same bits again? This executes that revision's code."""
-    from harness.cli.render.diff import change_rows
-    from harness.project.dvc_yaml import Project
-    from harness.review.restore.replay import replay
-
-    report = replay(Project.find(), stage, revision, _announce)
-    rows = change_rows([*report.findings, *report.harmless], report.remarks)
-    lines = aligned(without_repeats(rows))
-    if report.same:
-        lines.append(f"same bits: {some(report.same, 20)}")
-    if report.parted:
-        steps = [f for f in report.findings if f.kind == "step" and f.stage == report.parted]
-        at = f", at step {steps[0].details['step']}" if steps else ""
-        lines.append(f"the bits first part in {report.parted}{at}")
-    report.remarks = [*report.harmless, *report.remarks]
-    outcome = {"commit": report.commit, "same": report.same, "parted": report.parted}
-    finish_review(lines, report, as_json, **outcome)
-
-
-def _announce(commit: str, stages: list[str], runtime: list[Finding]) -> None:
-    from harness.cli.render.findings import rows_of
-
-    lines = [row[-1] for row in rows_of(runtime)]
-    lines += [f"this executes the code of {commit[:8]}, in a scratch checkout: {some(stages, 20)}"]
-    print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

@@ -18,6 +18,7 @@ _SENTENCES = {
     "cached": "{name} needs `cache: false` in dvc.yaml, or DVC may restore an old one: add it",
     "chosen-on-test": "the rows of its score also chose the adapter, so the score flatters it: "
     "score other rows",
+    "claim": "the receipt has {expected} for {name}, and its params and files give {found}",
     "command": "its cmd in dvc.yaml has changed since it ran, to: {found}",
     "conflict": "{name} is {expected} here and {found} in the receipt of {other}: "
     "run the later of the two stages again",
@@ -36,7 +37,10 @@ _SENTENCES = {
     "gate": "its verdict is pass, but {name} has {found} where {expected} would pass",
     "identity": "{name} does not follow from the roles and rows in the receipt: run it again",
     "incomplete": "the bundle lacks {name}",
+    "interval parts": "after step {step}, the replay has other {parts} than {name}",
+    "interval": "step {step} does not follow from the state before it: {name} has another link",
     "kept-failed": "it ran on the receipt {expected} of {name}, whose verdict is fail",
+    "kept-step": "{name} is not the state after step {expected}: its {parts} digests differ",
     "left-frozen": "it is frozen, so its outputs were taken as recorded: name it to replay it",
     "left-out": "it ran outside DVC, and was not replayed: name it to replay it",
     "link": "{name} is a link or a device that no hub download made, so it was not read",
@@ -73,14 +77,19 @@ _SENTENCES = {
     "orphan": "{name} is from a stage that dvc.yaml no longer records: remove it",
     "other-curve": "it only looked at the validation rows, and the two runs looked at other "
     "rows or steps, so the curves of validation loss were not compared",
+    "other-harness": "the run names another harness than this one, which may alone give other "
+    "bits: check again with the release that it names",
     "other-note": "the receipt {found} scored these tensors with another harness.json or "
     "tokenizer, so it is left out: audit that receipt to see it",
+    "other-runtime": "its bits repeat only on its own runtime, so nothing was replayed",
     "other-source": "this revision's {name} is not the one that the receipt names: "
     "`harness audit` gives the commit to pass to --rev",
     "outdated": "{name} has changed since it ran, which a diff of receipts does not show: "
     "run it again",
     "outside": "its input {name} ({expected}) has no path in the receipt, so it was not checked: "
     "compare it with `harness id`",
+    "own-harness": "this harness is a part of the project, so the author's code did the check: "
+    "use one that you installed yourself",
     "param": "{name} {change}",
     "put-back": "its rerun did not finish, so the run {expected} and its files were put back",
     "resumed": "it was resumed on another runtime, so no rerun is said to give the same bits",
@@ -93,6 +102,7 @@ _SENTENCES = {
     "signature absent": "the bundle has no signature, so {name} cannot vouch for it",
     "signature other": "{name} is damaged, or is a signature of other files",
     "skipped": "skipped looking inside {name}: not at hand for {sides}; try `dvc fetch`",
+    "start": "{name} is not the start that train.seed {expected} gives",
     "stretch": "{found}: restore receipts/kept from git, or train again",
     "undeclared": "{name} was written outside DVC, and not by this stage: run `dvc repro -f`",
     "unexplained": "the receipt {found} has other outputs, and its inputs may differ in what the "
@@ -137,6 +147,8 @@ def _sentence(finding: Finding) -> str:
             other=finding.details.get("other"),
             path=finding.details.get("path"),
             hidden=some(finding.details.get("hidden", ())),
+            step=finding.details.get("step"),
+            parts=some(finding.details.get("parts", ())),
             sides=some(finding.details.get("sides", ())),
         )
     if finding.details.get("frozen") and finding.kind != "absent":

@@ -12,6 +12,8 @@ from attrs import asdict, evolve
 from harness.errors import UsageError
 from harness.identity.adapter import ADAPTER_CONFIG
 from harness.identity.canonical import same_value
+from harness.project.dvc_yaml import is_within
+from harness.project.layout import SNAPSHOTS
 from harness.project.params import flatten
 from harness.receipts.curves import without_other_curves
 from harness.receipts.findings import Finding, differences
@@ -120,7 +122,8 @@ def find_effects(old: Side, new: Side, a: Receipt, b: Receipt, report: Report) -
         if was.get("adapter") != now.get("adapter"):
             adapters = was.get("adapter"), now.get("adapter")
             report.findings.append(Finding("adapter", b.stage, "adapter", *adapters))
-        if was and now and not change.details:
+        # A snapshot's tensors would only repeat the first step that differs.
+        if was and now and not (change.details or is_within(change.name, [SNAPSHOTS])):
             _look_inside(old, new, change, "weights" in was and "weights" in now, report)
     worded: tuple[str, ...] = ()
     before, after, unscored = scores.splits(a), scores.splits(b), SplitScores.read({})

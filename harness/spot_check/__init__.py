@@ -1,0 +1,1 @@
+"""`harness replay --sample`: train some intervals of a run again, with this harness's own code."""

@@ -1,0 +1,114 @@
+"""A spot check from its start to its verdict."""
+
+import logging
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from attrs import define, evolve, field, frozen
+
+import harness
+from harness.errors import UsageError, first_few
+from harness.identity.files import digest_file
+from harness.identity.packages import describe_packages
+from harness.pipeline.training_setup import Config
+from harness.project.dvc_yaml import Project
+from harness.project.params import flatten
+from harness.receipts.findings import Finding
+from harness.receipts.receipt import Receipt
+from harness.review.diff.sides import at_revision
+from harness.review.report import Report
+from harness.review.storage.fetch import open_fetcher
+from harness.review.storage.git import Git
+from harness.review.storage.history import HistoryEntry
+from harness.spot_check import claims, intervals
+from harness.spot_check.intervals import Interval
+from harness.spot_check.recorded import Recorded
+from harness.spot_check.retraining import Retraining
+
+logger = logging.getLogger(__name__)
+
+_PACKAGE = Path(harness.__file__).resolve().parent
+
+
+@frozen
+class Sample:
+    count: int
+    seed: int
+
+
+@define
+class SpotCheck(Report):
+    commit: str = ""
+    intervals: int = 0
+    replayed: list[Interval] = field(factory=list)
+    kept_step: int | None = None
+
+
+def spot_check(
+    project: Project, stage: str, revision: str, choice: Sample | Interval, base: Path | None
+) -> SpotCheck:
+    with open_fetcher(Git(project.root)) as fetcher:
+        side = at_revision(fetcher, revision)
+        problems = [problem for problem in side.problems if problem.stage == stage]
+        report = SpotCheck(problems, commit=fetcher.git.require_commit(revision))
+        if problems:
+            return report
+        if not (receipt := side.receipts.get(stage)):
+            names = first_few(sorted(side.receipts), 10) or "none"
+            raise UsageError(f"{revision} has no committed receipt of {stage} (it has: {names})")
+        config = claims.read_config(receipt)
+        report.findings += claims.config_differences(receipt, config)
+        if not report.findings and (changes := claims.runtime_differences(receipt, config)):
+            report.findings.append(Finding("other-runtime", stage, "runtime"))
+            report.remarks += changes
+        if report.findings:
+            return report
+        seen = HistoryEntry(receipt, commit=report.commit)
+        run = Recorded(_for_any_card(config), project, fetcher, seen)
+        run.find_outside(base)
+        _retrain(run, choice, fetcher.scratch / "adapter", report)
+    report.remarks += _about_this_harness(project, receipt, parted=bool(report.findings))
+    return report
+
+
+def _for_any_card(config: Config) -> Config:
+    """A budget was for the author's card, and recomputing changes no bit."""
+    if not config.train.memory_gib:
+        return config
+    return evolve(config, train=evolve(config.train, memory_gib=None, gradient_checkpointing=True))
+
+
+def _retrain(run: Recorded, choice: Sample | Interval, scratch: Path, report: SpotCheck) -> None:
+    retraining = Retraining(run)
+    steps = claims.read_steps(run, len(retraining.rows))
+    if isinstance(choice, Sample):
+        chosen = intervals.sample(steps.snapshots, choice.count, choice.seed)
+    else:
+        chosen = intervals.within(steps.snapshots, choice)
+    report.intervals, report.kept_step = len(steps.snapshots) - 1, steps.kept
+    report.findings += chain(
+        retraining.check_start(), retraining.check_adapter(steps.kept, scratch)
+    )
+    with retraining.bound() as usage:
+        for first, last in chosen:
+            logger.info(f"replay: the interval {first}:{last}")
+            report.findings += retraining.replay((first, last), steps, usage)
+            report.replayed.append((first, last))
+    usage.require_ran(backward=True)
+
+
+def _about_this_harness(project: Project, receipt: Receipt, *, parted: bool) -> Iterator[Finding]:
+    if _PACKAGE.parent == project.root.resolve():
+        yield Finding("own-harness", receipt.stage, "harness")
+    if parted and not _is_this_harness(receipt):
+        yield Finding("other-harness", receipt.stage, "harness")
+
+
+def _is_this_harness(receipt: Receipt) -> bool:
+    """It was installed, or else lay among the run's sources."""
+    if installed := flatten(receipt.inputs.runtime).get("packages.harness.sha256"):
+        return bool(installed == describe_packages(["harness"])["harness"]["sha256"])
+    own = {name: d for name, d in receipt.inputs.sources.items() if name.startswith("harness/")}
+    paths = {_PACKAGE.parent / name: sha256 for name, sha256 in own.items()}
+    return bool(paths) and all(p.is_file() and digest_file(p) == d for p, d in paths.items())
