@@ -51,6 +51,10 @@ def read_text_config(folder: Path, *, remote_code: bool, generic: bool = False) 
     config = load_config(folder, remote_code=remote_code)
     family.require_trainable(config)
     text = config.get_text_config()
+    # config.json may name a kernel on the hub, which loading would fetch and run.
+    for setting in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(text, setting, None)):
+            setattr(text, setting, None)
     # A wrapper ties by its own setting, whatever its text config has.
     text.tie_word_embeddings = stored.get(
         "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)

@@ -2,21 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from attrs import define, evolve, field, frozen
 
 import harness
-from harness.errors import UsageError, first_few
+from harness.errors import CannotTell, UsageError
 from harness.identity.files import digest_file
 from harness.identity.packages import describe_packages
 from harness.pipeline.training_setup import Config
-from harness.project.dvc_yaml import Project
+from harness.project.dvc_yaml import Project, receipt_name
+from harness.project.layout import SNAPSHOTS
 from harness.project.params import flatten
 from harness.receipts.findings import Finding
 from harness.receipts.receipt import Receipt
-from harness.review.diff.sides import at_revision
+from harness.review.reading import decode_or_find
 from harness.review.report import Report
 from harness.review.storage.fetch import open_fetcher
 from harness.review.storage.git import Git
@@ -49,14 +49,13 @@ def spot_check(
     project: Project, stage: str, revision: str, choice: Sample | Interval, base: Path | None
 ) -> SpotCheck:
     with open_fetcher(Git(project.root)) as fetcher:
-        side = at_revision(fetcher, revision)
-        problems = [problem for problem in side.problems if problem.stage == stage]
-        report = SpotCheck(problems, commit=fetcher.git.require_commit(revision))
-        if problems:
-            return report
-        if not (receipt := side.receipts.get(stage)):
-            names = first_few(sorted(side.receipts), 10) or "none"
-            raise UsageError(f"{revision} has no committed receipt of {stage} (it has: {names})")
+        report, name = SpotCheck(commit=fetcher.git.require_commit(revision)), receipt_name(stage)
+        if (content := fetcher.git.read(report.commit, name)) is None:
+            raise UsageError(f"{revision} has no committed receipt of {stage}: commit {name}")
+        if isinstance(receipt := decode_or_find(content, name), Finding):
+            return evolve(report, findings=[receipt])
+        if receipt.stage != stage:
+            raise UsageError(f"{name} is the receipt of {receipt.stage}: rename it")
         config = claims.read_config(receipt)
         report.findings += claims.config_differences(receipt, config)
         if not report.findings and (changes := claims.runtime_differences(receipt, config)):
@@ -68,7 +67,7 @@ def spot_check(
         run = Recorded(_for_any_card(config), project, fetcher, seen)
         run.find_outside(base)
         _retrain(run, choice, fetcher.scratch / "adapter", report)
-    report.remarks += _about_this_harness(project, receipt, parted=bool(report.findings))
+    report.remarks += _about_this_harness(project, receipt, parted=report.exit_code == 1)
     return report
 
 
@@ -87,15 +86,25 @@ def _retrain(run: Recorded, choice: Sample | Interval, scratch: Path, report: Sp
     else:
         chosen = intervals.within(steps.snapshots, choice)
     report.intervals, report.kept_step = len(steps.snapshots) - 1, steps.kept
-    report.findings += chain(
-        retraining.check_start(), retraining.check_adapter(steps.kept, scratch)
-    )
+    _record(report, run, retraining.check_start())
+    _record(report, run, retraining.check_adapter(steps.kept, scratch))
     with retraining.bound() as usage:
         for first, last in chosen:
             logger.info(f"replay: the interval {first}:{last}")
-            report.findings += retraining.replay((first, last), steps, usage)
-            report.replayed.append((first, last))
-    usage.require_ran(backward=True)
+            if _record(report, run, retraining.replay((first, last), steps, usage)):
+                report.replayed.append((first, last))
+    if report.replayed:
+        usage.require_ran(backward=True)
+
+
+def _record(report: SpotCheck, run: Recorded, findings: Iterator[Finding]) -> bool:
+    """False if a snapshot cannot be had. The other checks go on, for a forger may withhold it."""
+    try:
+        report.findings += findings
+    except CannotTell as error:
+        report.add(Report([Finding("withheld", run.receipt.stage, SNAPSHOTS, found=str(error))]))
+        return False
+    return True
 
 
 def _about_this_harness(project: Project, receipt: Receipt, *, parted: bool) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def read_config(receipt: Receipt) -> Config:
         raise CannotTell("it was resumed on another runtime, so no one runtime gives its bits")
     try:
         config = structure(nest(receipt.inputs.params), Config, "its params")
-    except UsageError as error:
+    except (UsageError, TypeError, ValueError, AttributeError) as error:  # they may be any JSON
         raise CannotTell(f"this harness cannot train as {receipt.stage} did: {error}") from None
     if config.model.remote_code:
         raise CannotTell(
@@ -92,6 +92,9 @@ def read_steps(run: Recorded, rows: int) -> Steps:
     kept = results.validation.kept_step if results.validation else last
     if not (kept == last or (train.select == "best" and 0 < kept < last)):
         raise HarnessError(f"the receipt keeps step {kept:,}, which its params do not allow")
+    kept_link = results.validation.extra.get("kept_link") if results.validation else results.chain
+    if not lines[kept].endswith(f",{kept_link}"):
+        raise HarnessError(f"the receipt's kept_link is not that of step {kept:,}")
     steps = snapshots.snapshot_steps(train.snapshot_every or last, last, kept)
     listed = {name.removeprefix(f"{SNAPSHOTS}/") for name in run.receipt.outputs}
     if index.get("steps") != steps or not listed.issuperset(map(snapshots.snapshot_name, steps)):

@@ -1,14 +1,13 @@
 """A committed training, from its receipt. Each of its files is checked before it is read."""
 
 import contextlib
-import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
 from attrs import define, field
 
 from harness.config import TINY
-from harness.errors import CannotTell, UsageError
+from harness.errors import CannotTell, HarnessError, UsageError
 from harness.pipeline.training_setup import Config
 from harness.project.dvc_yaml import Project, is_within
 from harness.project.hub import fetch_snapshot
@@ -31,6 +30,16 @@ class Recorded:
     _seen: HistoryEntry
     outside: dict[str, Path] = field(factory=dict)
 
+    def __attrs_post_init__(self) -> None:
+        """Two names for one place would let one file be checked, and another be used."""
+        files = (*self.receipt.inputs.artifacts, *self.receipt.outputs)
+        names = sorted(name.split("/") for name in files)
+        for name, following in zip(names, [*names[1:], []], strict=True):
+            if {"", "."} & {*name} or following[: len(name)] == name:
+                raise HarnessError(
+                    f"the receipt names {'/'.join(name)} twice, or in a roundabout way"
+                )
+
     @property
     def receipt(self) -> Receipt:
         return self._seen.receipt
@@ -42,7 +51,7 @@ class Recorded:
             raise CannotTell(f"the receipt has no record of {path}")
         root = self._fetcher.scratch / "recorded"
         for name, digests in files.items():
-            if not (link := root / posixpath.normpath(name)).exists():
+            if not (link := root / name).exists():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(self._locate(name, str(digests.get("sha256"))).absolute())
         return root / path
@@ -73,7 +82,10 @@ class Recorded:
             with contextlib.suppress(UsageError):  # today's params may name anything
                 yield external_inputs.find_external(self._project, declared, role)[1]
         if role == BASE and (revision := self.config.model.revision):
-            yield fetch_snapshot(self.config.model, revision)
+            try:
+                yield fetch_snapshot(self.config.model, revision)
+            except UsageError as error:
+                raise CannotTell(f"{error}; or name the base's folder with --base") from error
         else:
             yield locate_role(self._fetcher, self._seen, role)
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from harness.errors import HarnessError
-from harness.identity.adapter import ADAPTER_WEIGHTS
-from harness.identity.artifacts import identify_tensors
+from harness.identity.adapter import digest_adapter
+from harness.identity.artifacts import identify
 from harness.identity.weights import describe_tensors, locate_tensors
 from harness.kernels.packages import hide_fla
 from harness.kernels.usage import Usage
 from harness.models.distributed import ALONE
 from harness.pipeline import inputs, training_setup
+from harness.project.dvc_yaml import is_within
 from harness.project.layout import ADAPTER, SNAPSHOTS, STEPS
 from harness.receipts.findings import Finding, differences
 from harness.spot_check.claims import Steps
@@ -47,21 +48,22 @@ class Retraining:
             yield Finding("start", self._stage, _path(0), self._run.config.train.seed)
 
     def check_adapter(self, step: int, scratch: Path) -> Iterator[Finding]:
-        """The snapshot is saved as an adapter, which also shows a forged scale, label or format."""
-        tensors = list(trainable(self._model).values())
+        """The snapshot is saved as an adapter, and each file of that must be the receipt's."""
+        tensors, receipt = list(trainable(self._model).values()), self._run.receipt
         vector_to_parameters(self._snapshot(step)["weights"].to(tensors[0].device), tensors)
         training_setup.save(self._run, self._model, self._note, self._form, scratch)
-        ours, receipt = identify_tensors(scratch), self._run.receipt
-        theirs = identify_tensors(self._run.input(ADAPTER))
-        if parts := [change.name for change in differences("", "", theirs, ours)]:
+        ours = {f"{ADAPTER}/{file.name}": identify(file) for file in scratch.iterdir()}
+        theirs = {name: d for name, d in receipt.outputs.items() if is_within(name, [ADAPTER])}
+        by_bytes = ({name: d["sha256"] for name, d in side.items()} for side in (theirs, ours))
+        if changes := list(differences("", "", *by_bytes)):
+            parts = [change.name.removeprefix(f"{ADAPTER}/") for change in changes]
             yield Finding("kept-step", self._stage, ADAPTER, step, details={"parts": parts})
             return
         # Other commands take the receipt's word for these.
-        annotations = receipt.outputs.get(f"{ADAPTER}/{ADAPTER_WEIGHTS}", {})
-        yield from self._compare(annotations, **identify_tensors(scratch / ADAPTER_WEIGHTS))
+        yield from self._compare(theirs, **ours)
         yield from self._compare(
             receipt.results,
-            adapter=ours["adapter"],
+            adapter=digest_adapter(scratch),
             base=self._note.base,
             format=self._note.format,
             rows=len(self.rows),

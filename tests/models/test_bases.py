@@ -19,7 +19,7 @@ from harness.identity.base import identify_base
 from harness.identity.weights import digest_tensors
 from harness.models.families import family_of
 from harness.models.heads import Heads
-from harness.models.loading import load_base
+from harness.models.loading import load_base, load_config, read_text_config
 from harness.models.shapes import read_shapes
 from harness.tasks.classify import ClassifyFormat, LabelledText
 from harness.training.lora import add_lora, save_adapter, trainable
@@ -220,3 +220,11 @@ def test_a_decoders_proxy_is_gated_and_logits_scaled_in_another_way_bar_it_from_
     assert {job.gate: out.status for job, out in outcomes.items() if out.status != "pass"} == (
         dict.fromkeys(failing, "fail")
     )
+
+
+def test_a_config_cannot_have_a_kernel_fetched_from_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    write_checkpoint(tmp_path, "llama")
+    edit_config(tmp_path, attn_implementation="a/kernel")
+    assert load_config(tmp_path, remote_code=False)._attn_implementation == "a/kernel"
+    assert read_text_config(tmp_path, remote_code=False)._attn_implementation is None

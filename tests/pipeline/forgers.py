@@ -1,8 +1,11 @@
 """Ways to cheat inside the real train stage, which then works out every digest itself."""
 
+from pathlib import Path
+
 import torch
 
 from harness.pipeline import train, training_setup
+from harness.project.layout import ADAPTER
 from harness.training import loop
 from harness.training.optimizer import Optimizer
 
@@ -62,3 +65,13 @@ def save_another_scale():
 
 def save_swapped_labels():
     _before_saving(lambda _, note: note.labels["type"].reverse())
+
+
+def add_a_template():
+    """transformers would prefer it to the adapter's own."""
+
+    def add(*_):
+        (folder := Path(ADAPTER, "additional_chat_templates")).mkdir(parents=True)
+        (folder / "default.jinja").write_text("forged")
+
+    _before_saving(add)

@@ -142,9 +142,26 @@ def test_a_forged_step_is_caught_and_located_where_it_is_sampled(forked, forger,
     ("forger", "kind", "words"),
     [
         (forgers.start_elsewhere, "start", "is not the start that train.seed 0 gives"),
-        (forgers.save_other_weights, "kept-step", "after step 12: its adapter, weights digests"),
-        (forgers.save_another_scale, "kept-step", "after step 12: its adapter digests"),
-        (forgers.save_swapped_labels, "kept-step", "after step 12: its note digests"),
+        (
+            forgers.save_other_weights,
+            "kept-step",
+            "12: it differs in heads.safetensors",
+        ),
+        (
+            forgers.save_another_scale,
+            "kept-step",
+            "12: it differs in adapter_config.json",
+        ),
+        (
+            forgers.save_swapped_labels,
+            "kept-step",
+            "12: it differs in harness.json",
+        ),
+        (
+            forgers.add_a_template,
+            "kept-step",
+            "it differs in additional_chat_templates/",
+        ),
     ],
 )
 def test_a_forged_start_or_adapter_is_caught_whatever_is_sampled(forked, forger, kind, words):
@@ -155,6 +172,10 @@ def test_a_forged_start_or_adapter_is_caught_whatever_is_sampled(forked, forger,
     assert "each gave" not in printed
 
 
+def _under_a_second_name(receipt):
+    receipt.inputs.artifacts["artifacts/./train/steps.csv"] = {"sha256": "0" * 64}
+
+
 def _without_a_snapshot(receipt):
     del receipt.outputs[f"{SNAPSHOTS}/step-000000005.safetensors"]
 
@@ -163,6 +184,11 @@ def _without_a_snapshot(receipt):
     ("change", "exit_code", "words"),
     [
         (_without_a_snapshot, 1, "snapshots are not those that its params ask for"),
+        (lambda r: r.outputs[f"{ADAPTER}/heads.safetensors"].update(weights="0"), 1, "claim"),
+        (_under_a_second_name, 1, "names artifacts/./train/steps.csv twice"),
+        (lambda r: r.inputs.artifacts.update(r.outputs), 1, "twice"),
+        (lambda r: r.inputs.params.update({"x.yaml:": 1}), 3, "cannot train as train did"),
+        (lambda r: r.results.update(validation={"kept_step": 12}), 1, "kept_link is not"),
         (lambda r: r.results.update(steps=10), 1, "has 10 steps, and its params ask for 12"),
         (lambda r: r.results.update(chain="0"), 1, "the receipt's 12 steps and last link"),
         (lambda r: r.results.update(validation={"kept_step": 5}), 1, "keeps step 5"),
@@ -188,11 +214,16 @@ def test_a_mismatch_under_another_harness_says_so(own, forked):
     assert (code, [remark["kind"] for remark in report["remarks"]]) == (1, ["other-harness"])
 
 
-def test_a_snapshot_that_is_withheld_is_not_skipped(own, forked):
+@pytest.mark.parametrize(
+    ("forger", "exit_code"), [(None, 3), (partial(forgers.swap_a_batch, 12), 1)]
+)
+def test_a_withheld_snapshot_is_no_pass_and_hides_no_finding(own, forked, forger, exit_code):
+    train_again(forked, forger)
     shutil.rmtree(own / ".dvc/cache")
     snapshot(own, 5).write_bytes(snapshot(own, 10).read_bytes())
     code, report = check(forked)
-    assert (code, "step-000000005" in report["findings"][0]["found"]) == (3, True)
+    assert (code, report["replayed"], report["detection"]) == (exit_code, [[10, 12]], None)
+    assert "step-000000005" in report["findings"][0]["found"]
 
 
 def test_a_killed_run_on_other_ranks_keeps_the_same_snapshots(own, with_snapshots, forked):

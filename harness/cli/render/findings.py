@@ -40,7 +40,7 @@ _SENTENCES = {
     "interval parts": "after step {step}, the replay has other {parts} than {name}",
     "interval": "step {step} does not follow from the state before it: {name} has another link",
     "kept-failed": "it ran on the receipt {expected} of {name}, whose verdict is fail",
-    "kept-step": "{name} is not the state after step {expected}: its {parts} digests differ",
+    "kept-step": "{name} is not the state after step {expected}: it differs in {parts}",
     "left-frozen": "it is frozen, so its outputs were taken as recorded: name it to replay it",
     "left-out": "it ran outside DVC, and was not replayed: name it to replay it",
     "link": "{name} is a link or a device that no hub download made, so it was not read",
@@ -119,6 +119,7 @@ _SENTENCES = {
     "repeat its command yourself, then run `harness diff`",
     "unsearched": "no receipt in this shallow clone names {name}: `git fetch --unshallow`",
     "upstream": "it cites {expected} for {name}, now {found}: run it again",
+    "withheld": "{found}; then check again with the same --seed or --steps",
 }
 """By kind; or by kind and a detail, for a finding that has that detail."""
 _WITH_A_MESSAGE = (
@@ -129,6 +130,7 @@ _WITH_A_MESSAGE = (
     "live-code",
     "manifest",
     "metric-unchecked",
+    "withheld",
 )
 _UNDO_OR_RERUN = ("artifact", "command", "param", "source", "stale")
 

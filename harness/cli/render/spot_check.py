@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 def spot_check_lines(report: "SpotCheck", seed: int | None, *, is_drawn: bool) -> list[str]:
     """`seed` is None if the intervals were named. `is_drawn` says that nobody could know it."""
     lines = aligned(rows_of([*report.findings, *report.remarks]))
-    if not report.replayed:
+    if not report.intervals:
         return lines
     failed = sum(finding.kind == "interval" for finding in report.findings)
-    spans = some([f"{first}:{last}" for first, last in report.replayed], 10)
+    spans = some([f"{first}:{last}" for first, last in report.replayed], 10) or "none"
     share = f"{len(report.replayed)} of {count(report.intervals, 'interval')}"
     by_seed = "" if seed is None else f", picked by the seed {seed}"
     lines.append(f"replayed {share}{by_seed}: {spans}")
@@ -28,6 +28,7 @@ def spot_check_lines(report: "SpotCheck", seed: int | None, *, is_drawn: bool) -
         "each gave the recorded steps and state; the start follows from the seed, and the adapter "
         f"is the state after step {report.kept_step}"
     )
+    lines.append("the training rows and the base were taken as the receipt names them")
     if len(report.replayed) == report.intervals:
         return lines
     if seed is None:
@@ -44,7 +45,7 @@ def spot_check_lines(report: "SpotCheck", seed: int | None, *, is_drawn: bool) -
 
 def spot_check_json(report: "SpotCheck", seed: int | None) -> dict[str, Any]:
     caught = None
-    if seed is not None and report.replayed:
+    if seed is not None and report.replayed and not report.findings:
         odds = detection(len(report.replayed), report.intervals)
         caught = {"forged": odds.forged, "share": odds.forged / report.intervals}
         caught |= {"confidence": float(odds.confidence), "single": float(odds.single)}

@@ -67,7 +67,8 @@ class Git:
     _sha256: dict[str, str] = field(factory=dict)
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        command = ["git", "--literal-pathspecs", *arguments]
+        # A committed folder can look like a bare repository, whose config may name commands.
+        command = ["git", "-c", "safe.bareRepository=explicit", "--literal-pathspecs", *arguments]
         environment = plain_environment()
         if self.borrowed:
             environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = os.pathsep.join(self.borrowed)
