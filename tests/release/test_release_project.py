@@ -9,7 +9,7 @@ import pytest
 from harness.errors import HarnessError
 from harness.pipeline import probe
 from harness.project.dvc_yaml import Project
-from harness.project.layout import CURVE
+from harness.project.layout import CURVE, SNAPSHOTS
 from harness.project.params import flatten
 from harness.recording.upstream import require_frozen_to_hold
 from tests.release.surface import STAGES, STORED
@@ -116,9 +116,10 @@ def test_a_training_that_is_frozen_only_after_the_upgrade_is_told_what_to_take_o
     for command in (["init", "--upgrade"], ["keep"]):
         assert released.harness(*command).code == 0
     released.freeze("train")
-    with pytest.raises(HarnessError, match=f"no record of {CURVE}; .* take that out of its outs"):
-        require_frozen_to_hold(Project(released.root))
-    released.edit("dvc.yaml", f"      - {CURVE}: {{cache: false}}\n", "")
+    for out, flags in ((SNAPSHOTS, ""), (CURVE, ": {cache: false}")):
+        with pytest.raises(HarnessError, match=f"no record of {out}.* take that out of its outs"):
+            require_frozen_to_hold(Project(released.root))
+        released.edit("dvc.yaml", f"      - {out}{flags}\n", "")
     require_frozen_to_hold(Project(released.root))
 
 
