@@ -2,6 +2,7 @@
 runtime:
   device: cpu  # cpu or cuda; never chosen for you
   threads: 2  # they change the bits
+  portable: false  # true is slower, and gives the same bits on any processor
 
 kernels:
   check: [kda, mamba3, norm, glu, lora]  # gated as well as those in use; [] is the quickest

@@ -4,6 +4,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
+from harness.config.runtime import Runtime
 from harness.config.structuring import DISTINCT, NAMES, NOT_EMPTY, Invalid
 
 Backend = Literal["torch", "fla"]
@@ -39,3 +40,10 @@ class Kernels:
     def __attrs_post_init__(self) -> None:
         if self.use not in self.backends:
             raise Invalid("use", f"{self.use!r} is not gated: add it to kernels.backends")
+
+    def in_use(self, runtime: Runtime) -> str:
+        """`use`, or the portable back ends in its place."""
+        if runtime.portable and (self.use != "torch" or self.plan):
+            key = "kernels.plan" if self.use == "torch" else "kernels.use"
+            raise Invalid(key, "runtime.portable has kernels of its own: leave this out")
+        return "portable" if runtime.portable else self.use

@@ -14,3 +14,4 @@ Precision = Literal["fp32", "bf16"]
 class Runtime:
     device: Device = "cpu"
     threads: int = field(default=2, validator=POSITIVE)
+    portable: bool = False

@@ -23,6 +23,7 @@ from harness.evaluation.scorers import SCORERS
 from harness.evaluation.scorers.interface import Adapted, Job, Scorer
 from harness.identity.base import identify_base_cached
 from harness.kernels.packages import pytorch_alone
+from harness.kernels.portable import PORTABLE
 from harness.kernels.usage import Usage
 from harness.models.families import family_of, name_family
 from harness.models.loading import load_base
@@ -82,7 +83,8 @@ class Loaded:
 
     def _delta_usage(self) -> dict[str, KernelCalls]:
         settings, layers = self.job.settings, self.adapted.installed.layers.values()
-        used = KernelCalls(backend=settings.delta, calls=sum(layer.calls for layer in layers))
+        backend = PORTABLE if self.job.use == PORTABLE else settings.delta
+        used = KernelCalls(backend=backend, calls=sum(layer.calls for layer in layers))
         if layers and not used.calls:
             raise HarnessError("no adapted layer ran, so this would be the base's score")
         if settings.delta == "fused":  # a layer with an FP32 weight or input is still composed

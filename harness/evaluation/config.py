@@ -49,6 +49,8 @@ class Evaluate:
         if not data.has_completions and (self.metrics or self.max_new_tokens):
             key = "evaluate.metrics" if self.metrics else "evaluate.max_new_tokens"
             raise Invalid(key, "it is for data.task: generate")
-        if runtime.device == "cpu" and (self.graphs or self.delta == "fused"):
+        if (runtime.device == "cpu" or runtime.portable) and (self.graphs or self.delta == "fused"):
             key = "evaluate.graphs" if self.graphs else "evaluate.delta"
+            if runtime.portable:
+                raise Invalid(key, "this setting cannot go with runtime.portable")
             raise Invalid(key, "this setting needs runtime.device: cuda")

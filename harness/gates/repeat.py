@@ -66,7 +66,7 @@ def check_repeat(
 
 def repeat_in_process(work: Workload) -> tuple[Observation, list[Figure]]:
     first = observe(work)
-    figures = list(_emptiness(first))
+    figures = list(emptiness(first))
     for number in range(1, REPEATS + 1):
         figures += compare_bits(first, observe(work), f"repeat {number}")
     return first, figures
@@ -116,7 +116,7 @@ def _ordinal(bits: Tensor, is_float: bool) -> Tensor:
     return torch.where(bits < 0, -magnitude, magnitude) if is_float else bits.long()
 
 
-def _emptiness(run: Observation) -> Iterator[Figure]:
+def emptiness(run: Observation) -> Iterator[Figure]:
     for name, tensor in run.tensors.items():
         if tensor.isnan().any():
             yield fault(name, "it holds NaN, which repeats without meaning anything")

@@ -67,13 +67,19 @@ def _accept(run: Run[Any]) -> None:
 def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
     kernels: Kernels = run.config.kernels
     bench = _bench(run, getattr(run.config, mode).seed)
-    gated = dict.fromkeys([*kernels_to_gate(bench, kernels.use), *kernels.check, MODEL])
-    outcomes = run_jobs(plan(mode, bench, list(gated), kernels.backends))
+    use = kernels.in_use(bench.runtime)
+    used, backends = kernels_to_gate(bench, use), list(kernels.backends)
+    if bench.runtime.portable:
+        jobs = plan(mode, bench, [*used, MODEL], [use]) + plan(mode, bench, kernels.check, backends)
+        backends = backends if kernels.check else [use]
+    else:
+        jobs = plan(mode, bench, list(dict.fromkeys([*used, *kernels.check, MODEL])), backends)
+    outcomes = run_jobs(jobs)
     write_table(table, outcomes)
     # As the receipt has it, with no place outside the project.
     paths = {"tiny": Path(TINY_MODEL), "plan": run.inputs.config["kernels"]["plan"]}
     command = check_command(bench.runtime, bench.seed, bench.training, **paths)
-    return summarise(outcomes, kernels.backends, command + " --remote-code" * bench.remote_code)
+    return summarise(outcomes, backends, command + " --remote-code" * bench.remote_code)
 
 
 def _bench(run: Run[Any], seed: int) -> Bench:

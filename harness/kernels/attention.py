@@ -13,6 +13,8 @@ from harness.kernels import references
 from harness.kernels.ops import attention_fused
 from harness.kernels.ops.descriptors import is_hopper
 from harness.kernels.packing import Packing
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable import kernels as portable
 
 Function = Callable[..., Any]
 _FLASH_ALIGNMENT = 8
@@ -30,6 +32,8 @@ def attention(backend: str) -> Function:
         return _transposed(attention_fused.fused_attention)
     if backend == "composed":
         return composed_attention
+    if backend == PORTABLE:
+        return portable.portably(_portable_attention)
     function, dtype = (
         (references.causal_attention, torch.float64)
         if backend == "stepwise"
@@ -73,7 +77,12 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) 
 
 
 def composed_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None = None, cap: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None = None,
+    cap: float | None = None,
+    mix: Function = torch.matmul,
 ) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * q.shape[-1] ** -0.5
@@ -81,14 +90,20 @@ def composed_attention(
         scores = cap * (scores / cap).tanh()
     wide = torch.promote_types(q.dtype, torch.float32)
     seen = scores.masked_fill(_unseen(q, window), -torch.inf)
-    return seen.softmax(-1, dtype=wide).to(q.dtype) @ v
+    return mix(seen.softmax(-1, dtype=wide).to(q.dtype), v)
 
 
-def attention_backend(device: str, precision: str, *, may_fuse: bool) -> str:
+def _portable_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    return composed_attention(q.float(), k.float(), v.float(), window, mix=portable.mix).to(q.dtype)
+
+
+def attention_backend(use: str, device: str, precision: str, *, may_fuse: bool) -> str:
     """On CUDA, flash attention takes 16-bit inputs only. Ours has been tuned on Hopper alone."""
+    if use == PORTABLE:
+        return PORTABLE
     if (device, precision) == ("cuda", "fp32"):
         return "composed"
-    return "fused" if may_fuse and is_hopper(device) else "flash"
+    return "fused" if use == "fla" and may_fuse and is_hopper(device) else "flash"
 
 
 def _flash_operator(

@@ -9,13 +9,15 @@ from importlib import import_module
 from typing import Any, cast
 
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, silu
 
 from harness.errors import NotRun
 from harness.kernels import references
 from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packages import fla_function, transformers_torch_path
 from harness.kernels.packing import CHUNK, Packing, by_rows
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable import kernels as portable
 
 Function = Callable[..., Any]
 
@@ -46,6 +48,8 @@ def gdn(backend: str, device: str) -> Function:
     """`(q, k, v, g, beta, initial_state, cu_seqlens) -> (output, final state)`; q, k are normed."""
     if backend == "stepwise":
         return references.in_float64(references.delta_rule)
+    if backend == PORTABLE:
+        return portable.portably(_portable_delta_rule)
     if backend == "fla":
         rule = fla_function("chunk_gated_delta_rule", "fla.ops.gated_delta_rule", device=device)
     else:
@@ -117,6 +121,8 @@ def conv(backend: str, device: str) -> Function:
     """`(x, weight, bias) -> (output, final state or None)`, with SiLU and x as (B, T, D)."""
     if backend == "stepwise":
         return references.in_float64(references.causal_conv)
+    if backend == PORTABLE:
+        return portable.portably(_portable_conv)
     if backend == "fla":
         convolve = _fla_conv(device)
         return lambda x, weight, **options: convolve(
@@ -160,6 +166,20 @@ def _shifted_sum(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     padded = pad(x.float(), (0, 0, weight.shape[1] - 1, 0))
     total = sum(padded[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(weight.T))
     return cast(Tensor, total if bias is None else total + bias).to(x.dtype)
+
+
+def _portable_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    output, state = chunked_delta_rule(
+        q, k, v.float(), g, beta, initial_state, chunk_size=portable.CHUNK, mix=portable.mix
+    )
+    return output.to(v.dtype), state
+
+
+def _portable_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
+    wide = None if bias is None else bias.float()
+    return silu(_shifted_sum(weight.float(), wide, x.float())).to(x.dtype), None
 
 
 def _fla_conv(device: str) -> Function:

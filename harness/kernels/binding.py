@@ -7,12 +7,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from harness.errors import KernelDidNotRun
 from harness.kernels import experts
 from harness.kernels.bound import Bound
 from harness.kernels.launch.launches import pinned_launches
 from harness.kernels.ops import lora, loss
 from harness.kernels.packages import require_triton
 from harness.kernels.patching import replaced
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.mode import is_portable
 from harness.kernels.usage import Usage, uses_triton
 
 _BOUND = "bound"
@@ -35,6 +38,8 @@ def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Bound]:
     """Attention, the experts and the LoRA layer, which are the same in every family."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+    if PORTABLE in chosen.values() and not is_portable():
+        raise KernelDidNotRun("the portable kernels were bound outside portable arithmetic")
     usage = Usage(chosen)
     with ExitStack() as stack:
         if uses_triton(chosen):

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 
 from harness.config import Runtime
 from harness.errors import UsageError
+from harness.kernels.portable.mode import portable_arithmetic
 
 # Not CUBLAS_WORKSPACE_CONFIG: torch gives each stream a workspace of its own, which is all that
 # cuBLAS needs to repeat, and setting the variable doubles the cost of launching a product.
@@ -42,3 +44,8 @@ def set_determinism(runtime: Runtime, seed: int) -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.manual_seed(seed)
+
+
+def arithmetic_of(runtime: Runtime) -> AbstractContextManager[None]:
+    """A stage does all its work inside, from loading a model on."""
+    return portable_arithmetic() if runtime.portable else nullcontext()

@@ -14,7 +14,8 @@ from harness.evaluation.text_metrics import project_sources
 from harness.gates.require import require_gated
 from harness.kernels.launch.launches import planned
 from harness.kernels.packages import hide_fla
-from harness.models.determinism import set_determinism
+from harness.kernels.portable import PORTABLE
+from harness.models.determinism import arithmetic_of, set_determinism
 from harness.pipeline import inputs
 from harness.project.dvc_yaml import Project
 from harness.project.layout import PREDICTIONS, REFERENCE
@@ -45,7 +46,7 @@ def main() -> None:
     ) as run:
         hide_fla()
         keep_freed_memory()
-        with planned(inputs.planned_configs(run, "bf16")):
+        with planned(inputs.planned_configs(run, "bf16")), arithmetic_of(run.config.runtime):
             scored = score_adapter(_job(run), run, reference=run.declares(REFERENCE))
         inputs.require_checked_launches(run, scored.usage.launches, "bf16")
         write_predictions(run.output(PREDICTIONS), scored.predictions)
@@ -73,7 +74,8 @@ def _metric_code(config: Config) -> list[str]:
 def _require_gates(run: Run[Config]) -> None:
     settings = run.config.evaluate
     set_determinism(run.config.runtime, seed=0)
-    delta = {"delta": settings.delta} if settings.arithmetic == "native" else {}
+    backend = PORTABLE if run.config.runtime.portable else settings.delta
+    delta = {"delta": backend} if settings.arithmetic == "native" else {}
     require_gated(run.upstream, run.runtime(), inputs.backends_in_use(run, "bf16") | delta, "bf16")
 
 
@@ -87,7 +89,7 @@ def _job(run: Run[Config]) -> Job:
         settings=run.config.evaluate,
         device=run.config.runtime.device,
         task=run.config.data.task,
-        use=run.config.kernels.use,
+        use=run.config.kernels.in_use(run.config.runtime),
         round_base=run.config.model.round_to_bf16,
         remote_code=run.config.model.remote_code,
         generic=run.config.model.is_generic,

@@ -112,8 +112,10 @@ def base_family(run: Inputs) -> ModelFamily:
 
 
 def backends_in_use(run: Inputs, precision: str, delta: str = "peft") -> dict[str, str]:
-    use, device = run.config.kernels.use, run.config.runtime.device
-    return base_family(run).backends(use, device, precision, delta)
+    runtime = run.config.runtime
+    return base_family(run).backends(
+        run.config.kernels.in_use(runtime), runtime.device, precision, delta
+    )
 
 
 def require_checked_launches(run: Run[Any], launches: Launches, precision: str) -> None:

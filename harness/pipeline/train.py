@@ -8,7 +8,7 @@ from harness.gates.require import require_gated
 from harness.gates.require_training import require_gated_training
 from harness.identity.adapter import Note, digest_adapter
 from harness.kernels.packages import hide_fla
-from harness.models.determinism import set_determinism
+from harness.models.determinism import arithmetic_of, set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
 from harness.models.heads import ModelWithHead
 from harness.pipeline import inputs
@@ -39,7 +39,9 @@ def main() -> None:
     ):
         if team.size != (ranks := run.config.train.ranks):
             raise UsageError(f"train.ranks is {ranks}, and torchrun started {team.size}")
-        checkpoints = _train(run, team)
+        hide_fla()
+        with arithmetic_of(run.config.runtime):
+            checkpoints = _train(run, team)
     if team.leads:
         with exiting_on_error("train"):
             checkpoints.finish(receipt_md5(Project.find(), "train"))
@@ -61,7 +63,6 @@ def _accept(run: Run[Config]) -> None:
 
 
 def _train(run: Run[Config], team: Team) -> Checkpoints:
-    hide_fla()
     train, form = run.config.train, inputs.row_format(run)
     note, encoded = training_rows(run, team, form)
     held_out, digest = _validation_rows(run, team, form, note)

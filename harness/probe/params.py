@@ -29,6 +29,7 @@ class Params:
     def __attrs_post_init__(self) -> None:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
+        self.kernels.in_use(self.runtime)
         self.train.require_validation_rows(self.data)
         self.evaluate.require_possible(self.runtime, self.data)
 

@@ -21,8 +21,9 @@ from harness.identity.base import read_config
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.kernels.launch.plan import read_plan
+from harness.kernels.portable import PORTABLE
 from harness.models.determinism import set_determinism
-from harness.models.families import family_of
+from harness.models.families import family_of, require_portable
 from harness.models.families.qwen3_5 import Qwen35
 from harness.models.loading import read_text_config
 from harness.models.shapes import Shapes, read_shapes
@@ -152,6 +153,13 @@ def _resolve(request: Request, bench: Bench) -> _Config:
     backends, usual = tuple(dict.fromkeys(request.backends or _BACKENDS)), every_kernel
     if request.model and not (isinstance(bench.family, Qwen35) or request.cases):
         usual = (*kernels_to_gate(bench, "fla" if "fla" in backends else "torch"), MODEL)
+    if request.runtime.portable:
+        require_portable(bench.family, remote_code=request.remote_code)
+        backends, usual = (PORTABLE,), (*kernels_to_gate(bench, PORTABLE), MODEL)
+        if request.backends or request.plan or not {*request.kernels} <= {*usual}:
+            raise UsageError(
+                f"--portable takes no --backend or --plan, and only {', '.join(usual)}"
+            )
     kernels = tuple(dict.fromkeys(request.kernels or usual))
     settings = (request.seed, request.training, bench.family.name, request.remote_code)
     return _Config(request.runtime, kernels, backends, bench.shapes, *settings)

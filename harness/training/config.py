@@ -114,6 +114,8 @@ class Train:
 
     def require_possible(self, runtime: Runtime) -> None:
         """Only the stage asks, for a frozen one keeps the settings of the GPU that it ran on."""
+        if self.delta == "fused" and runtime.portable:
+            raise Invalid("train.delta", "runtime.portable has no fused layer: set it to peft")
         if self.delta == "fused" and runtime.device == "cpu":
             raise Invalid("train.delta", "this setting needs runtime.device: cuda")
 

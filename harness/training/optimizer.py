@@ -7,6 +7,7 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from harness.kernels.portable.mode import is_portable
 from harness.models.heads import ModelWithHead
 from harness.training.config import Schedule, Train
 from harness.training.lora import trainable
@@ -73,6 +74,13 @@ def learning_rate(number: int, rates: Rates) -> float:
         case "linear":
             return rates.peak * left / span
         case "cosine":
-            return rates.peak * (1 - math.cos(math.pi * left / span)) / 2
+            return rates.peak * (1 - _cosine(math.pi * left / span)) / 2
         case "constant":
             return rates.peak
+
+
+def _cosine(angle: float) -> float:
+    """libm's differs between systems."""
+    return (
+        float(torch.tensor(angle, dtype=torch.float64).cos()) if is_portable() else math.cos(angle)
+    )

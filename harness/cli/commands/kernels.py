@@ -60,6 +60,9 @@ def check(
         bool, typer.Option("--no-clipping", help="As train.max_grad_norm: null.")
     ] = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="As train.graphs: true.")] = False,
+    portable: Annotated[
+        bool, typer.Option("--portable", help="As runtime.portable: true.")
+    ] = False,
     receipt: Annotated[
         bool, typer.Option("--receipt", help="Write receipts/check.json, for a run to cite.")
     ] = False,
@@ -69,7 +72,7 @@ def check(
     require_train_extra()
     from harness.standalone import check as standalone
 
-    runtime = structure({"device": device, "threads": threads}, Runtime)
+    runtime = structure({"device": device, "threads": threads, "portable": portable}, Runtime)
     chosen = tuple(kernel or ()), tuple(backend or ()), tuple(case or ())
     training = structure({"targets": target or None, "rslora": rslora}, Train).gated
     training = evolve(training, decays=weight_decay, clips=not no_clipping, graphs=graphs)

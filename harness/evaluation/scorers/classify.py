@@ -27,6 +27,7 @@ from harness.identity.adapter import Note
 from harness.identity.base import read_config
 from harness.identity.weights import digest_tensors
 from harness.kernels.binding import is_routed
+from harness.kernels.portable.mode import is_portable
 from harness.models.heads import Heads, ModelWithHead, last_places
 from harness.models.loading import longest_row
 from harness.tasks.classify import ClassifyFormat, LabelledText, class_names, majority_labels
@@ -258,7 +259,7 @@ def compute_logits(
     for start in tqdm(range(0, len(order), batch), "evaluate", leave=False, disable=None):
         chosen = [rows[index] for index in order[start : start + batch]]
         width = len(chosen[-1].tokens)
-        if device != "cpu":
+        if device != "cpu" and not is_portable():
             # Few widths make few graphs. And transformers drops the mask of a batch with no
             # padding, except in a graph, so some padding keeps both on the same kernel.
             width = min(limit, (width // _GPU_WIDTHS + 1) * _GPU_WIDTHS)

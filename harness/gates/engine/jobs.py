@@ -20,6 +20,7 @@ from harness.kernels.hiding import import_transformers
 from harness.kernels.launch.launches import Launches, pinned_launches, planned
 from harness.kernels.launch.sharing import compiling_in_background, share_compiles
 from harness.kernels.packages import require_triton
+from harness.kernels.portable import PORTABLE
 from harness.models.determinism import set_determinism
 from harness.recording.tuning import keep_freed_memory
 
@@ -148,7 +149,7 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
 def kernels_to_gate(bench: Bench, use: str) -> list[str]:
     """Both delta layers, whichever is used, so that `train` and `evaluate` rerun no gate."""
     device = bench.runtime.device
-    delta = "fused" if device == "cuda" else "peft"
+    delta = "fused" if device == "cuda" and use != PORTABLE else "peft"
     return [*bench.family.backends(use, device, "bf16", delta), "delta"]
 
 
@@ -158,6 +159,7 @@ def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[st
     for gate in gates:
         # A decoder of attention alone has no kernel of fla's, whatever is asked for.
         is_plain = gate in MODEL_GATES and not bench.family.own_kernels("fla")
+        is_plain = is_plain and PORTABLE not in backends
         wanted = list(dict.fromkeys(["torch", *backends])) if is_plain else backends
         for backend, precision in gate.variants(bench.runtime.device, wanted):
             if is_plain and backend == "fla":

@@ -73,6 +73,7 @@ def check_command(
         "--weight-decay": training.decays,
         "--no-clipping": not training.clips,
         "--graphs": training.graphs,
+        "--portable": runtime.portable,
     }
     return shlex.join(words + [flag for flag, is_on in switches.items() if is_on])
 

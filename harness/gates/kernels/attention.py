@@ -15,6 +15,7 @@ from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference, observe
 from harness.kernels import attention, references
 from harness.kernels.backends import FUSED_EVIDENCE
+from harness.kernels.portable import PORTABLE
 
 _VOCABULARY, _HEADS, _KV_HEADS, _HEAD_SIZE = 256, 8, 2, 32
 _WIDTH, _LAYERS = _HEADS * _HEAD_SIZE, 2
@@ -69,10 +70,12 @@ class _Decoder(nn.Module):
 def _variants(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     """Flash attention, and whatever a model may use in its place on this device."""
     used = [
-        (attention.attention_backend(device, precision, may_fuse="fla" in wanted), precision)
+        (attention.attention_backend(use, device, precision, may_fuse=True), precision)
+        for use in wanted
         for precision in ("fp32", "bf16")
     ]
-    return list(dict.fromkeys([("flash", "fp32"), ("flash", "bf16"), *used]))
+    flash = [] if PORTABLE in wanted else [("flash", "fp32"), ("flash", "bf16")]
+    return list(dict.fromkeys(flash + used))
 
 
 def _cases(variant: Variant) -> ParityCases:
@@ -90,6 +93,8 @@ def _cases(variant: Variant) -> ParityCases:
         alone |= {name: partial(check_form, form) for name, form in (packed | FORMS).items()}
     if variant.backend == "fused" and variant.device == "cuda":
         alone["packed-many-tiles"] = partial(check_form, Form((700, 3, 321)))
+    if variant.backend == PORTABLE:
+        alone["outliers"] = _check_outliers
     if variant.backend != "flash":
         return alone
     return {
@@ -134,6 +139,14 @@ def _check_alone(
         # The softmax of one score is 1, whatever the query and the key.
         zero=("dq", "dk") if length == 1 else (),
     )
+
+
+def _check_outliers(variant: Variant) -> Report:
+    """A grid follows the largest value, which must not cost the earlier tokens their bits."""
+    inputs = _draw(variant, 100)
+    inputs["v"][:, :, 70:] *= 4096
+    kernel, baseline = attention.attention(variant.backend), attention.composed_attention
+    return check_parity(kernel, references.causal_attention, inputs, baseline=baseline, axes=_AXES)
 
 
 def _check_decoder(variant: Variant, length: int) -> Report:

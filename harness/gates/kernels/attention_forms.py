@@ -77,7 +77,7 @@ def check_form(form: Form, variant: Variant) -> Report:
         rows = zip(*(x.transpose(1, 2).split(form.lengths, 2) for x in given.values()), strict=True)
         return torch.cat([attend(*row, **_options(form)) for row in rows], dim=2).transpose(1, 2)
 
-    work, is_fast = workload(form, variant), variant.backend in ("flash", "fused")
+    work, is_fast = workload(form, variant), variant.backend in ("flash", "fused", "portable")
     return check_parity(
         work.function,
         partial(row_by_row, references.causal_attention),

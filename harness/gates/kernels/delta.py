@@ -1,6 +1,7 @@
 """The delta layer's product, composed of PyTorch calls and fused in Triton. It has no backward."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -13,10 +14,12 @@ from harness.gates.engine.report import Figure, Report, fault
 from harness.gates.parity import tiling, worst_tile
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors, composed
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.mode import portable_arithmetic
 
 # A BF16 gate's usual bound would pass an early rounding, which is the one fault that matters
 # here. That shows as 2e-3 in the FP32 sum, and as a quarter of the outputs wrongly rounded.
-SUM_BOUND = {"torch": 1e-5, "fused": 2e-5}
+SUM_BOUND = {"torch": 1e-5, "fused": 2e-5, PORTABLE: 1e-5}
 MISROUNDED_BOUND = 0.01
 _SCALE = 1.7
 # Under this many outputs, one wrong rounding by chance would be a large share.
@@ -76,15 +79,14 @@ def _draw(case: _Case, variant: Variant) -> dict[str, Tensor]:
 def _run(case: _Case, backend: str, **given: Tensor) -> dict[str, Tensor]:
     x, weight, bias = given["x"], given["weight"], given.get("bias")
     factors = Factors(given["a"], given["b"], _SCALE) if case.rank else None
-    kernel = composed if backend == "torch" else partial(delta_fused.fused, tiling=case.tiling)
+    kernel = partial(delta_fused.fused, tiling=case.tiling) if backend == "fused" else composed
     if factors and backend == "fused":
         a, b = delta_fused.pack(factors, x.dtype)
         factors = Factors(a, b, _SCALE)
     types = {"sum": torch.float32} | ({"rounded": x.dtype} if x.dtype != torch.float32 else {})
-    return {
-        name: kernel(x, weight, factors, bias, x.new_empty(case.rows, case.outputs, dtype=dtype))
-        for name, dtype in types.items()
-    }
+    outs = {name: x.new_empty(case.rows, case.outputs, dtype=kind) for name, kind in types.items()}
+    with portable_arithmetic() if backend == PORTABLE else nullcontext():
+        return {name: kernel(x, weight, factors, bias, out) for name, out in outs.items()}
 
 
 def _reference(given: dict[str, Tensor]) -> Tensor:
@@ -124,7 +126,10 @@ def _repeat(variant: Variant) -> RepeatCases:
 
 
 def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
-    return [("torch", "bf16"), *fused_product(device, backends)]
+    return [
+        (PORTABLE if PORTABLE in backends else "torch", "bf16"),
+        *fused_product(device, backends),
+    ]
 
 
 GATE = Gate("delta", _variants, _parity, _repeat, triton={"fused": ("delta_product",)})

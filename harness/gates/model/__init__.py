@@ -8,9 +8,10 @@ from attrs import evolve
 
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, each_backend
 from harness.gates.engine.report import Report
-from harness.gates.model import decoding, float64, formulas, graphs, rows
+from harness.gates.model import decoding, float64, formulas, graphs, portable, rows
 from harness.gates.model.choices import holding, same_choices
 from harness.gates.model.step import gradient_parity, loss_split, training_steps
+from harness.kernels.portable import PORTABLE
 from harness.training.graphs import uncapturable
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ def _gradient_cases(variant: Variant) -> ParityCases:
     cases: dict[str, Case[Report]]
     if variant.bench.family.is_bound:
         cases = {"against-transformers": gradient_parity}
-        if variant.backend == "torch":
+        if variant.backend in ("torch", PORTABLE):
             cases["against-references"] = partial(gradient_parity, stepwise=True)
     else:
         cases = {"against-float64": float64.against_float64}
@@ -44,7 +45,10 @@ def _gradient_cases(variant: Variant) -> ParityCases:
 
 
 def _packing_cases(variant: Variant) -> ParityCases:
-    return _also_all_linear(variant, {"packing": holding(rows.packing)}) | {"leak": rows.leak}
+    exact = {"leak": rows.leak} | (
+        {"causality": rows.causality} if variant.backend == PORTABLE else {}
+    )
+    return _also_all_linear(variant, {"packing": holding(rows.packing)}) | exact
 
 
 def _choice_cases(variant: Variant) -> ParityCases:
@@ -108,7 +112,7 @@ def _all(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
 
 def _those_that_train(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     """On a CPU only the PyTorch path trains, so of fla only the gradients go through the model."""
-    return _all(device, ["torch"] if device == "cpu" else wanted)
+    return _all(device, ["torch"] if device == "cpu" and PORTABLE not in wanted else wanted)
 
 
 # `bound_kernels` proves the launches, for whichever kernels the family has.
@@ -123,6 +127,11 @@ MODEL_GATES = (
     _model_gate("completion", parity=_completion_cases),
     _model_gate("decoding", parity=_decoding_cases),
     _model_gate("save-load", parity=lambda _: {"save-load": rows.save_and_load}),
+    _model_gate(
+        PORTABLE,
+        variants=lambda _, wanted: [(PORTABLE, "fp32")] if PORTABLE in wanted else [],
+        parity=lambda _: {"other-code-paths": portable.other_code_paths},
+    ),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
         "graphs", variants=_fused, parity=_graph_cases, repeat=_graph_repeats, compiles_ahead=False

@@ -31,7 +31,7 @@ _IGNORED = -100
 _ROW_LENGTH, _BETWEEN_ANSWERS = 110, ((30, 38), (70, 71))
 # Few, some and many tokens take different tilings of the fused kernel.
 _BATCHES = ((5, 9), (37, 64, 9, 120), (700, 401, 1000))
-_LR = 1e-3
+_LR, _SHARED = 1e-3, 37
 # Under a conv's window, past attention's, and on and across a chunk's end.
 _NEIGHBOURS = (23, 2, 71, 1, 64, 5, 130, 9)
 
@@ -92,6 +92,21 @@ def leak(variant: Variant) -> Report:
                 elif len(before) > 2 and torch.equal(before, after):
                     figures.append(fault(name, "they do not depend on the row's own tokens"))
     return Report([*setup.same_bits(pairs, "the run with other neighbours").figures, *figures])
+
+
+@torch.no_grad()
+def causality(variant: Variant) -> Report:
+    """Other tokens later in a row change no bit of the earlier logits, as they could by a grid."""
+    model, (row, other) = adapted_model(variant), draw_rows(45, 45)
+    changed = evolve(row, tokens=[*row.tokens[:_SHARED], *other.tokens[_SHARED:]])
+    with bound_kernels(variant, backward=False):
+        first, second = (
+            model.hidden(collate([x], variant.device).tokens)[0] for x in (row, changed)
+        )
+    if torch.equal(first[_SHARED:], second[_SHARED:]):
+        return Report([fault("hidden states", "they do not depend on the row's tokens")])
+    pairs = {"earlier hidden states": (first[:_SHARED], second[:_SHARED])}
+    return setup.same_bits(pairs, "the row with another ending")
 
 
 def recomputing(variant: Variant, dropout: float = 0.1) -> Report:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,6 +15,8 @@ from harness.data.rows import MISSING, Row
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.report import Report, fault
 from harness.gates.repeat import bit_difference
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.mode import portable_arithmetic
 from harness.kernels.usage import Usage
 from harness.models.families.interface import ModelFamily
 from harness.models.families.qwen3_5 import build_tiny, save_tiny
@@ -125,7 +127,9 @@ def bound_kernels(
     family = variant.bench.family
     if chosen is None:
         chosen = family.backends(use, variant.device, variant.precision, delta)
-    with family.bind(chosen, variant.device) as usage:
+    is_portable = PORTABLE in chosen.values()
+    arithmetic = portable_arithmetic(native_float64=True) if is_portable else nullcontext()
+    with arithmetic, family.bind(chosen, variant.device) as usage:
         yield usage
     usage.require_ran(backward=backward)
 

@@ -11,6 +11,8 @@ import torch
 from attrs import frozen
 from torch import Tensor
 
+from harness.kernels.portable.mode import is_portable
+
 # The most of a weight that is ever held in FP32: 4 MiB, which also stays in a CPU's cache.
 BLOCK_ELEMENTS = 1 << 20
 
@@ -41,7 +43,7 @@ def composed(
 
 
 def _base_products(x: Tensor, wide: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    if x.is_cuda and x.dtype == weight.dtype == torch.bfloat16:
+    if x.is_cuda and x.dtype == weight.dtype == torch.bfloat16 and not is_portable():
         yield slice(None), torch.mm(x, weight.T, out_dtype=torch.float32)
         return
     height = max(1, BLOCK_ELEMENTS // weight.shape[1])

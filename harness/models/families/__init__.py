@@ -51,6 +51,16 @@ def family_of(model: Any, *, generic: bool = False) -> ModelFamily:
     return evolve(family, lacking=frozenset(family.lacks(config)))
 
 
+def require_portable(family: ModelFamily, *, remote_code: bool) -> None:
+    if family.name not in (Qwen35.name, Mistral.name, Decoder.name):
+        raise UsageError(
+            f"runtime.portable covers dense Qwen3.5 and the plain decoders, and this base's family "
+            f"is {family.name}"
+        )
+    if remote_code:
+        raise UsageError("runtime.portable cannot see all that a base's own code computes")
+
+
 def vision_tower_of(model: Any) -> VisionTower | None:
     """It is a fact of the checkpoint, whichever family runs that."""
     config = _as_json(model)

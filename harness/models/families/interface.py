@@ -119,8 +119,8 @@ class ModelFamily(ABC):
         """The back end of each of the model's kernels, for `kernels.use` and `train.delta`."""
         chosen = self.own_kernels(use)
         if self.is_bound and "capped_attention" not in chosen and "attention" not in self.lacking:
-            may_fuse = self.fuses_attention and use == "fla"
-            chosen["attention"] = attention_backend(device, precision, may_fuse=may_fuse)
+            may_fuse = self.fuses_attention
+            chosen["attention"] = attention_backend(use, device, precision, may_fuse=may_fuse)
         return chosen | ({"lora": "fused"} if delta == "fused" else {})
 
     @contextmanager
