@@ -27,6 +27,7 @@ def commands(plan: Path) -> list[Command]:
         (["benchmarks.gpu_families"], gpu),
         (["benchmarks.gpu_unsloth", str(plan)], gpu),
         (["benchmarks.gpu_pipeline"], gpu),
+        (["benchmarks.portable_step", "--device", device], ""),
         (["benchmarks.cpu_step", clinc150], "" if clinc150 else "CLINC150_TRAIN, a train.csv"),
         (["benchmarks.cpu_waiting"], ""),
         (["benchmarks.receipt_cost"], trained),

@@ -68,7 +68,7 @@ def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
     kernels: Kernels = run.config.kernels
     bench = _bench(run, getattr(run.config, mode).seed)
     use = kernels.in_use(bench.runtime)
-    used, backends = kernels_to_gate(bench, use), list(kernels.backends)
+    used, backends = kernels_to_gate(bench, use), list[str](kernels.backends)
     if bench.runtime.portable:
         jobs = plan(mode, bench, [*used, MODEL], [use]) + plan(mode, bench, kernels.check, backends)
         backends = backends if kernels.check else [use]

@@ -2,13 +2,15 @@
 
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
 
 from harness.config import Runtime
 from harness.errors import UsageError
+from harness.kernels.portable import VERSION
 from harness.kernels.portable.mode import portable_arithmetic
 
 # Not CUBLAS_WORKSPACE_CONFIG: torch gives each stream a workspace of its own, which is all that
@@ -46,6 +48,8 @@ def set_determinism(runtime: Runtime, seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def arithmetic_of(runtime: Runtime) -> AbstractContextManager[None]:
-    """A stage does all its work inside, from loading a model on."""
-    return portable_arithmetic() if runtime.portable else nullcontext()
+@contextmanager
+def arithmetic_of(runtime: Runtime) -> Iterator[dict[str, int]]:
+    """A stage does all its work inside, from loading a model on. Gives the results that say so."""
+    with portable_arithmetic() if runtime.portable else nullcontext():
+        yield {"portable": VERSION} if runtime.portable else {}

@@ -29,9 +29,10 @@ def main() -> None:
         runtime = run.config.runtime
         set_determinism(runtime, run.config.model.seed)
         hide_fla()
-        with arithmetic_of(runtime):
+        with arithmetic_of(runtime) as arithmetic:
             # A portable run has one tiny base, wherever it runs.
             _build(run, "cpu" if runtime.portable else runtime.device)
+        run.report(**arithmetic)
 
 
 def _build(run: Run[Config], device: str) -> None:

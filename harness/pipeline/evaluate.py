@@ -46,7 +46,10 @@ def main() -> None:
     ) as run:
         hide_fla()
         keep_freed_memory()
-        with planned(inputs.planned_configs(run, "bf16")), arithmetic_of(run.config.runtime):
+        with (
+            planned(inputs.planned_configs(run, "bf16")),
+            arithmetic_of(run.config.runtime) as arithmetic,
+        ):
             scored = score_adapter(_job(run), run, reference=run.declares(REFERENCE))
         inputs.require_checked_launches(run, scored.usage.launches, "bf16")
         write_predictions(run.output(PREDICTIONS), scored.predictions)
@@ -63,7 +66,7 @@ def main() -> None:
             validation=evolve(validation, predictions=VALIDATION) if validation else None,
             launch_configs=scored.usage.launches.sorted_configs(),
         )
-        run.report(**results.as_json())
+        run.report(**results.as_json(), **arithmetic)
     logger.info("\n".join(score_table(scored.results)))
 
 

@@ -54,6 +54,8 @@ class Resumable:
         }
         if run.config.data.trains_all_answers:  # the same examples, with a loss on other tokens
             inputs["data.train_on"] = run.config.data.train_on
+        if run.config.runtime.portable:
+            inputs["runtime.portable"] = True
         if note.family:
             inputs["model.family"] = note.family
         self._require_agreement(inputs | looks | {"runtime": self._runtime, "plan": self._plan})
@@ -105,11 +107,13 @@ class Resumable:
         last = {"backends": segments[-1].backends, "launch_configs": segments[-1].launch_configs}
         if len(segments) == 1 and _is_alike(segments[0], self._segment(0)):
             return last
+        for text in self._receipts.values():
+            keep_receipt(self._project, decode(text.encode(), "a receipt in the checkpoint"))
+        if run.config.runtime.portable:  # the segments say where it ran, and changed no bit
+            return last | {"segments": segments, "backends": _combine(segments).backends}
         # An input, so that this `input_id` is not that of an unbroken run with other bits.
         resumed = {"sha256": digest_value([one.as_json() for one in segments]), "outside": True}
         run.inputs = evolve(run.inputs, artifacts=run.inputs.artifacts | {"checkpoint": resumed})
-        for text in self._receipts.values():
-            keep_receipt(self._project, decode(text.encode(), "a receipt in the checkpoint"))
         return last | {"segments": segments, "repeatable": False}
 
     @property

@@ -40,8 +40,9 @@ def main() -> None:
         if team.size != (ranks := run.config.train.ranks):
             raise UsageError(f"train.ranks is {ranks}, and torchrun started {team.size}")
         hide_fla()
-        with arithmetic_of(run.config.runtime):
+        with arithmetic_of(run.config.runtime) as arithmetic:
             checkpoints = _train(run, team)
+        run.report(**arithmetic)
     if team.leads:
         with exiting_on_error("train"):
             checkpoints.finish(receipt_md5(Project.find(), "train"))

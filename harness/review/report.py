@@ -6,7 +6,14 @@ from harness.errors import worst_exit_code
 from harness.receipts.findings import Finding
 
 CANNOT_TELL = ("absent", "dangling", "no-receipts", "lost-receipt", "unsearched", "unchecked")
-CANNOT_REPLAY = ("live-code", "not-replayed", "other-runtime", "unrepeatable", "withheld")
+CANNOT_REPLAY = (
+    "live-code",
+    "not-replayed",
+    "other-libraries",
+    "other-runtime",
+    "unrepeatable",
+    "withheld",
+)
 _EXIT_CODES = {"unreadable": 2} | dict.fromkeys(CANNOT_TELL + CANNOT_REPLAY, 3)
 
 

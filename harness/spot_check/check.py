@@ -4,12 +4,15 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from attrs import define, evolve, field, frozen
 
 import harness
 from harness.errors import CannotTell, UsageError
-from harness.identity.files import digest_file
+from harness.identity.files import digest_file, usable_cores
 from harness.identity.packages import describe_packages
+from harness.kernels.packages import hide_fla
+from harness.models.determinism import arithmetic_of
 from harness.pipeline.training_setup import Config
 from harness.project.dvc_yaml import Project, receipt_name
 from harness.project.layout import SNAPSHOTS
@@ -58,24 +61,32 @@ def spot_check(
             raise UsageError(f"{name} is the receipt of {receipt.stage}: rename it")
         config = claims.read_config(receipt)
         report.findings += claims.config_differences(receipt, config)
+        config = _for_this_machine(config)
         if not report.findings and (changes := claims.runtime_differences(receipt, config)):
-            report.findings.append(Finding("other-runtime", stage, "runtime"))
             report.remarks += changes
+            if not config.runtime.portable:
+                report.findings.append(Finding("other-runtime", stage, "runtime"))
         if report.findings:
             return report
         seen = HistoryEntry(receipt, commit=report.commit)
-        run = Recorded(_for_any_card(config), project, fetcher, seen)
+        run = Recorded(config, project, fetcher, seen)
         run.find_outside(base)
-        _retrain(run, choice, fetcher.scratch / "adapter", report)
+        hide_fla()
+        with arithmetic_of(config.runtime):
+            _retrain(run, choice, fetcher.scratch / "adapter", report)
     report.remarks += _about_this_harness(project, receipt, parted=report.exit_code == 1)
     return report
 
 
-def _for_any_card(config: Config) -> Config:
-    """A budget was for the author's card, and recomputing changes no bit."""
-    if not config.train.memory_gib:
-        return config
-    return evolve(config, train=evolve(config.train, memory_gib=None, gradient_checkpointing=True))
+def _for_this_machine(config: Config) -> Config:
+    """The same bits, without the author's memory budget or, if it is portable, their processor."""
+    train, runtime = config.train, config.runtime
+    if train.memory_gib:
+        train = evolve(train, memory_gib=None, gradient_checkpointing=True)
+    if runtime.portable:
+        device = runtime.device if torch.cuda.is_available() else "cpu"
+        runtime = evolve(runtime, device=device, threads=min(runtime.threads, usable_cores()))
+    return evolve(config, train=train, runtime=runtime)
 
 
 def _retrain(run: Recorded, choice: Sample | Interval, scratch: Path, report: SpotCheck) -> None:

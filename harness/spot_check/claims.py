@@ -11,12 +11,14 @@ from harness.identity.files import read_limited
 from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
 from harness.identity.strict_json import read_object
+from harness.kernels import portable
 from harness.models.determinism import set_determinism
 from harness.pipeline.training_setup import Config
 from harness.project.layout import SNAPSHOTS, STEPS
 from harness.project.params import flatten, flatten_filled, nest
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import is_repeatable
+from harness.receipts.portable import portable_version
 from harness.receipts.receipt import Receipt
 from harness.receipts.redaction import redact
 from harness.spot_check.recorded import Recorded
@@ -49,6 +51,11 @@ def read_config(receipt: Receipt) -> Config:
         config = structure(nest(receipt.inputs.params), Config, "its params")
     except (UsageError, TypeError, ValueError, AttributeError) as error:  # they may be any JSON
         raise CannotTell(f"this harness cannot train as {receipt.stage} did: {error}") from None
+    if config.runtime.portable and portable_version(receipt) != portable.VERSION:
+        raise CannotTell(
+            f"its portable arithmetic is of version {portable_version(receipt)}, and this "
+            f"harness has {portable.VERSION}"
+        )
     if config.model.remote_code:
         raise CannotTell(
             "it ran the base's own code (model.remote_code), and a spot check runs none but "

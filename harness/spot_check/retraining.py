@@ -13,14 +13,16 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from harness.errors import HarnessError
 from harness.identity.adapter import digest_adapter
 from harness.identity.artifacts import identify
+from harness.identity.packages import package_version
 from harness.identity.weights import describe_tensors, locate_tensors
-from harness.kernels.packages import hide_fla
 from harness.kernels.usage import Usage
 from harness.models.distributed import ALONE
 from harness.pipeline import inputs, training_setup
 from harness.project.dvc_yaml import is_within
 from harness.project.layout import ADAPTER, SNAPSHOTS, STEPS
+from harness.project.params import flatten
 from harness.receipts.findings import Finding, differences
+from harness.receipts.receipt import Receipt
 from harness.spot_check.claims import Steps
 from harness.spot_check.intervals import Interval
 from harness.spot_check.recorded import Recorded
@@ -33,7 +35,6 @@ from harness.training.snapshots import snapshot_name
 
 class Retraining:
     def __init__(self, run: Recorded) -> None:
-        hide_fla()
         self._run, self._stage, self._form = run, run.receipt.stage, inputs.row_format(run)
         note, encoded = training_setup.training_rows(run, ALONE, self._form)
         self.rows, self._truncated = encoded.rows, encoded.truncated
@@ -57,6 +58,11 @@ class Retraining:
         by_bytes = ({name: d["sha256"] for name, d in side.items()} for side in (theirs, ours))
         if changes := list(differences("", "", *by_bytes)):
             parts = [change.name.removeprefix(f"{ADAPTER}/") for change in changes]
+            written = not any(part.endswith(".safetensors") for part in parts)
+            if written and (libraries := _other_libraries(receipt)):
+                details = {"parts": parts}
+                yield Finding("other-libraries", self._stage, ADAPTER, None, libraries, details)
+                return
             yield Finding("kept-step", self._stage, ADAPTER, step, details={"parts": parts})
             return
         # Other commands take the receipt's word for these.
@@ -110,6 +116,15 @@ class Retraining:
         if {name: (t.dtype, t.shape) for name, t in locate_tensors([path]).items()} != wanted:
             raise HarnessError(f"{_path(step)} does not have the tensors that its params train")
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+
+def _other_libraries(receipt: Receipt) -> str:
+    """Of those that write an adapter's files. Only a portable run is checked under others."""
+    recorded = flatten(receipt.inputs.runtime)
+    names = ("peft", "tokenizers", "transformers")
+    return ", ".join(
+        n for n in names if recorded.get(f"packages.{n}.version") != package_version(n)
+    )
 
 
 def _path(step: int) -> str:

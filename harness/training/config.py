@@ -114,10 +114,14 @@ class Train:
 
     def require_possible(self, runtime: Runtime) -> None:
         """Only the stage asks, for a frozen one keeps the settings of the GPU that it ran on."""
-        if self.delta == "fused" and runtime.portable:
-            raise Invalid("train.delta", "runtime.portable has no fused layer: set it to peft")
+        if runtime.portable:
+            self.require_portable()
         if self.delta == "fused" and runtime.device == "cpu":
             raise Invalid("train.delta", "this setting needs runtime.device: cuda")
+
+    def require_portable(self) -> None:
+        if self.delta == "fused":
+            raise Invalid("train.delta", "runtime.portable has no fused layer: set it to peft")
 
     def require_validation_rows(self, data: Data) -> None:
         if self.validate_every and data.validation is None:

@@ -90,13 +90,15 @@ def _replay_stages(stage: str | None, revision: str, as_json: bool) -> None:
     lines = aligned(without_repeats(rows))
     if report.same:
         lines.append(f"same bits: {some(report.same, 20)}")
+    if report.gated_again:
+        lines.append(f"passed again on this machine: {some(report.gated_again, 20)}")
     if report.parted:
         steps = [f for f in report.findings if f.kind == "step" and f.stage == report.parted]
         at = f", at step {steps[0].details['step']}" if steps else ""
         lines.append(f"the bits first part in {report.parted}{at}")
     report.remarks = [*report.harmless, *report.remarks]
     outcome = {"commit": report.commit, "same": report.same, "parted": report.parted}
-    finish_review(lines, report, as_json, **outcome)
+    finish_review(lines, report, as_json, **outcome, gated_again=report.gated_again)
 
 
 def _announce(commit: str, stages: list[str], runtime: list[Finding]) -> None:

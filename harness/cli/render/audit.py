@@ -239,7 +239,9 @@ def _training_rows(trace: Trace) -> Iterator[Row]:
         lines += [_backends(segment.backends)] if segment.backends else []
         yield from (("segment", f"{steps}: {line}") for line in lines)
     if training.segments:
-        yield "segment", "resumed on another runtime, so no rerun is said to give the same bits"
+        unsure = "so no rerun is said to give the same bits"
+        effect = "which changes no portable bit" if training.portable else unsure
+        yield "segment", f"resumed on another runtime, {effect}"
         return
     if training.runtime != trace.runtime:
         yield from (("trained on", x) for x in _elsewhere(training.runtime, trace.runtime))

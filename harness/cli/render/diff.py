@@ -17,6 +17,10 @@ _MOST_SHOWN = 4
 _EXCERPT = 60
 _NONDETERMINISTIC = "SAME INPUTS, OTHER OUTPUTS: nondeterminism, or an input that is not declared"
 _UNEXPLAINED = "the outputs differ, and the cause may be in what the receipts leave out: "
+_HARMLESS = {
+    False: "the inputs changed, and the outputs did not",
+    True: "same bits on another machine",
+}
 _VARIANCE = "p is McNemar's exact test on the paired rows; it leaves out seed variance"
 _OF_METRICS = "for a metric, p is that of a permutation test on the paired rows"
 
@@ -34,10 +38,9 @@ def change_rows(findings: Sequence[Finding], remarks: Sequence[Finding]) -> list
     effects = of("verdict", "output", "adapter", "tensor", "step", "score", "result")
     for stage, group in groupby(effects, lambda finding: finding.stage):
         rows += [("effect", stage, text) for text in _effects(list(group))]
-    if harmless := [finding.stage for finding in of("harmless")]:
-        rows.append(
-            ("harmless", f"{some(harmless, 10)}: the inputs changed, and the outputs did not")
-        )
+    for is_portable, words in _HARMLESS.items():
+        if stages := [f.stage for f in of("harmless") if ("portable" in f.details) == is_portable]:
+            rows.append(("harmless", f"{some(stages, 10)}: {words}"))
     if any("p_value" in finding.details for finding in of("score")):
         rows.append(("note", _VARIANCE))
     if any("p_value" in one for f in of("score") for one in f.details.get("metrics", {}).values()):

@@ -79,6 +79,8 @@ _SENTENCES = {
     "rows or steps, so the curves of validation loss were not compared",
     "other-harness": "the run names another harness than this one, which may alone give other "
     "bits: check again with the release that it names",
+    "other-libraries": "under other versions of {found}, the adapter's {parts} cannot be compared: "
+    "install the run's versions",
     "other-note": "the receipt {found} scored these tensors with another harness.json or "
     "tokenizer, so it is left out: audit that receipt to see it",
     "other-runtime": "its bits repeat only on its own runtime, so nothing was replayed",
@@ -93,6 +95,7 @@ _SENTENCES = {
     "param": "{name} {change}",
     "put-back": "its rerun did not finish, so the run {expected} and its files were put back",
     "resumed": "it was resumed on another runtime, so no rerun is said to give the same bits",
+    "resumed portable": "it was resumed on another runtime, which changes no portable bit",
     "retimed": "the receipts differ only in bytes that are not compared, such as clock times, "
     "logs, or how an adapter's config was saved",
     "same-tensors": "the bytes differ, and the tensors are identical",
@@ -130,6 +133,7 @@ _WITH_A_MESSAGE = (
     "live-code",
     "manifest",
     "metric-unchecked",
+    "other-libraries",
     "withheld",
 )
 _UNDO_OR_RERUN = ("artifact", "command", "param", "source", "stale")

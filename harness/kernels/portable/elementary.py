@@ -24,7 +24,7 @@ _ERFC = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
     """Given a scalar, CUDA would multiply by its reciprocal, and so would torch's `a / b` here."""
     tensors = [x for x in (a, b) if isinstance(x, Tensor)]
-    dtype = torch.result_type(a, b)  # type: ignore[arg-type]
+    dtype = torch.result_type(a, b)
     dtype = dtype if dtype.is_floating_point else torch.float32
     device = max(tensors, key=lambda x: x.is_cuda).device
     return torch.div(*(torch.as_tensor(x, dtype=dtype, device=device) for x in (a, b)))

@@ -4,6 +4,7 @@ A function has its operator's name and arguments. For a form that it lacks, it g
 `NotImplemented`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,7 +93,7 @@ def aten_pow(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor):
         return elementary.power(_beside(exponent, base), exponent)
     if exponent in (1, 2, 3):
-        return math.prod([base] * int(exponent), start=1.0)
+        return functools.reduce(torch.mul, [base] * int(exponent)).clone()
     if exponent in (0.5, -0.5):
         return elementary.sqrt(base) if exponent > 0 else elementary.rsqrt(base)
     return NotImplemented
@@ -196,7 +197,7 @@ def aten__log_softmax_backward_data(dy: Tensor, y: Tensor, axis: int, _: torch.d
 
 
 @_operator
-def aten_logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool = False) -> Tensor:
+def aten_logsumexp(x: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
     top = x.amax(axes, keepdim=True)
     result = elementary.log(total(exp(x - top), axes, keepdim=True)) + top
     return result if keepdim else result.squeeze(tuple(axes))

@@ -23,13 +23,13 @@ def product_bits(depth: int) -> int:
     return min(_MOST_BITS, (_SIGNIFICAND - (min(depth, _DEPTH) - 1).bit_length()) // 2)
 
 
-def leading_power(x: Tensor, axes: int | Sequence[int]) -> Tensor:
+def leading_power(x: Tensor, axes: int | list[int]) -> Tensor:
     """The greatest power of two that the largest magnitude along the axes reaches, in float64."""
-    top = x.abs().amax(axes, keepdim=True).double()
+    top = torch.maximum(x.amax(axes, keepdim=True), -x.amin(axes, keepdim=True)).double()
     return (top.view(torch.int64) & _EXPONENT).view(torch.float64)
 
 
-def on_grid(x: Tensor, axes: int | Sequence[int], bits: int) -> Tensor:
+def on_grid(x: Tensor, axes: int | list[int], bits: int) -> Tensor:
     """In float64: the nearest multiples of 2⁻ᵇⁱᵗˢ of twice the leading power, with ties to even."""
     # Beside a number this large, float64 has no finer steps than the grid's.
     large = leading_power(x, axes).mul_(1.5 * (1 << _SIGNIFICAND - bits))

@@ -14,6 +14,7 @@ from harness.receipts.external_inputs import BASE, SPLITS, identity_of
 from harness.receipts.findings import Finding
 from harness.receipts.graph import LookUp, ancestors, in_order
 from harness.receipts.omissions import omissions
+from harness.receipts.portable import portable_version
 from harness.receipts.receipt import Receipt
 from harness.receipts.results import SplitScores
 from harness.receipts.store import AdapterMetadata, adapters_made, has_made
@@ -156,6 +157,7 @@ class Tracer:
             runtime=maker.receipt.inputs.runtime,
             gates=describe_gates(filter(is_gate, in_order(near))),
             segments=list(run_details.describe_segments(self.archive, maker.receipt, self.report)),
+            portable=portable_version(maker.receipt),
             steps=maker.receipt.training.steps if validation else None,
             validation=validation,
             chosen_on=chosen_on or None,

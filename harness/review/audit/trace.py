@@ -60,6 +60,8 @@ class Training(Result):
     runtime: dict[str, Any]
     gates: dict[str, CitedGate]
     segments: list[SegmentSummary] = field(metadata={"key": "stretches"})
+    portable: int | None = None
+    """The version of its portable arithmetic."""
     steps: int | None = None
     validation: ValidationResults | None = None
     chosen_on: list[str] | None = None

@@ -25,6 +25,7 @@ from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import is_repeatable
 from harness.receipts.graph import in_order
 from harness.receipts.omissions import omissions
+from harness.receipts.portable import on_another_machine
 from harness.receipts.receipt import Receipt
 from harness.review.diff.causes import Pair, find_causes
 from harness.review.diff.effects import find_effects, is_unexplained, same_outcome, unexplained
@@ -119,7 +120,8 @@ def _judge(a: Receipt, b: Receipt) -> Iterator[Finding]:
     if is_unexplained(a, b):
         yield unexplained(b, "input_id", a.input_id, b.input_id)
     elif a.input_id != b.input_id and is_repeatable(b) and same_outcome(a, b):
-        yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id)
+        details = {"portable": True} if on_another_machine(a, b) else {}
+        yield Finding("harmless", b.stage, "input_id", a.input_id, b.input_id, details)
 
 
 def _not_yet_run(project: Project, receipts: dict[str, Receipt]) -> Iterator[Finding]:

@@ -19,6 +19,7 @@ from harness.receipts.curves import without_other_curves
 from harness.receipts.findings import Finding, differences
 from harness.receipts.frozen import is_repeatable
 from harness.receipts.omissions import hidden_inputs, leftovers_of
+from harness.receipts.portable import portable_version
 from harness.receipts.receipt import Receipt
 from harness.receipts.results import Score, SplitScores
 from harness.review import scores
@@ -49,7 +50,8 @@ def comparable_outputs(receipt: Receipt) -> dict[str, Any]:
 
 def comparable_results(receipt: Receipt, *, identities: bool = False) -> dict[str, Any]:
     """An identity covers the inputs, so it moves with a comment."""
-    results = {key: value for key, value in receipt.results.items() if key != "leftovers"}
+    aside = ("leftovers", "stretches") if portable_version(receipt) else ("leftovers",)
+    results = {key: value for key, value in receipt.results.items() if key not in aside}
     return {
         name: value
         for name, value in flatten(results).items()

@@ -6,11 +6,13 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 from harness.errors import UsageError
 from harness.identity.files import digest_file
 from harness.identity.shards import folder_of, is_glob
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
-from harness.project.params import flatten
+from harness.project.params import PARAMS_FILE, flatten, select_params
 from harness.project.paths import ORIGIN_NOTE, git_top
 from harness.project.used_params import TRAIN_DATA
 from harness.receipts.checks import Reader, check_external
@@ -47,6 +49,14 @@ def check_out(fetcher: Fetcher, commit: str) -> Project:
             clone.run("update-index", "--force-remove", path)
             clone.run("read-tree", "-u", f"--prefix={path}/", oid)
     return Project((folder / git.text("rev-parse", "--show-prefix")).resolve())
+
+
+def move_to_the_cpu(scratch: Project) -> None:
+    """For a machine with no GPU. Only a portable run gives the same bits there."""
+    if select_params(scratch.root, ["runtime.portable"]).get("runtime.portable") is True:
+        params = YAML().load(path := inside_checkout(scratch, PARAMS_FILE))
+        params["runtime"]["device"] = "cpu"
+        YAML().dump(params, path)
 
 
 def bring_inputs(

@@ -8,13 +8,15 @@ from harness.errors import UsageError
 from harness.project.dvc_yaml import RECEIPTS, Declaration, Project, is_within
 from harness.receipts.findings import Finding
 from harness.receipts.frozen import is_frozen_training, is_repeatable
+from harness.receipts.portable import asks_for_portable
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import keep_receipt
+from harness.review.audit.run_details import is_gate
 from harness.review.diff.compare import compare
 from harness.review.diff.effects import same_outcome
 from harness.review.diff.sides import Side, at_revision, in_folder
 from harness.review.report import Report
-from harness.review.restore.checkout import Steps, bring_inputs, check_out
+from harness.review.restore.checkout import Steps, bring_inputs, check_out, move_to_the_cpu
 from harness.review.restore.rerun import not_on_record, run_again, steps_outside_dvc
 from harness.review.runtime_drift import runtime_differences
 from harness.review.storage.fetch import open_fetcher
@@ -28,6 +30,8 @@ Announce = Callable[[str, list[str], list[Finding]], None]
 class Replay(Report):
     commit: str = ""
     same: list[str] = field(factory=list)
+    gated_again: list[str] = field(factory=list)
+    """The gates of a portable run, which passed here. Their references' bits are not portable."""
     harmless: list[Finding] = field(factory=list)
     """How the inputs differed, where the outputs did not."""
     parted: str | None = None
@@ -62,6 +66,8 @@ def replay(project: Project, stage: str | None, revision: str, announce: Announc
             if step in targets or runtime or not complete or _lacks_outputs(scratch, step, old)
         ]
         announce(commit, [step.name for step in steps], runtime)
+        if any(change.name == "device" for change in runtime):
+            move_to_the_cpu(scratch)
         for receipt in old.receipts.values() if held else ():
             keep_receipt(scratch, receipt)
         status = run_again(scratch, old, steps, held)
@@ -145,10 +151,22 @@ def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay)
             report.findings.append(Finding("live-code", name, "sources", found=", ".join(live)))
         elif same_outcome(a, b):
             report.same.append(name)
+        elif (
+            asks_for_portable(a)
+            and is_gate(a)
+            and a.verdict == b.verdict == "pass"
+            and a.inputs.runtime != b.inputs.runtime
+        ):
+            report.gated_again.append(name)
         else:
             report.parted = report.parted or name
     if new.receipts or new.problems:
         difference = compare(old, new)
+        difference.findings = [
+            finding
+            for finding in difference.findings
+            if finding.stage not in report.gated_again or finding.kind not in ("output", "result")
+        ]
         listed = report.findings if report.parted or new.problems else report.harmless
         listed += difference.findings
         report.remarks += difference.remarks

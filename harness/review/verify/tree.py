@@ -26,7 +26,7 @@ from harness.receipts.external_inputs import (
     identity_of,
 )
 from harness.receipts.findings import Finding, differences
-from harness.receipts.frozen import segments_of
+from harness.receipts.frozen import is_repeatable, segments_of
 from harness.receipts.graph import in_order
 from harness.receipts.metrics_files import read_figures
 from harness.receipts.omissions import omissions
@@ -182,7 +182,11 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     checked = {*external_roles(receipt), *(declared.outside_deps if declared else ())}
     if segments_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
-        yield Finding("resumed", receipt.stage, "stretches", found=len(segments_of(receipt)))
+        count, details = (
+            len(segments_of(receipt)),
+            {"portable": True} if is_repeatable(receipt) else {},
+        )
+        yield Finding("resumed", receipt.stage, "stretches", found=count, details=details)
     for role, digests in receipt.roles.items():
         if role not in checked and not _is_also_a_dep(receipt, digests):
             yield Finding("outside", receipt.stage, role, identity_of(digests))

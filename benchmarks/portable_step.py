@@ -1,0 +1,110 @@
+"""A training step in portable arithmetic against the same step in the ordinary one.
+
+On a CPU the ordinary step is in FP32, and on a GPU in BF16. "Products" is the time of the portable
+step's float64 matrix products alone.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.review_timing import spread
+from harness.config import TINY_VOCABULARY, Runtime
+from harness.data.rows import Row
+from harness.kernels.packages import hide_fla
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.mode import portable_arithmetic
+from harness.models.determinism import set_determinism
+from harness.models.families import PRESETS, family_of
+from harness.models.heads import Heads
+from harness.models.loading import load_base
+from harness.recording.tuning import keep_freed_memory
+from harness.training.lora import add_lora
+from harness.training.optimizer import Optimizer
+from harness.training.step import train_step
+
+ROUNDS = 5
+Work = Callable[[], object]
+
+
+def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
+    precision = "fp32" if use == PORTABLE or device == "cpu" else "bf16"
+    base = load_base(folder).place(device, precision)
+    model = add_lora(base, Heads.on(base.model, {"label": 8}), rank=8, alpha=16)
+    optimizer, backends = Optimizer(model, 1e-4), base.family.backends(use, device, precision)
+
+    def step() -> None:
+        arithmetic = portable_arithmetic() if use == PORTABLE else nullcontext()
+        with arithmetic, base.family.bind(backends, device):
+            train_step(model, optimizer, [rows], packed=True)
+
+    return step
+
+
+class _Products(TorchDispatchMode):
+    """Below portable arithmetic, it sees the products that are really made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes = Counter[tuple[torch.Size, ...]]()
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket.__name__ in ("mm", "bmm", "matmul"):
+            self.shapes[tuple(x.shape for x in args)] += 1
+        return op(*args, **kwargs or {})
+
+
+def products_of(step: Work, device: str) -> Work:
+    with _Products() as seen:
+        step()
+    operands = [
+        (count, *(torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes))
+        for shapes, count in seen.shapes.items()
+    ]
+    return lambda: [(a @ b).shape for count, a, b in operands for _ in range(count)]
+
+
+def seconds(work: Work, device: str) -> float:
+    start = time.perf_counter()
+    work()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def main(folder: Path, device: str, count: int, tokens: int) -> None:
+    rows = [Row(torch.randint(TINY_VOCABULARY, (tokens,)).tolist(), {"label": 0})] * count
+    ordinary = "fla" if device == "cuda" else "torch"
+    works = {use: make_step(folder, use, device, rows) for use in (ordinary, PORTABLE)}
+    works["products"] = products_of(works[PORTABLE], device)
+    _, *rounds = ([seconds(work, device) for work in works.values()] for _ in range(1 + ROUNDS))
+    for name, times in zip(works, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(times):.3f} s")
+    print(f"portable ÷ ordinary: {spread([ours / plain for plain, ours, _ in rounds])}")
+    print(f"portable ÷ its products: {spread([ours / alone for _, ours, alone in rounds])}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("base", type=Path, nargs="?", help="by default, the tiny one")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=64)
+    given = parser.parse_args()
+    set_determinism(Runtime(given.device), seed=0)
+    keep_freed_memory()
+    hide_fla()
+    with tempfile.TemporaryDirectory() as scratch:
+        if not given.base:
+            preset = PRESETS["qwen3.5-9b"]
+            family_of(preset).write_preset(preset, Path(scratch), "cpu", 0)
+        main(given.base or Path(scratch), given.device, given.rows, given.tokens)
