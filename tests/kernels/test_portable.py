@@ -65,7 +65,7 @@ def test_an_outlier_costs_its_row_no_more_than_the_grid_says(depth, outlier):
 LABELS = torch.tensor([3, -100, 0, 49] * 10)
 FUNCTIONS = {
     "exp": lambda x: (8 * x).exp(),
-    "expm1": lambda x: (x**3).expm1().detach(),
+    "expm1": lambda x: (x / 2).expm1().detach(),
     "log": lambda x: x.abs().detach().log(),
     "log1p": lambda x: (x * x).log1p(),
     "rsqrt": lambda x: (x * x + 0.1).rsqrt(),
@@ -196,4 +196,6 @@ def digest_of_everything(threads):
 def test_the_bits_of_this_version_never_change(instructions, threads):
     environment = {"ATEN_CPU_CAPABILITY": instructions} if instructions else {}
     with fresh_processes(1, "1", environment) as pool:
-        assert {VERSION: pool.submit(digest_of_everything, threads).result()} == {1: "?"}
+        assert {VERSION: pool.submit(digest_of_everything, threads).result()} == {
+            1: "81587c2e418cd3e7"
+        }
