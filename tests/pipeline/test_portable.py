@@ -76,19 +76,17 @@ def test_it_resumes_on_another_runtime_and_replays_on_a_third(own, finished, for
     training = receipt(own, "train").training
     assert [segment.runtime["threads"] for segment in training.segments] == [1, 2]
     assert training.repeatable is None
-    printed = {
-        name: forked.harness(name, *given)
-        for name, *given in (["verify"], ["audit", "receipts/evaluate.json"], ["diff", "HEAD~1"])
-    }
-    assert "build, train, evaluate: same bits on another machine" in printed["diff"][1]
-    for code, text, _ in (printed["verify"], printed["audit"]):
+    _, text, _ = forked.harness("diff", "HEAD~1")
+    assert "build, train, evaluate: same bits on another machine" in text
+    for command in (["verify"], ["audit", "receipts/evaluate.json"]):
+        code, text, _ = forked.harness(*command)
         assert (code, "which changes no portable bit" in text) == (0, True), text
 
     done = run(own, "harness", "replay", **OLD_CPU)
 
     assert done.returncode == 0, done.stdout
-    assert "passed again on this machine: parity, repeat" in done.stdout
-    assert "build, train, evaluate" in done.stdout.rpartition("same bits: ")[2]
+    assert "passed again on this machine: parity" in done.stdout
+    assert "same bits: data, held_out, build, repeat, train, evaluate" in done.stdout
 
 
 def test_two_ranks_give_the_bits_of_one(own, finished, forked):
