@@ -23,6 +23,7 @@ from harness.receipts.codec import decode, encode
 from harness.receipts.external_inputs import PLAN
 from harness.receipts.findings import differences
 from harness.receipts.frozen import SAME_BITS
+from harness.receipts.portable import model_code
 from harness.receipts.results import Segment
 from harness.receipts.store import keep_receipt
 from harness.recording.checkpoint_dir import checkpoint_root
@@ -109,7 +110,7 @@ class Resumable:
             return last
         for text in self._receipts.values():
             keep_receipt(self._project, decode(text.encode(), "a receipt in the checkpoint"))
-        if run.config.runtime.portable:  # the segments say where it ran, and changed no bit
+        if run.config.runtime.portable and len({model_code(s.runtime) for s in segments}) == 1:
             return last | {"segments": segments, "backends": _combine(segments).backends}
         # An input, so that this `input_id` is not that of an unbroken run with other bits.
         resumed = {"sha256": digest_value([one.as_json() for one in segments]), "outside": True}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from harness.errors import HarnessError
-from harness.identity.adapter import digest_adapter
+from harness.identity.adapter import ADAPTER_NOTE, digest_adapter
 from harness.identity.artifacts import identify
 from harness.identity.packages import package_version
 from harness.identity.weights import describe_tensors, locate_tensors
@@ -56,17 +56,16 @@ class Retraining:
         ours = {f"{ADAPTER}/{file.name}": identify(file) for file in scratch.iterdir()}
         theirs = {name: d for name, d in receipt.outputs.items() if is_within(name, [ADAPTER])}
         by_bytes = ({name: d["sha256"] for name, d in side.items()} for side in (theirs, ours))
-        if changes := list(differences("", "", *by_bytes)):
-            parts = [change.name.removeprefix(f"{ADAPTER}/") for change in changes]
-            written = not any(part.endswith(".safetensors") for part in parts)
-            if written and (libraries := _other_libraries(receipt)):
-                details = {"parts": parts}
-                yield Finding("other-libraries", self._stage, ADAPTER, None, libraries, details)
-                return
-            yield Finding("kept-step", self._stage, ADAPTER, step, details={"parts": parts})
+        changed = [change.name for change in differences("", "", *by_bytes)]
+        details = {"parts": [name.removeprefix(f"{ADAPTER}/") for name in changed]}
+        libraries = _other_libraries(receipt)
+        if any(not libraries or name.endswith((".safetensors", ADAPTER_NOTE)) for name in changed):
+            yield Finding("kept-step", self._stage, ADAPTER, step, details=details)
             return
+        if changed:
+            yield Finding("other-libraries", self._stage, ADAPTER, None, libraries, details)
         # Other commands take the receipt's word for these.
-        yield from self._compare(theirs, **ours)
+        yield from self._compare(theirs, **{k: v for k, v in ours.items() if k not in changed})
         yield from self._compare(
             receipt.results,
             adapter=digest_adapter(scratch),

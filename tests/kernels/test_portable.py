@@ -121,6 +121,24 @@ def test_the_edges_are_torchs(name):
     torch.testing.assert_close(found, getattr(x, name)(), rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
+def test_infinite_terms_and_whole_numbers_give_what_torch_gives():
+    def edges():
+        x = torch.tensor([[1, math.inf], [-math.inf, -math.inf]])
+        order = torch.tensor([1, 0, 1]).sort(stable=True)
+        return x.sum(1), x.logsumexp(1), torch.nn.Dropout(1.0)(torch.ones(2)), *order
+
+    with portable_arithmetic():
+        found = edges()
+    torch.testing.assert_close(found, edges())
+
+
+def test_a_layer_with_a_bias_has_the_same_bits_at_any_strides():
+    x, weight, bias = (draw(*shape).bfloat16() for shape in ((4, 5, 16), (16, 16), (16,)))
+    with portable_arithmetic():
+        found = [functional.linear(y, weight, bias) for y in (x, x.mT.contiguous().mT)]
+    assert torch.equal(*found)
+
+
 def test_bf16_is_computed_in_fp32_and_rounded_once():
     x = draw(40, 50).bfloat16()
     with portable_arithmetic():
@@ -151,6 +169,12 @@ def test_draws_follow_the_seed_and_have_their_moments():
         (lambda x: torch.exp(x.detach(), out=torch.empty(3, 3)), "aten.exp.out"),
         (lambda x: x.round(decimals=1), "aten.round.decimals"),
         (lambda x: torch.arange(0, 1, 0.1), "aten.arange"),
+        (lambda x: torch.arange(300, dtype=torch.bfloat16), "aten.arange"),
+        (lambda x: torch.arange(3).sin(), "aten.sin.default on integers"),
+        (lambda x: (x > 0).cumsum(0, dtype=torch.float32), "aten.cumsum.default on integers"),
+        (lambda x: x.detach().sum(dtype=torch.int64), "aten.sum.default with these arguments"),
+        (lambda x: x.pow(x), "aten.pow.Tensor_Tensor with these arguments"),
+        (lambda x: x.cfloat() * 2, "on complex numbers"),
         (lambda x: functional.cross_entropy(x, torch.tensor([0, 1, 2])), "aten.nll_loss_forward"),
         (lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3), "flash"),
         (lambda x: x.gather(0, torch.zeros(3, 3, dtype=int)).sum().backward(), "scatter_add"),

@@ -14,6 +14,7 @@ from harness.probe.params import Params
 from harness.project.dvc_yaml import Project
 from harness.project.params import read_mapping
 from harness.receipts.codec import read_receipt
+from harness.receipts.portable import model_code
 from harness.review.restore.checkout import move_to_the_cpu
 from tests.models.checkpoints import write_checkpoint
 from tests.pipeline import forgers
@@ -123,6 +124,27 @@ def test_files_that_other_libraries_wrote_are_no_pass_and_no_forgery(own, forked
     rewrite_receipt(own, change)
     code, report = check(forked, "--steps", "0:2")
     assert (code, report["findings"][0]["kind"]) == (3, "other-libraries")
+    rewrite_receipt(own, lambda recorded: recorded.results.update(adapter="0" * 64))
+    assert check(forked, "--steps", "0:2")[0] == 1
+
+
+def test_a_training_that_claims_to_be_a_gate_is_still_held_to_its_bits(own, forked):
+    def change(recorded):
+        recorded.results.update(gates=receipt(own, "parity").results["gates"], chain="0" * 64)
+        recorded.inputs.runtime["cpu"]["model"] = "another"
+
+    rewrite_receipt(own, change)
+    commit(own)
+    done = run(own, "harness", "replay", "train", "--json")
+    assert (done.returncode, '"parted": "train"' in done.stdout) == (1, True), done.stdout
+
+
+@pytest.mark.parametrize(("package", "version"), [("torch", "1+cu130"), ("transformers", "2")])
+def test_a_resume_is_portable_under_another_build_but_not_another_version(package, version):
+    ours = {"torch": {"version": "1+cpu"}, "transformers": {"version": "1"}}
+    theirs = ours | {package: {"version": version}}
+    is_same = model_code({"packages": ours}) == model_code({"packages": theirs})
+    assert is_same == (package == "torch")
 
 
 @pytest.mark.parametrize(("portable", "device"), [(True, "cpu"), (False, "cuda")])

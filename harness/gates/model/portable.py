@@ -18,7 +18,7 @@ from harness.gates.repeat import Observation, compare_bits, emptiness, observe
 from harness.identity.runtime import describe_cpu
 from harness.kernels.hiding import import_transformers
 from harness.kernels.portable import PORTABLE
-from harness.kernels.portable.mode import portable_arithmetic
+from harness.kernels.portable.mode import is_portable, portable_arithmetic
 from harness.models.determinism import set_determinism
 from harness.training.lora import trainable
 from harness.training.step import train_step
@@ -86,7 +86,8 @@ def _observe_both(bench: Bench) -> tuple[Observation, Observation]:
 
 def _train(variant: Variant) -> dict[str, Tensor]:
     base = setup.tiny_base(variant, head=True) if variant.bench.output_layer else None
-    model = setup.adapted_model(variant, dropout=0.1, base=base)
+    # A GPU's ordinary dropout has another generator, which alone would make the control differ.
+    model = setup.adapted_model(variant, dropout=0.1 if is_portable() else 0.0, base=base)
     optimizer, losses = setup.make_optimizer(variant, model, _LR), []
     with setup.bound_kernels(variant):
         for lengths in _STEPS[variant.precision]:

@@ -77,7 +77,7 @@ def log1p(x: Tensor) -> Tensor:
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    """Of a base that is not negative."""
+    """Of a positive base."""
     return _wide_exp(_wide_log(base.double()) * exponent.double()).float()
 
 

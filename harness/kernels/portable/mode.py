@@ -23,10 +23,11 @@ _COMPARE = "all any argmax eq equal ge gt isinf isnan le lt ne nonzero"
 _EXACT = frozenset(f"{_COPY} {_COMPARE} abs neg promote_types round".split())
 """They move, compare or convert values, which leaves a processor no choice."""
 _WHOLE = """add amax arange bitwise_and bitwise_not bitwise_or clamp cumsum floor_divide logical_not
-    max min mul randint remainder rsub sort sub sum"""
+    max min mul remainder rsub sub sum"""
 _ON_INTEGERS = frozenset(_WHOLE.split())
 _ROUNDED_ONCE = ("add", "sub", "mul")
-_FOR_ANY_WIDTH = (*_ROUNDED_ONCE, "rsub", "div", "sum", "amax", "cos")
+_FOR_ANY_TYPE = (*_ROUNDED_ONCE, "rsub", "div", "sort", "topk")
+_FOR_ANY_WIDTH = (*_FOR_ANY_TYPE, "sum", "amax", "cos")
 """The others are only as accurate as FP32, or only exact for it."""
 _NARROW = (torch.bfloat16, torch.float16)
 
@@ -51,17 +52,25 @@ class _Portable(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         types = {tensor.dtype for tensor in tensors}
+        if any(dtype.is_complex for dtype in types):
+            _refuse(op, " on complex numbers")
         if name in _ROUNDED_ONCE and len(args) == 2 and not kwargs and types.isdisjoint(_NARROW):
             return op(*args)
         is_reference = self.native_float64 and torch.float64 in types
         if is_reference or _is_harmless(name, args, kwargs, tensors):
             return op(*args, **kwargs)
+        if op is torch.ops.aten.addmm.default and not kwargs:
+            # `linear` chooses by strides between this and two operators, so it rounds as they do.
+            with self:
+                return args[1].mm(args[2]) + args[0]
         if update := UPDATES.get(op.overloadpacket.__name__):
             result = update(*args, **kwargs)
         elif name not in OPERATORS or "out" in kwargs:
             _refuse(op)
         elif torch.float64 in types and name not in _FOR_ANY_WIDTH:
             _refuse(op, " in float64")
+        elif name not in _FOR_ANY_TYPE and not any(dtype.is_floating_point for dtype in types):
+            _refuse(op, " on integers")
         else:
             result = _in_fp32(OPERATORS[name], args, kwargs, tensors)
             result = args[0].copy_(result) if in_place and result is not NotImplemented else result
@@ -100,11 +109,15 @@ def _is_harmless(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Ten
         return True
     if name == "index_put":
         return not any(args[3:])  # unless it accumulates
-    if name not in _ON_INTEGERS or any(tensor.is_floating_point() for tensor in tensors):
+    if name == "randint":
+        return torch.device(kwargs.get("device") or "cpu").type == "cpu"
+    has_floats = any(isinstance(arg, float) for arg in args)
+    if name not in _ON_INTEGERS or has_floats or any(x.is_floating_point() for x in tensors):
         return False
+    if not (wanted := kwargs.get("dtype") or torch.int8).is_floating_point:
+        return True
     # A range of whole numbers is exact in any type that holds them.
-    asks_for_floats = name != "arange" and (kwargs.get("dtype") or torch.int8).is_floating_point
-    return not (asks_for_floats or any(isinstance(arg, float) for arg in args))
+    return name == "arange" and max(map(abs, args)) * torch.finfo(wanted).eps <= 2
 
 
 def _in_fp32(operator: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -117,7 +130,7 @@ def _in_fp32(operator: Callable[..., Any], args: Any, kwargs: Any, tensors: list
     floats = [tensor for tensor in tensors if tensor.is_floating_point()]
     types = [tensor.dtype for tensor in floats if tensor.ndim] or [t.dtype for t in floats]
     wanted = wanted or functools.reduce(torch.promote_types, types)
-    if wanted == torch.float64 and torch.float64 not in types:
+    if not wanted.is_floating_point or (wanted == torch.float64 and wanted not in types):
         return NotImplemented
     wide = (arg.float() if getattr(arg, "dtype", None) in _NARROW else arg for arg in args)
     result = operator(*wide, **options)
@@ -130,7 +143,7 @@ def _dropout(layer: torch.nn.Dropout, x: Tensor) -> Tensor:
     """torch's own takes other operators on a GPU than on a CPU."""
     if not (layer.training and layer.p):
         return x
-    return x * torch.empty_like(x).bernoulli_(1 - layer.p).div_(1 - layer.p)
+    return x * torch.empty_like(x).bernoulli_(1 - layer.p).div_(1 - layer.p or 1)
 
 
 def _refuse(op: Any, form: str = "") -> NoReturn:

@@ -77,12 +77,6 @@ def aten_addcmul(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
 
 
 @_operator
-def aten_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    """The bits of a product and then a sum, for `linear` chooses between the two by strides."""
-    return product(a, b) + bias if beta == alpha == 1 else NotImplemented
-
-
-@_operator
 def aten_clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     x = x if low is None else torch.where(x < low, low, x)
     return x if high is None else torch.where(x > high, high, x)
@@ -91,16 +85,13 @@ def aten_clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 @_operator
 def aten_pow(base: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor):
-        return elementary.power(_beside(exponent, base), exponent)
+        base = torch.as_tensor(base, dtype=torch.float64, device=exponent.device)
+        return elementary.power(base, exponent) if (base > 0).all() else NotImplemented
     if exponent in (1, 2, 3):
         return functools.reduce(torch.mul, [base] * int(exponent)).clone()
     if exponent in (0.5, -0.5):
         return elementary.sqrt(base) if exponent > 0 else elementary.rsqrt(base)
     return NotImplemented
-
-
-def _beside(tensor: Tensor, value: Any) -> Tensor:
-    return torch.as_tensor(value, dtype=torch.float64, device=tensor.device)
 
 
 @_operator
@@ -117,8 +108,8 @@ def aten_linalg_vector_norm(
 
 
 @_operator
-def aten_index_add(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
-    return sums.add_at(x, axis, index, source)
+def aten_index_add(x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    return sums.add_at(x, axis, index, source) if alpha == 1 and len(index) else NotImplemented
 
 
 @_operator
@@ -198,7 +189,7 @@ def aten__log_softmax_backward_data(dy: Tensor, y: Tensor, axis: int, _: torch.d
 
 @_operator
 def aten_logsumexp(x: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
-    top = x.amax(axes, keepdim=True)
+    top = x.amax(axes, keepdim=True).nan_to_num(posinf=0.0, neginf=0.0)
     result = elementary.log(total(exp(x - top), axes, keepdim=True)) + top
     return result if keepdim else result.squeeze(tuple(axes))
 
@@ -244,7 +235,7 @@ def aten_native_layer_norm_backward(dy: Tensor, x: Tensor, shape: Sequence[int],
 
 @_operator
 def aten_sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
-    return tuple((x + 0.0).sort(dim=dim, descending=descending, stable=True))
+    return tuple((x + 0).sort(dim=dim, descending=descending, stable=True))
 
 
 @_operator

@@ -32,7 +32,8 @@ def leading_power(x: Tensor, axes: int | list[int]) -> Tensor:
 def on_grid(x: Tensor, axes: int | list[int], bits: int) -> Tensor:
     """In float64: the nearest multiples of 2⁻ᵇⁱᵗˢ of twice the leading power, with ties to even."""
     # Beside a number this large, float64 has no finer steps than the grid's.
-    large = leading_power(x, axes).mul_(1.5 * (1 << _SIGNIFICAND - bits))
+    # It is kept finite, so that an infinite term stays one.
+    large = leading_power(x, axes).clamp_(max=2.0**900).mul_(1.5 * (1 << _SIGNIFICAND - bits))
     return x.to(torch.float64, copy=True).add_(large).sub_(large)
 
 

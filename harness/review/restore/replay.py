@@ -153,7 +153,7 @@ def _judge(old: Side, new: Side, stages: list[str], status: int, report: Replay)
             report.same.append(name)
         elif (
             asks_for_portable(a)
-            and is_gate(a)
+            and is_gate(b)  # by what ran here: any receipt can claim to be a gate's
             and a.verdict == b.verdict == "pass"
             and a.inputs.runtime != b.inputs.runtime
         ):

@@ -30,6 +30,7 @@ from harness.receipts.frozen import is_repeatable, segments_of
 from harness.receipts.graph import in_order
 from harness.receipts.metrics_files import read_figures
 from harness.receipts.omissions import omissions
+from harness.receipts.portable import portable_version
 from harness.receipts.receipt import Receipt
 from harness.receipts.store import current_paths, kept_paths
 from harness.review import scores
@@ -182,10 +183,8 @@ def _unchecked(project: Project, receipt: Receipt, intact: set[str]) -> Iterator
     checked = {*external_roles(receipt), *(declared.outside_deps if declared else ())}
     if segments_of(receipt):
         checked.add("checkpoint")  # it is removed when the training ends
-        count, details = (
-            len(segments_of(receipt)),
-            {"portable": True} if is_repeatable(receipt) else {},
-        )
+        count = len(segments_of(receipt))
+        details = {"portable": True} if is_repeatable(receipt) and portable_version(receipt) else {}
         yield Finding("resumed", receipt.stage, "stretches", found=count, details=details)
     for role, digests in receipt.roles.items():
         if role not in checked and not _is_also_a_dep(receipt, digests):
