@@ -120,7 +120,8 @@ def test_a_ready_config_and_an_outside_input_are_recorded_by_role(bare, toy):
     with recording(bare, Declaration("score", outs=("out.txt",)), **options) as run:
         run.output("out.txt").write_text("done")
     inputs = bare.receipt("score").inputs
-    assert inputs.config == {"runtime": {"device": "cpu", "threads": 1}, "batch": 4}
+    runtime = {"device": "cpu", "threads": 1, "portable": False}
+    assert inputs.config == {"runtime": runtime, "batch": 4}
     assert inputs.artifacts == {"adapter": identify(toy / ADAPTER) | {"outside": True}}
     verified = bare.harness("verify", "--json")
     assert verified.code == 0
