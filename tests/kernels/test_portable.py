@@ -192,6 +192,8 @@ def test_the_kernels_need_the_arithmetic_and_that_needs_subnormals():
     backends = Qwen35().backends("portable", "cpu", "fp32")
     with pytest.raises(KernelDidNotRun, match="outside portable"), Qwen35().bind(backends, "cpu"):
         pass
+    with portable_arithmetic():  # starts torch's threads, which would keep the setting for good
+        pass
     torch.set_flush_denormal(True)
     try:
         with pytest.raises(NotPortable, match="flushes subnormal"), portable_arithmetic():
