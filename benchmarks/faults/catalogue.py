@@ -197,7 +197,7 @@ def _one_long_row(healthy: Function, backend: str) -> Function:
 def _one_factor_a_little_off(healthy: Function, factors: Any, dtype: torch.dtype) -> Any:
     """Far inside any tolerance: only a comparison of bits can see it."""
     packed = healthy(factors, dtype)
-    packed.b[:, 32:64] *= 1.001
+    packed.b[:, 16:32] *= 1.001
     return packed
 
 

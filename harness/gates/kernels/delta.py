@@ -48,6 +48,8 @@ def _cases(variant: Variant) -> dict[str, _Case]:
     for name in delta_fused.tilings_for(torch.device(variant.device)) if is_fused else [None]:
         rows, outputs = (20, 104) if name == "few" else (150, 264)
         cases[f"{name or 'torch'}-past-tile"] = _Case(rows, outputs, 328, 40, True, tiling=name)
+        if is_fused:  # up to 16, the rank is packed in smaller blocks
+            cases[f"{name}-low-rank"] = _Case(rows, outputs, 136, 12, tiling=name)
         cases[f"{name or 'torch'}-no-delta"] = _Case(rows, outputs, 136, 0, tiling=name)
     if variant.device == "cuda":
         cases["large"] = _Case(4100, 4096, 1024, 32)

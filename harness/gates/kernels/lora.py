@@ -45,6 +45,7 @@ def _cases(variant: Variant) -> dict[str, _Case]:
     if variant.device == "cuda":
         cases["many"] = _Case(550, 4096, 1024, 8)
         cases["large"] = _Case(2050, 4096, 1024, 8)
+        cases["large-rank"] = _Case(2050, 4096, 1024, 40)
         cases["large-dropout"] = _Case(2050, 4096, 1024, 8, dropout=True)
         cases["large-narrow"] = _Case(4100, 32, 1024, 8)
     return cases
@@ -112,7 +113,7 @@ def _as_scored(
 
 def _draw_joined(variant: Variant) -> dict[str, Any]:
     """Three layers on one input. Two are as wide as each other, so that a swap can run."""
-    tokens, wide, inputs = (2050, 4096, 1024) if variant.device == "cuda" else (9, 48, 96)
+    tokens, wide, inputs = (2050, 4096, 1024) if variant.device == "cuda" else (9, 80, 96)
     drawn = [_draw(_Case(tokens, outputs, inputs, 8), variant) for outputs in (wide, 32, 32)]
     tensors = {f"{key}{n}": own[key] for n, own in enumerate(drawn) for key in ("weight", *"ab")}
     return {"x": drawn[0]["x"]} | _with_exact_factors(tensors, variant)
@@ -124,13 +125,14 @@ def _by_layer(tensors: dict[str, Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]
 
 def _joined(x: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
     layers = _by_layer(tensors)
+    lows = [lora.room_for_low(x, a) for _, a, _ in layers]
     with torch.no_grad():
         outputs = [
-            lora.adapted_linear(x=x, weight=weight, a=a, b=b, scale=_SCALE)
-            for weight, a, b in layers
+            lora.adapted_linear(x=x, weight=weight, a=a, b=b, scale=_SCALE, low=low)
+            for (weight, a, b), low in zip(layers, lows, strict=True)
         ]
     weights, a, b = zip(*layers, strict=True)
-    return lora.join_backward(outputs, x=x, weights=weights, a=a, b=b, scale=_SCALE)
+    return lora.join_backward(outputs, lows=lows, x=x, weights=weights, a=a, b=b, scale=_SCALE)
 
 
 def _check_joined(variant: Variant) -> Report:

@@ -1,6 +1,7 @@
 """The Triton kernels behind `delta_fused`. Importing this module imports Triton.
 
-`a` is (2·RANK, depth) and `b` is (width, 2·RANK): a block of high halves, then their low ones.
+`a` is (2·RANK, depth): a block of high halves, then their low ones. `b` is (width, 4·RANK), with
+each such pair of blocks twice.
 """
 
 # Triton reads annotations as types of its own, so run-time arguments carry none.
@@ -71,7 +72,7 @@ def _add_delta(
         value = tl.load(source, m[:, None] < rows, 0.0)
         for part in tl.static_range(1, PARTS):
             value += tl.load(source + part * rows * RANK, m[:, None] < rows, 0.0)
-        b_tile = b + n[None, :] * (2 * RANK) + start + r[:, None]
+        b_tile = b + n[None, :] * (4 * RANK) + 3 * start + r[:, None]
         b_high = tl.load(b_tile, n[None, :] < width, 0.0)
         b_low = tl.load(b_tile + BLOCK_R, n[None, :] < width, 0.0)
         high = _high_half(value)
@@ -117,9 +118,11 @@ def delta_product(
     tl.store(out + m[:, None] * out_row + n[None, :], total.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(
+    do_not_specialize=["rows", "kept_row", "kept_rank"], do_not_specialize_on_alignment=["kept"]
+)
 def delta_down_streamed(
-    x, a, halves, rows, depth, x_row, scale,
+    x, a, halves, kept, rows, depth, x_row, kept_row, kept_rank, scale,
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """`scale·x·Aᵀ` as (rows, 4·RANK): high, high, low, low, to meet `b`'s high and low twice."""
@@ -131,11 +134,14 @@ def delta_down_streamed(
         both = tl.dot(x_tiles.load([top, start]), a_tiles.load([2 * block, start]).T, both)
     value = tl.sum(tl.reshape(both, (BLOCK_M, 2, BLOCK_R)), 1) * scale
     high = _high_half(value)
-    m = top.to(tl.int64) + tl.arange(0, BLOCK_M)
-    target = halves + m[:, None] * (4 * RANK) + 4 * block + tl.arange(0, BLOCK_R)[None, :]
+    m, r = top.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_R)[None, :]
+    target = halves + m * (4 * RANK) + 4 * block + r
     for copy in tl.static_range(4):
         half = high if copy < 2 else value - high
-        tl.store(target + copy * BLOCK_R, half.to(halves.dtype.element_ty), m[:, None] < rows)
+        tl.store(target + copy * BLOCK_R, half.to(halves.dtype.element_ty), m < rows)
+    if kept is not None:
+        wanted = (m < rows) & (block + r < kept_rank)
+        tl.store(kept + m * kept_row + block + r, value.to(kept.dtype.element_ty), wanted)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -150,7 +156,7 @@ def delta_product_streamed(
     out_tiles = _described(out, rows, width, out_row, BLOCK_M, BLOCK_N)
     if RANK > 0:
         halves_tiles = _described(halves, rows, 4 * RANK, 4 * RANK, BLOCK_M, BLOCK_K)
-        b_tiles = _described(b, width, 2 * RANK, 2 * RANK, BLOCK_N, BLOCK_K)
+        b_tiles = _described(b, width, 4 * RANK, 4 * RANK, BLOCK_N, BLOCK_K)
     else:
         halves_tiles, b_tiles = x_tiles, w_tiles
     base_steps = tl.cdiv(depth, BLOCK_K)
@@ -159,14 +165,10 @@ def delta_product_streamed(
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(base_steps + 4 * RANK // BLOCK_K):
             if step < base_steps:
-                first, second = x_tiles, w_tiles
-                along_first, along_second = step * BLOCK_K, step * BLOCK_K
+                first, second, along = x_tiles, w_tiles, step * BLOCK_K
             else:
-                first, second = halves_tiles, b_tiles
-                along_first = (step - base_steps) * BLOCK_K
-                along_second = (step - base_steps) // 2 * BLOCK_K
-            first_tile = first.load([top, along_first])
-            total = tl.dot(first_tile, second.load([left, along_second]).T, total)
+                first, second, along = halves_tiles, b_tiles, (step - base_steps) * BLOCK_K
+            total = tl.dot(first.load([top, along]), second.load([left, along]).T, total)
         if bias is not None:
             n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
@@ -200,5 +202,6 @@ def delta_pack(
     in_a, in_b = n < depth, n < width
     to_a = packed_a + (block + r) * depth + n
     _pack_tile(a + r * depth + n, in_a & (r < rank), to_a, in_a, BLOCK_R * depth)
-    to_b = packed_b + n * (2 * BLOCK_R * tl.num_programs(1)) + block + r
-    _pack_tile(b + n * rank + r, in_b & (r < rank), to_b, in_b, BLOCK_R)
+    to_b = packed_b + n * (4 * BLOCK_R * tl.num_programs(1)) + 3 * block + r
+    for copy in tl.static_range(2):
+        _pack_tile(b + n * rank + r, in_b & (r < rank), to_b + 2 * copy * BLOCK_R, in_b, BLOCK_R)

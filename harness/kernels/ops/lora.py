@@ -22,11 +22,16 @@ def adapted_linear(
     scale: float,
     bias: Tensor | None = None,
     dropped: Tensor | None = None,
+    low: Tensor | None = None,
 ) -> Tensor:
-    """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given."""
+    """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given.
+
+    `low`, from `room_for_low`, is filled with `scale·x·Aᵀ`.
+    """
     require_frozen("lora", weight, bias)
     out = x.new_empty(*x.shape[:-1], len(weight))
-    (out,) = AdaptedLinears.apply(x, dropped, (out,), (weight,), scale, a, b)
+    low = room_for_low(x, a) if low is None else low
+    (out,) = AdaptedLinears.apply(x, dropped, (out,), (low,), (weight,), scale, a, b)
     # Filled only now: recomputing stops at the last tensor that is saved, and so skips the
     # product of its last linear layer, which the backward never reads.
     with torch.no_grad():
@@ -34,12 +39,17 @@ def adapted_linear(
         # The optimizer may write the factors where no version counter sees it, so pack each time.
         packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
         source = None if dropped is None else as_rows(dropped)
-        delta_fused.fused(rows, weight, packed, bias, target, source=source)
+        delta_fused.fused(rows, weight, packed, bias, target, source=source, kept=low)
     return out
+
+
+def room_for_low(x: Tensor, a: Tensor) -> Tensor:
+    return x.new_empty(x.shape[:-1].numel(), len(a))
 
 
 def join_backward(
     outputs: Sequence[Tensor],
+    lows: Sequence[Tensor],
     x: Tensor,
     weights: Sequence[Tensor],
     a: Sequence[Tensor],
@@ -51,7 +61,7 @@ def join_backward(
     Apart, each layer would read `x` twice, and write a gradient that is then added to the others.
     """
     require_frozen("lora", *weights)
-    return AdaptedLinears.apply(x, None, tuple(outputs), tuple(weights), scale, *a, *b)
+    return AdaptedLinears.apply(x, None, *map(tuple, (outputs, lows, weights)), scale, *a, *b)
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,12 +70,12 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return _WideLinear.apply(x, weight, bias)
 
 
-def peft_forward(layer: Any, x: Tensor) -> Tensor:
+def peft_forward(layer: Any, x: Tensor, low: Tensor | None = None) -> Tensor:
     """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
     weight, a, b, scale = _parts(layer)
     require_bf16(x, weight)
     dropped = dropout(x) if (dropout := _dropout(layer)) else None
-    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped)
+    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped, low)
 
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
@@ -77,11 +87,11 @@ def joined_projections(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     """Under dropout each delta reads an input of its own, so there is nothing to share."""
     if not all(hasattr(layer, "lora_A") and not _dropout(layer) for layer in layers):
         return tuple(layer(x) for layer in layers)
-    with torch.no_grad():
-        outputs = [layer(x) for layer in layers]
     weights, a, b, scales = zip(*map(_parts, layers), strict=True)
-    (scale,) = set(scales)
-    return join_backward(outputs, x, weights, a, b, scale)
+    (scale,), lows = set(scales), [room_for_low(x, factor) for factor in a]
+    with torch.no_grad():
+        outputs = [layer(x, low=low) for layer, low in zip(layers, lows, strict=True)]
+    return join_backward(outputs, lows, x, weights, a, b, scale)
 
 
 def _parts(layer: Any) -> tuple[Tensor, Tensor, Tensor, float]:

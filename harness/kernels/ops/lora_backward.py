@@ -4,6 +4,7 @@ It is that of mixed-precision training: products of BF16 operands, summed in FP3
 The factors' gradients stay in FP32.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from harness.kernels import ops
 from harness.kernels.ops.pointwise import as_rows
 
 _RANK_BLOCK, _SPAN, _ROWS, _COLUMNS = 16, 1024, 64, 256
+_NARROW = 64
 
 
 class AdaptedLinears(torch.autograd.Function):
@@ -25,12 +27,15 @@ class AdaptedLinears(torch.autograd.Function):
         x: Tensor,
         dropped: Tensor | None,
         outputs: tuple[Tensor, ...],
+        lows: tuple[Tensor, ...],
         weights: tuple[Tensor, ...],
         scale: float,
         *factors: Tensor,
     ) -> tuple[Tensor, ...]:
-        """`factors` has each layer's `A`, and then each one's `B`."""
+        """`lows` are each layer's `scale·x·Aᵀ`. `factors` has each one's `A`, and then each `B`."""
         ctx.save_for_backward(x if dropped is None else dropped, *factors)
+        # Not saved as the others are, which recomputing would drop: these are small, and dear.
+        ctx.lows = lows
         ctx.weights, ctx.scale, ctx.has_dropout = weights, scale, dropped is not None
         return outputs
 
@@ -40,17 +45,27 @@ class AdaptedLinears(torch.autograd.Function):
         source, *factors = ctx.saved_tensors
         rows, dys, count = as_rows(source), tuple(map(as_rows, dys)), len(dys)
         a, ranks = _joined(factors[:count], 0, rows), [len(a) for a in factors[:count]]
-        lows = _scaled_product(rows, a.T, ctx.scale).split(ranks, 1)
-        layers = zip(dys, factors[count:], lows, strict=True)
+        layers = zip(dys, factors[count:], ctx.lows, strict=True)
         dlows, db = zip(*(_through_b(*layer, ctx.scale) for layer in layers), strict=True)
         dlow = _joined(dlows, 1, rows)
         da = _wide_product(dlow.T, rows).split(ranks)
-        dx = dlow @ a if any(ctx.needs_input_grad[:2]) else None
-        dx, ddropped = (None, dx) if ctx.has_dropout else (dx, None)
-        for dy, weight in zip(dys, ctx.weights, strict=True) if ctx.needs_input_grad[0] else ():
-            dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
-        inputs = (each if each is None else each.view(source.shape) for each in (dx, ddropped))
-        return *inputs, None, None, None, *da, *db
+        delta, bases = [(dlow, a)], list(zip(dys, ctx.weights, strict=True))
+        terms = (bases, delta) if ctx.has_dropout else (delta + bases, [])
+        inputs = (
+            _summed_products(own).view(source.shape) if is_needed else None
+            for own, is_needed in zip(terms, ctx.needs_input_grad, strict=False)
+        )
+        return *inputs, None, None, None, None, *da, *db
+
+
+def _summed_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Each further product reads and writes the whole sum, so the narrow ones go in as one."""
+    wide = [term for term in terms[1:] if len(term[1]) > _NARROW]
+    lefts, rights = zip(terms[0], *(t for t in terms[1:] if len(t[1]) <= _NARROW), strict=True)
+    total = _joined(lefts, 1, lefts[0]) @ _joined(rights, 0, lefts[0])
+    for left, right in wide:
+        total.addmm_(left, right)
+    return total
 
 
 def _through_b(dy: Tensor, b: Tensor, low: Tensor, scale: float) -> tuple[Tensor, Tensor]:
