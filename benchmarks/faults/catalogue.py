@@ -58,7 +58,9 @@ SPLIT_CONV = Site(
     ("x", "weight", "widths", "positions"),
 )
 LORA = Site("harness.kernels.ops.lora", "adapted_linear", "lora", "fused")
-JOINED = Site("harness.kernels.ops.lora", "join_backward", "lora", "fused", ("outputs",))
+JOINED = Site("harness.kernels.ops.lora", "join_backward", "lora", "fused", ("results",))
+GATED = Site("harness.kernels.ops.lora", "gated_linear", "lora", "fused", ("fill",))
+RESIDUAL = Site("harness.kernels.ops.pointwise", "residual_norm", "norm", "fused")
 FUSED_LOSS = Site("harness.kernels.ops.loss", "linear_cross_entropy", "lora", "fused")
 PACKED_FACTORS = Site("harness.kernels.ops.delta_fused", "pack_in_one_launch", "lora", "fused")
 PACKED_ATTENTION = Site("harness.kernels.attention", "packed_attention", "attention", "flash")
@@ -279,6 +281,9 @@ _BY_KIND: dict[str, list[tuple[str, Site, Misbehaviour]]] = {
         ("norm: dgate of one head 0.1% off", NORM, wrong_gradient("gate", scaled(1.001, 2, 1))),
         ("glu: dgate 0.1% too large", GLU, wrong_gradient("gate", scaled(1.001))),
         ("LoRA: dA of one rank 0.1% off", LORA, wrong_gradient("a", scaled(1.001, 0, 1))),
+        ("gated LoRA: dA of one rank 0.1% off", GATED, wrong_gradient("a", scaled(1.001, 0, 1))),
+        ("gated LoRA: dgate 0.1% too large", GATED, wrong_gradient("gate", scaled(1.001))),
+        ("residual norm: dbranch 0.1% off", RESIDUAL, wrong_gradient("branch", scaled(1.001))),
         ("joined LoRA: dx 0.1% too large", JOINED, wrong_gradient("x", scaled(1.001))),
         (
             "joined LoRA: dx takes two layers' weights for each other's",

@@ -97,16 +97,16 @@ def bit_difference(name: str, one: Tensor, other: Tensor, run: str) -> Figure:
     """By bytes, so that -0.0 is not 0.0."""
     integer = _SAME_WIDTH_INTEGER[one.element_size()]
     bits, other_bits = (x.flatten().contiguous().view(integer) for x in (one, other))
+    if torch.equal(bits, other_bits):
+        return Figure(name, "differing elements", 0, 0, detail=run)
     differs = bits != other_bits
-    detail = run
-    if differs.any():
-        steps = [_ordinal(x[differs], one.is_floating_point()) for x in (bits, other_bits)]
-        same_sign = (steps[0] < 0) == (steps[1] < 0)
-        # Across zero, the distance between two float64 values may not fit an integer.
-        gaps = torch.where(
-            same_sign, (steps[0] - steps[1]).double(), steps[0].double() - steps[1].double()
-        )
-        detail = f"of {one.numel()}, by up to {gaps.abs().max():.0f} ULP, in {run}"
+    steps = [_ordinal(x[differs], one.is_floating_point()) for x in (bits, other_bits)]
+    same_sign = (steps[0] < 0) == (steps[1] < 0)
+    # Across zero, the distance between two float64 values may not fit an integer.
+    gaps = torch.where(
+        same_sign, (steps[0] - steps[1]).double(), steps[0].double() - steps[1].double()
+    )
+    detail = f"of {one.numel()}, by up to {gaps.abs().max():.0f} ULP, in {run}"
     return Figure(name, "differing elements", int(differs.sum()), 0, detail=detail)
 
 

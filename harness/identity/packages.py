@@ -13,6 +13,7 @@ MODEL_PACKAGES = ("numpy", "peft", "safetensors", "tokenizers", "torch", "transf
 KERNEL_PACKAGES = ("causal_conv1d", "fla", "flash_attn", "flash_qla", "tilelang", "triton")
 DISTRIBUTIONS = {"fla": ("fla-core", "flash-linear-attention")}
 """Where a package's distribution is not named as it is imported."""
+_LARGE = 1 << 20
 
 
 def describe_packages(names: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -51,6 +52,10 @@ def digest_package(locations: Sequence[str]) -> str:
             files[Path(location).name] = location
 
     def read_all() -> str:
-        return digest_value(on_all_cores(lambda file: digest_file(Path(file)), files))
+        paths = {name: Path(file) for name, file in files.items()}
+        large = {name: path for name, path in paths.items() if path.stat().st_size > _LARGE}
+        # On small files, threads would only wait for each other's turn with the interpreter.
+        small = {name: digest_file(path) for name, path in paths.items() if name not in large}
+        return digest_value(small | on_all_cores(digest_file, large))
 
     return remembered(f"package {list(locations)}", sorted(files.values()), read_all)

@@ -62,7 +62,7 @@ def _bound_lora(usage: Usage) -> Iterator[None]:
 
     with (
         replaced(Linear, forward=usage.counting("lora", lora.peft_forward)),
-        replaced(lora, project=lora.joined_projections),
+        replaced(lora, project=lora.joined_projections, project_gated=lora.joined_with_glu),
         replaced(lora, project_logits=usage.counting("lora", lora.fused_logits)),
         replaced(loss, output_loss=usage.counting("lora", loss.fused_output_loss)),
     ):

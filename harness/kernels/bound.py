@@ -142,6 +142,9 @@ class Bound:
     def norm(self, *arguments: Any, **options: Any) -> Tensor:
         return self.usage.counting("norm", pointwise.norm)(*arguments, **options)
 
+    def residual_norm(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return self.usage.counting("norm", pointwise.residual_norm)(*arguments)
+
     def glu(self, gate: Tensor, x: Tensor, *, silu: bool) -> Tensor:
         return self.usage.counting("glu", pointwise.glu)(gate, x, silu=silu)
 

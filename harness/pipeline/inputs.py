@@ -88,7 +88,7 @@ def _read_rows(run: Inputs, name: str) -> Sequence[Any]:
 
 
 def load_identified_base(run: Inputs) -> tuple[Base, dict[str, str]]:
-    """With the digests of its files, of its tokenizer, and of its tensors as they were loaded."""
+    """On its device, with the digests of its files, its tokenizer and its tensors as loaded."""
     folder, model = base_folder(run), run.config.model
     base = load_base(
         folder,
@@ -98,7 +98,7 @@ def load_identified_base(run: Inputs) -> tuple[Base, dict[str, str]]:
         generic=model.is_generic,
     )
     tokenizer = {"tokenizer": identify_tokenizer(tokenizer_place(run))}
-    return base, identify_base_cached(folder) | tokenizer | base.identify()
+    return base, identify_base_cached(folder) | tokenizer | base.identify(run.config.runtime.device)
 
 
 def row_format(run: Inputs) -> Format:

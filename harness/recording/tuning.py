@@ -51,5 +51,7 @@ def keep_freed_memory() -> None:
 
 def _skip_the_last_collection() -> None:
     """Not with nanobind loaded, as by Triton 3.9: it reports all that is left as a leak."""
-    if not any(meta.__module__ == "nanobind" for meta in type.__subclasses__(type)):
+    if any(meta.__module__ == "nanobind" for meta in type.__subclasses__(type)):
+        gc.unfreeze()
+    else:
         gc.freeze()

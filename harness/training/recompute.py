@@ -55,8 +55,7 @@ def layers_of(model: ModelWithHead) -> list[nn.Module]:
 def recompute_layers(model: ModelWithHead) -> None:
     """Gradient checkpointing: keep each layer's input alone, and run it again for the backward."""
     for layer in layers_of(model):
-        vars(layer).pop("forward", None)
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        vars(layer)["forward"] = partial(checkpoint, _forward_of(layer), use_reentrant=False)
 
 
 def set_recomputing(model: ModelWithHead, choice: Recompute | Sequence[Recompute]) -> None:
@@ -66,7 +65,12 @@ def set_recomputing(model: ModelWithHead, choice: Recompute | Sequence[Recompute
     for layer, how in zip(layers, by_layer, strict=True):
         vars(layer).pop("forward", None)
         if how != "none":
-            vars(layer)["forward"] = partial(_CALLED_THROUGH[how], layer.forward)
+            vars(layer)["forward"] = partial(_CALLED_THROUGH[how], _forward_of(layer))
+
+
+def _forward_of(layer: nn.Module) -> Callable[..., Any]:
+    """Its class's, looked up at each call: binding the kernels may put another in its place."""
+    return lambda *args, **kwargs: type(layer).forward(layer, *args, **kwargs)
 
 
 def fit_budget(

@@ -65,6 +65,8 @@ CONTROLS = [
         "parity/lora/fused/fp32/joined",
         "dx",
     ),
+    ("gated LoRA: dA of one rank 0.1% off", "parity/lora/fused/fp32/gated-non-contiguous", "da"),
+    ("residual norm: dbranch 0.1% off", "parity/norm/fused/fp32/residual-length-1", "dbranch"),
     ("loss: dx of one token 0.1% off", "parity/lora/fused/fp32/loss", "dx"),
     (
         "LoRA: training packs other low halves than scoring",

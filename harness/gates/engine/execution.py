@@ -1,5 +1,6 @@
 """Run a function forward and backward, and collect every tensor that it gives."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -121,7 +122,12 @@ def _name_outputs(result: Any, names: tuple[str, ...]) -> dict[str, Tensor]:
 
 
 def _incoming_gradient(output: Tensor, seed: int) -> Tensor:
+    return _drawn_gradient(output.shape, seed).to(output, copy=True)
+
+
+@functools.lru_cache(maxsize=4)  # a case runs several times, and a large one draws for seconds
+def _drawn_gradient(shape: torch.Size, seed: int) -> Tensor:
     # Values that BF16 holds exactly, so that every precision gets the same ones. The seed is far
     # from those that people draw inputs with: a gradient equal to an input hides mistakes.
     generator = torch.Generator().manual_seed(0x9E3779B9 + seed)
-    return torch.randn(output.shape, generator=generator).bfloat16().to(output)
+    return torch.randn(shape, generator=generator).bfloat16()

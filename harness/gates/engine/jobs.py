@@ -136,6 +136,7 @@ def _witnessed(job: Job, work: Callable[[], Outcome]) -> Outcome:
     finally:
         if torch.cuda.is_initialized():
             gc.collect()  # the other workers share this GPU
+            gc.freeze()  # or each collection would walk all of torch and transformers again
             torch.cuda.empty_cache()
     unseen = [
         fault("back end", f"silent fallback: no Triton kernel named *{name}* was launched")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from attrs import frozen
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, silu
 
 from harness.gates.engine.execution import Layout, Workload, relayout
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, fused_product
@@ -14,7 +14,7 @@ from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference
 from harness.kernels.backends import FUSED_EVIDENCE
-from harness.kernels.ops import delta_fused, lora, loss
+from harness.kernels.ops import delta_fused, lora, loss, pointwise
 from harness.kernels.ops.delta import Factors
 
 _SCALE = 1.7
@@ -124,15 +124,12 @@ def _by_layer(tensors: dict[str, Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]
 
 
 def _joined(x: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
-    layers = _by_layer(tensors)
-    lows = [lora.room_for_low(x, a) for _, a, _ in layers]
+    weights, a, b = zip(*_by_layer(tensors), strict=True)
+    results = [lora.empty_results(x, factor) for factor in b]
     with torch.no_grad():
-        outputs = [
-            lora.adapted_linear(x=x, weight=weight, a=a, b=b, scale=_SCALE, low=low)
-            for (weight, a, b), low in zip(layers, lows, strict=True)
-        ]
-    weights, a, b = zip(*layers, strict=True)
-    return lora.join_backward(outputs, lows=lows, x=x, weights=weights, a=a, b=b, scale=_SCALE)
+        for n, own in enumerate(results):
+            lora.adapted_linear(x=x, weight=weights[n], a=a[n], b=b[n], scale=_SCALE, into=own)
+    return lora.join_backward(results, x=x, weights=weights, a=a, b=b, scale=_SCALE)
 
 
 def _check_joined(variant: Variant) -> Report:
@@ -141,6 +138,41 @@ def _check_joined(variant: Variant) -> Report:
 
     axes = {f"{name}{n}": _AXES[name] for n in range(3) for name in ("output", *"ab")}
     return check_parity(_joined, reference, _draw_joined(variant), axes=axes | {"x": _AXES["x"]})
+
+
+def _gated_cases(variant: Variant) -> dict[str, _Case]:
+    cases = {
+        "gated": _Case(35, 48, 144, 8, bias=True),
+        "gated-non-contiguous": _Case(9, 48, 80, 5, layout="sliced"),
+        "gated-several-parts": _Case(260, 32, 32, 16),
+    }
+    large = {"gated-large": _Case(2050, 4096, 1024, 8)}
+    return cases | (large if variant.device == "cuda" else {})
+
+
+def _draw_gated(case: _Case, variant: Variant) -> dict[str, Any]:
+    inputs, gate = _draw(case, variant), _draw(case, variant)["x"]
+    return (
+        inputs
+        | _with_exact_factors({name: inputs[name] for name in "ab"}, variant)
+        | {"gate": gate}
+    )
+
+
+def _gated(gate: Tensor, x: Tensor, bias: Tensor | None = None, **layer: Any) -> Tensor:
+    def fill(into: lora.Results) -> Tensor:
+        gated = pointwise.glu(gate=gate, x=x, silu=True)
+        return lora.adapted_linear(x=gated, bias=bias, into=into, **layer)
+
+    return lora.gated_linear(fill, gate=gate, x=x, **layer)
+
+
+def _check_gated(case: _Case, variant: Variant) -> Report:
+    def reference(gate: Tensor, x: Tensor, **layer: Any) -> Tensor:
+        return _reference(x * silu(gate), **layer)
+
+    inputs, axes = _draw_gated(case, variant), _AXES | {"gate": _AXES["x"]}
+    return check_parity(_gated, reference, inputs, axes=axes, gradient_layouts=[case.layout])
 
 
 def _check_output_layer(variant: Variant) -> Report:
@@ -175,7 +207,9 @@ def _losses(variant: Variant) -> dict[str, tuple[int, float]]:
 def _parity(variant: Variant) -> ParityCases:
     adapted = {name: partial(_check, case) for name, case in _cases(variant).items()}
     losses = {name: partial(_check_loss, *case) for name, case in _losses(variant).items()}
-    return {**adapted, "joined": _check_joined, "output-layer": _check_output_layer, **losses}
+    gated = {name: partial(_check_gated, case) for name, case in _gated_cases(variant).items()}
+    others = {"joined": _check_joined, "output-layer": _check_output_layer}
+    return {**adapted, **gated, **others, **losses}
 
 
 def _repeat(variant: Variant) -> RepeatCases:
@@ -185,9 +219,13 @@ def _repeat(variant: Variant) -> RepeatCases:
     def with_loss(name: str, variant: Variant) -> Workload:
         return Workload(loss.linear_cross_entropy, _draw_loss(*_losses(variant)[name], variant))
 
-    chosen = {"few-tokens": adapted, "loss": with_loss}
+    def gated(name: str, variant: Variant) -> Workload:
+        return Workload(_gated, _draw_gated(_gated_cases(variant)[name], variant))
+
+    chosen = {"few-tokens": adapted, "gated-non-contiguous": gated, "loss": with_loss}
     if variant.device == "cuda":
         chosen = {"large": adapted, "large-narrow": adapted, "loss-wide": with_loss}
+        chosen["gated-large"] = gated
     joined = {"joined": lambda variant: Workload(_joined, _draw_joined(variant))}
     return {name: partial(workload, name) for name, workload in chosen.items()} | joined
 

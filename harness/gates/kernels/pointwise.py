@@ -72,6 +72,24 @@ def _rotated(variant: Variant, form: _Form, wide: bool = False, share: int = 4) 
     }
 
 
+def _residual(variant: Variant, form: _Form, adds: bool = True) -> dict[str, Any]:
+    inputs = _plain(variant, form)
+    return inputs | {"branch": _activations(variant, form, len(inputs["weight"])) if adds else None}
+
+
+def _norm(**inputs: Any) -> Any:
+    if "branch" not in inputs:
+        return pointwise.norm(**inputs)
+    return dict(zip(("stream", "output"), pointwise.residual_norm(**inputs), strict=True))
+
+
+def _norm_reference(x: Tensor, **inputs: Any) -> Any:
+    if "branch" not in inputs:
+        return references.rms_norm(x, **inputs)
+    stream = x + (0 if (branch := inputs.pop("branch")) is None else branch)
+    return {"stream": stream, "output": references.rms_norm(stream, **inputs)}
+
+
 def _opened(variant: Variant, form: _Form, silu: bool) -> dict[str, Any]:
     width = variant.bench.shapes.hidden_size + 48
     gate = _activations(variant, form, width, size=3.0)
@@ -82,11 +100,13 @@ def _glu_reference(gate: Tensor, x: Tensor, silu: bool) -> Tensor:
     return x * (gate if silu else 1) / (1 + (-gate).exp())
 
 
-def _gate(name: str, reference: Function, kinds: dict[str, Draw], extra: dict[str, Draw]) -> Gate:
+def _gate(
+    name: str, kernel: Function, reference: Function, kinds: dict[str, Draw], extra: dict[str, Draw]
+) -> Gate:
     """Each of `kinds` is checked in every form, and repeated; each of `extra` is checked once."""
 
     def check(draw: Draw, form: _Form, variant: Variant) -> Report:
-        kernel, inputs = getattr(pointwise, name), draw(variant, form)
+        inputs = draw(variant, form)
         letters = "btc" if inputs["x"].ndim == 3 else "bthc"
         axes = present(dict.fromkeys(("x", "gate", "output"), letters), inputs, ["output"])
         return check_parity(
@@ -95,7 +115,7 @@ def _gate(name: str, reference: Function, kinds: dict[str, Draw], extra: dict[st
 
     def workload(draw: Draw, variant: Variant) -> Workload:
         length = 1000 if variant.device == "cuda" else 5
-        return Workload(getattr(pointwise, name), draw(variant, _Form(length)))
+        return Workload(kernel, draw(variant, _Form(length)))
 
     parity = {
         kind + suffix: partial(check, draw, form)
@@ -110,9 +130,11 @@ def _gate(name: str, reference: Function, kinds: dict[str, Draw], extra: dict[st
 
 NORM_GATE = _gate(
     "norm",
-    references.rms_norm,
-    {"plain": _plain, "gated": _gated, "rotated": _rotated},
+    _norm,
+    _norm_reference,
+    {"plain": _plain, "gated": _gated, "rotated": _rotated, "residual": _residual},
     {
+        "residual-no-branch": partial(_residual, adds=False),
         "near-epsilon": partial(_plain, size=_EPSILON**0.5),
         "past-tile": partial(_plain, width=2560),
         "as-wide-as-the-9b": partial(_plain, width=4096),
@@ -124,6 +146,7 @@ NORM_GATE = _gate(
 )
 GLU_GATE = _gate(
     "glu",
+    lambda **inputs: pointwise.glu(**inputs),  # found at each call, so that a fault can be planted
     _glu_reference,
     {"silu": partial(_opened, silu=True), "sigmoid": partial(_opened, silu=False)},
     {},

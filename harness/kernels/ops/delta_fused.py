@@ -171,16 +171,14 @@ def _streamed(
     out: Tensor,
 ) -> None:
     (rows, depth), width, tiling = x.shape, weight.shape[0], TILINGS["streamed"]
-    # A tile of output waits in shared memory, so one in FP32 is half as wide.
-    columns = tiling.columns * 2 // out.element_size()
     b = None if packed is None else packed.b
-    tiles = _blocks(rows, tiling.rows) * _blocks(width, columns)
+    tiles = _blocks(rows, tiling.rows) * _blocks(width, tiling.columns)
     _launch(
         "delta_product_streamed",
         (min(tiles, _describe(x.device)[1]),),
         *(x, weight, halves, b, bias, out, rows, width, depth),
         *(x.stride(0), weight.stride(0), out.stride(0)),
-        *(_rank(packed), tiling.rows, columns, tiling.depth),
+        *(_rank(packed), tiling.rows, tiling.columns, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -153,7 +153,9 @@ def delta_product_streamed(
     tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(width, BLOCK_N)
     x_tiles = _described(x, rows, depth, x_row, BLOCK_M, BLOCK_K)
     w_tiles = _described(w, width, depth, w_row, BLOCK_N, BLOCK_K)
-    out_tiles = _described(out, rows, width, out_row, BLOCK_M, BLOCK_N)
+    # A tile of output waits in shared memory, which has room for half of one in FP32.
+    IS_WIDE: tl.constexpr = out.dtype.element_ty == tl.float32
+    out_tiles = _described(out, rows, width, out_row, BLOCK_M, BLOCK_N // 2 if IS_WIDE else BLOCK_N)
     if RANK > 0:
         halves_tiles = _described(halves, rows, 4 * RANK, 4 * RANK, BLOCK_M, BLOCK_K)
         b_tiles = _described(b, width, 4 * RANK, 4 * RANK, BLOCK_N, BLOCK_K)
@@ -172,7 +174,12 @@ def delta_product_streamed(
         if bias is not None:
             n = left + tl.arange(0, BLOCK_N)
             total += tl.load(bias + n, n < width, 0.0).to(tl.float32)[None, :]
-        out_tiles.store([top, left], total.to(out.dtype.element_ty))
+        if IS_WIDE:
+            near, far = tl.split(tl.permute(tl.reshape(total, BLOCK_M, 2, BLOCK_N // 2), 0, 2, 1))
+            out_tiles.store([top, left], near)
+            out_tiles.store([top, left + BLOCK_N // 2], far)
+        else:
+            out_tiles.store([top, left], total.to(out.dtype.element_ty))
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The fused delta layer with a backward, for training: its forward is the one that scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,13 @@ from torch.autograd.function import once_differentiable
 from harness.errors import UsageError
 from harness.kernels.ops import delta_fused
 from harness.kernels.ops.delta import Factors
-from harness.kernels.ops.lora_backward import AdaptedLinears
+from harness.kernels.ops.lora_backward import RANK_BLOCK, AdaptedLinears, GatedLinear
 from harness.kernels.ops.pointwise import as_rows, require_frozen
+from harness.kernels.recomputing import cheap_part
+
+Results = tuple[Tensor, Tensor]
+"""Room for a layer's output, and for the `scale·x·Aᵀ` that its backward needs."""
+Glu = Callable[[Tensor, Tensor], Tensor]
 
 
 def adapted_linear(
@@ -22,15 +27,11 @@ def adapted_linear(
     scale: float,
     bias: Tensor | None = None,
     dropped: Tensor | None = None,
-    low: Tensor | None = None,
+    into: Results | None = None,
 ) -> Tensor:
-    """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given.
-
-    `low`, from `room_for_low`, is filled with `scale·x·Aᵀ`.
-    """
+    """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, rounded once. The delta reads `dropped`, if it is given."""
     require_frozen("lora", weight, bias)
-    out = x.new_empty(*x.shape[:-1], len(weight))
-    low = room_for_low(x, a) if low is None else low
+    out, low = into or empty_results(x, b)
     (out,) = AdaptedLinears.apply(x, dropped, (out,), (low,), (weight,), scale, a, b)
     # Filled only now: recomputing stops at the last tensor that is saved, and so skips the
     # product of its last linear layer, which the backward never reads.
@@ -43,13 +44,12 @@ def adapted_linear(
     return out
 
 
-def room_for_low(x: Tensor, a: Tensor) -> Tensor:
-    return x.new_empty(x.shape[:-1].numel(), len(a))
+def empty_results(x: Tensor, b: Tensor) -> Results:
+    return x.new_empty(*x.shape[:-1], len(b)), x.new_empty(x.shape[:-1].numel(), b.shape[1])
 
 
 def join_backward(
-    outputs: Sequence[Tensor],
-    lows: Sequence[Tensor],
+    results: Sequence[Results],
     x: Tensor,
     weights: Sequence[Tensor],
     a: Sequence[Tensor],
@@ -61,7 +61,26 @@ def join_backward(
     Apart, each layer would read `x` twice, and write a gradient that is then added to the others.
     """
     require_frozen("lora", *weights)
-    return AdaptedLinears.apply(x, None, *map(tuple, (outputs, lows, weights)), scale, *a, *b)
+    outputs, lows = zip(*results, strict=True)
+    return AdaptedLinears.apply(x, None, outputs, lows, tuple(weights), scale, *a, *b)
+
+
+def gated_linear(
+    fill: Callable[[Results], object],
+    gate: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float,
+) -> Tensor:
+    """A layer on `x·silu(gate)`, which `fill` computes, with one backward for the two."""
+    require_frozen("lora", weight)
+    out, low = empty_results(x, b)
+    out = GatedLinear.apply(gate, x, a, b, (out, low), weight, scale)
+    with torch.no_grad():  # last, as in `adapted_linear`
+        fill((out.detach(), low))
+    return out
 
 
 def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,12 +89,12 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return _WideLinear.apply(x, weight, bias)
 
 
-def peft_forward(layer: Any, x: Tensor, low: Tensor | None = None) -> Tensor:
+def peft_forward(layer: Any, x: Tensor, into: Results | None = None) -> Tensor:
     """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
     weight, a, b, scale = _parts(layer)
     require_bf16(x, weight)
     dropped = dropout(x) if (dropout := _dropout(layer)) else None
-    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped, low)
+    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped, into)
 
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
@@ -84,14 +103,34 @@ def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
 
 
 def joined_projections(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-    """Under dropout each delta reads an input of its own, so there is nothing to share."""
-    if not all(hasattr(layer, "lora_A") and not _dropout(layer) for layer in layers):
+    if not all(map(_can_join, layers)):
         return tuple(layer(x) for layer in layers)
     weights, a, b, scales = zip(*map(_parts, layers), strict=True)
-    (scale,), lows = set(scales), [room_for_low(x, factor) for factor in a]
+    (scale,), results = set(scales), [empty_results(x, factor) for factor in b]
     with torch.no_grad():
-        outputs = [layer(x, low=low) for layer, low in zip(layers, lows, strict=True)]
-    return join_backward(outputs, lows, x, weights, a, b, scale)
+        for layer, own in zip(layers, results, strict=True):
+            layer(x, into=own)
+    return join_backward(results, x, weights, a, b, scale)
+
+
+def project_gated(layer: Any, glu: Glu, gate: Tensor, x: Tensor) -> Tensor:
+    """Where the fused layer is bound, `joined_with_glu` takes this function's place."""
+    return _apart(layer, glu, gate, x)
+
+
+def joined_with_glu(layer: Any, glu: Glu, gate: Tensor, x: Tensor) -> Tensor:
+    if not _can_join(layer) or max(layer.r.values()) > RANK_BLOCK:
+        return _apart(layer, glu, gate, x)
+    return gated_linear(lambda into: layer(glu(gate, x), into=into), gate, x, *_parts(layer))
+
+
+def _apart(layer: Any, glu: Glu, gate: Tensor, x: Tensor) -> Tensor:
+    return cheap_part(lambda gate, x: layer(glu(gate, x)), gate, x)
+
+
+def _can_join(layer: Any) -> bool:
+    """Under dropout each delta reads an input of its own, so there is nothing to share."""
+    return hasattr(layer, "lora_A") and not _dropout(layer)
 
 
 def _parts(layer: Any) -> tuple[Tensor, Tensor, Tensor, float]:

@@ -14,7 +14,11 @@ from torch.autograd.function import once_differentiable
 from harness.kernels import ops
 from harness.kernels.ops.pointwise import as_rows
 
-_RANK_BLOCK, _SPAN, _ROWS, _COLUMNS = 16, 1024, 64, 256
+RANK_BLOCK = 16
+"""The highest rank that our kernels take. Above it, their partial sums would outweigh the gain."""
+_SPAN, _ROWS, _COLUMNS = 1024, 64, 256
+_GLU_TILING = (512, 32, 128, 4, 3)
+"""The rows that a program sums over and takes at a time, its columns, its warps and its stages."""
 _NARROW = 64
 
 
@@ -58,6 +62,41 @@ class AdaptedLinears(torch.autograd.Function):
         return *inputs, None, None, None, None, *da, *db
 
 
+class GatedLinear(torch.autograd.Function):
+    """As `AdaptedLinears`, for one layer whose input is `x·silu(gate)`. That input is not kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gate: Tensor,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        results: tuple[Tensor, Tensor],
+        weight: Tensor,
+        scale: float,
+    ) -> Tensor:
+        ctx.save_for_backward(gate, x, a, b)
+        (out, ctx.low), ctx.weight, ctx.scale = results, weight, scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        gate, x, a, b = ctx.saved_tensors
+        gates, rows, dy = map(as_rows, (gate, x, dy))
+        dlow, db = _through_b(dy, b, ctx.low, ctx.scale)
+        span, height, columns, warps, stages = _GLU_TILING
+        grid = -(-rows.shape[1] // columns), -(-len(rows) // span)
+        dx, dgate, da = dy @ ctx.weight, gate.new_empty(gate.shape), a.new_empty(grid[1], *a.shape)
+        ops.lora_triton.lora_glu_backward[grid](
+            *(gates, rows, dlow.to(dy.dtype), a.contiguous(), dx, dgate, da, *rows.shape),
+            *(gates.stride(0), rows.stride(0), len(a), RANK_BLOCK, span, height, columns, stages),
+            num_warps=warps,
+        )
+        return dgate, dx.view(x.shape), da.sum(0), db, None, None, None
+
+
 def _summed_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     """Each further product reads and writes the whole sum, so the narrow ones go in as one."""
     wide = [term for term in terms[1:] if len(term[1]) > _NARROW]
@@ -71,13 +110,13 @@ def _summed_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
 def _through_b(dy: Tensor, b: Tensor, low: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The gradients of `x·Aᵀ` and of `B`. Reading `dy` is their whole cost, so it is read once."""
     (rows, width), rank = dy.shape, b.shape[1]
-    if rank > _RANK_BLOCK:  # the partial sums would outweigh a second reading
+    if rank > RANK_BLOCK:
         return _scaled_product(dy, b.to(dy.dtype), scale), _wide_product(dy.T, low)
     across, down = -(-width // _COLUMNS), -(-rows // _SPAN)
     dlow, db = b.new_empty(across, rows, rank), b.new_empty(down, width, rank)
     ops.lora_triton.lora_backward[across, down](
         *(dy, b.contiguous(), low, dlow, db, rows, width, dy.stride(0), float(scale)),
-        *(rank, low.stride(0), _RANK_BLOCK, _SPAN, _ROWS, _COLUMNS),
+        *(rank, low.stride(0), RANK_BLOCK, _SPAN, _ROWS, _COLUMNS),
         num_stages=2,
     )
     return dlow.sum(0), db.sum(0)

@@ -33,6 +33,15 @@ def norm(
     return _Norm.apply(x, gate, weight.contiguous(), cos, sin, epsilon)
 
 
+def residual_norm(
+    x: Tensor, weight: Tensor, epsilon: float, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The residual stream `x + branch`, and its `norm`. Their two gradients meet in one pass."""
+    require_frozen("norm", weight)
+    branch = None if branch is None else branch.contiguous()
+    return _ResidualNorm.apply(x.contiguous(), branch, weight.contiguous(), epsilon)
+
+
 def glu(gate: Tensor, x: Tensor, *, silu: bool) -> Tensor:
     """`x·silu(gate)`, or `x·sigmoid(gate)`."""
     return _Glu.apply(gate, x, silu)
@@ -61,7 +70,7 @@ class _Norm(torch.autograd.Function):
         out = x.new_empty(x.shape)
         grid, tiling = _norm_tiling(rows, cos)
         ops.pointwise_triton.norm_forward[grid](
-            rows, weight, gates, cos, sin, out, *ctx.sizes, epsilon, **tiling
+            rows, weight, gates, cos, sin, None, None, out, *ctx.sizes, epsilon, **tiling
         )
         return out
 
@@ -73,9 +82,37 @@ class _Norm(torch.autograd.Function):
         dy = as_rows(dy)
         grid, tiling = _norm_tiling(rows, cos)
         ops.pointwise_triton.norm_backward[grid](
-            *saved, dy, dx, dgate, *ctx.sizes, dy.stride(0), ctx.epsilon, **tiling
+            *saved, None, dy, dx, dgate, *ctx.sizes, dy.stride(0), ctx.epsilon, **tiling
         )
         return dx, dgate, None, None, None, None
+
+
+class _ResidualNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, branch: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, out = as_rows(x), torch.empty_like(x)
+        stream = x.view_as(x) if branch is None else torch.empty_like(x)
+        ctx.save_for_backward(x if branch is None else stream, weight)
+        ctx.sizes, ctx.epsilon = (len(rows), 1, rows.shape[1], 0), epsilon
+        grid, tiling = _norm_tiling(rows, None)
+        ops.pointwise_triton.norm_forward[grid](
+            x, weight, None, None, None, branch, stream, out, *ctx.sizes, epsilon, **tiling
+        )
+        return stream, out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dstream: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (stream, weight), dy = ctx.saved_tensors, as_rows(dy)
+        dx, (grid, tiling) = torch.empty_like(stream), _norm_tiling(dy, None)
+        ops.pointwise_triton.norm_backward[grid](
+            *(stream, weight, None, None, None, dstream.contiguous(), dy, dx, None),
+            *(*ctx.sizes, dy.stride(0), ctx.epsilon),
+            **tiling,
+        )
+        return dx, dx if ctx.needs_input_grad[1] else None, None, None
 
 
 class _Glu(torch.autograd.Function):

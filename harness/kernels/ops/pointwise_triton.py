@@ -30,13 +30,18 @@ def _partner(pointers, present, c, HALF: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
-    x, weight, gate, cos, sin, out, rows, heads, x_row, gate_row, epsilon,
+    x, weight, gate, cos, sin, branch, stream, out, rows, heads, x_row, gate_row, epsilon,
     WIDTH: tl.constexpr, HALF: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     c = tl.arange(0, BLOCK_N)[None, :]
     inside = (m < rows) & (c < WIDTH)
     value = _read(x + m * x_row + c, inside)
+    if branch is not None:
+        # The norm is of the sum as it is stored, for that is what the backward reads.
+        value = (value + _read(branch + m * WIDTH + c, inside)).to(stream.dtype.element_ty)
+        _write(stream + m * WIDTH + c, value, inside)
+        value = value.to(tl.float32)
     inverse = tl.rsqrt(tl.sum(value * value, 1)[:, None] / WIDTH + epsilon)
     gain = _read(weight + c, c < WIDTH)
     if gate is not None:
@@ -56,8 +61,8 @@ def norm_forward(
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward(
-    x, weight, gate, cos, sin, dy, dx, dgate, rows, heads, x_row, gate_row, dy_row, epsilon,
-    WIDTH: tl.constexpr, HALF: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    x, weight, gate, cos, sin, dstream, dy, dx, dgate, rows, heads, x_row, gate_row, dy_row,
+    epsilon, WIDTH: tl.constexpr, HALF: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     c = tl.arange(0, BLOCK_N)[None, :]
@@ -82,7 +87,10 @@ def norm_backward(
     else:
         back *= 1 + gain
     along = tl.sum(back * unit, 1)[:, None] / WIDTH
-    _write(dx + m * WIDTH + c, (back - unit * along) * inverse, inside)
+    back = (back - unit * along) * inverse
+    if dstream is not None:
+        back += _read(dstream + m * WIDTH + c, inside)
+    _write(dx + m * WIDTH + c, back, inside)
 
 
 @triton.jit

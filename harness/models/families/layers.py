@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,6 @@ from harness.kernels import experts
 from harness.kernels.bound import Bound
 from harness.kernels.ops import lora
 from harness.kernels.patching import replaced
-from harness.kernels.recomputing import cheap_part
 
 Forwards = Mapping[str, Callable[..., Any]]
 Routed = tuple[Tensor, Tensor, Tensor]
@@ -56,7 +55,7 @@ def swiglu_mlp(layer: Any, bound: Bound, x: Tensor) -> Tensor:
 
 
 def swiglu(bound: Bound, gate: Tensor, up: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
-    return cheap_part(lambda gate, up: down(bound.glu(gate, up, silu=True)), gate, up)
+    return lora.project_gated(down, partial(bound.glu, silu=True), gate, up)
 
 
 def routed_experts(layer: Any, bound: Bound, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

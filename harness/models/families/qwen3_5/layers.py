@@ -26,12 +26,22 @@ def bound_delta_net(bound: Bound, code: Any, prefix: str) -> AbstractContextMana
     if bound.usage.backends["conv"] != "fused":
         return replaced(code, torch_chunk_gated_delta_rule=bound.gdn, causal_conv1d_fn=bound.conv)
     fused: dict[str, Callable[..., Any]] = {
+        "DecoderLayer": _decoder_layer,
         "RMSNorm": _norm,
         "MLP": swiglu_mlp,
         "Attention": _attention,
         "GatedDeltaNet": _delta_net,
     }
     return forwards(bound, code, {prefix + name: forward for name, forward in fused.items()})
+
+
+def _decoder_layer(layer: Any, bound: Bound, hidden_states: Tensor, **given: Any) -> Tensor:
+    first, second = layer.input_layernorm, layer.post_attention_layernorm
+    stream, x = bound.residual_norm(hidden_states, first.weight, first.eps)
+    is_linear = hasattr(layer, "linear_attn")
+    mixed = layer.linear_attn(x, **given) if is_linear else layer.self_attn(x, **given)[0]
+    stream, x = bound.residual_norm(stream, second.weight, second.eps, mixed)
+    return stream + layer.mlp(x)
 
 
 def _norm(layer: Any, bound: Bound, x: Tensor) -> Tensor:
