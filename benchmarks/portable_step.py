@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +42,7 @@ def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
     optimizer, backends = Optimizer(model, 1e-4), base.family.backends(use, device, precision)
 
     def step() -> None:
-        arithmetic = portable_arithmetic() if use == PORTABLE else nullcontext()
-        with arithmetic, base.family.bind(backends, device):
+        with portable_arithmetic(enabled=use == PORTABLE), base.family.bind(backends, device):
             train_step(model, optimizer, [rows], packed=True)
 
     return step

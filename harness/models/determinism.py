@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -51,5 +51,5 @@ def set_determinism(runtime: Runtime, seed: int) -> None:
 @contextmanager
 def arithmetic_of(runtime: Runtime) -> Iterator[dict[str, int]]:
     """A stage does all its work inside, from loading a model on. Gives the results that say so."""
-    with portable_arithmetic() if runtime.portable else nullcontext():
+    with portable_arithmetic(enabled=runtime.portable):
         yield {"portable": VERSION} if runtime.portable else {}

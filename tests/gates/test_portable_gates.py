@@ -58,6 +58,7 @@ def test_a_gate_passes_the_portable_kernel_and_not_a_wrong_one(name, case, fault
 def test_other_code_paths_give_the_same_bits_and_a_leak_shows():
     healthy = outcome("portable", "other-code-paths")
     assert (healthy.status, healthy.report.notes) == ("pass", {"controls_that_differed": 2})
+    assert "the delta layer's sum" in {figure.tensor for figure in healthy.report.figures}
     with patch.dict(OPERATORS, rsqrt=lambda x: x.double().rsqrt().float()):
         leaky = outcome("portable", "other-code-paths")
     assert "the runs first part at the output of" in str(leaky.report.failures[0])

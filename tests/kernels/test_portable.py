@@ -121,11 +121,20 @@ def test_the_edges_are_torchs(name):
     torch.testing.assert_close(found, getattr(x, name)(), rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
-def test_infinite_terms_and_whole_numbers_give_what_torch_gives():
+def test_infinite_terms_whole_numbers_and_odd_shapes_give_what_torch_gives():
+    def solve(right):
+        matrices = torch.arange(12.0).view(3, 2, 2)
+        return torch.linalg.solve_triangular(matrices, right, upper=False, unitriangular=True)
+
     def edges():
         x = torch.tensor([[1, math.inf], [-math.inf, -math.inf]])
         order = torch.tensor([1, 0, 1]).sort(stable=True)
-        return x.sum(1), x.logsumexp(1), torch.nn.Dropout(1.0)(torch.ones(2)), *order
+        shapes = (
+            x[0, 0].cumsum(0),
+            x.index_put([torch.tensor([1, 1])], x[0]),
+            solve(torch.ones(2, 1)),
+        )
+        return x.sum(1), x.logsumexp(1), torch.nn.Dropout(1.0)(torch.ones(2)), *order, *shapes
 
     with portable_arithmetic():
         found = edges()
@@ -179,6 +188,9 @@ def test_draws_follow_the_seed_and_have_their_moments():
         (lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3), "flash"),
         (lambda x: x.gather(0, torch.zeros(3, 3, dtype=int)).sum().backward(), "scatter_add"),
         (lambda x: x[[0, 0]].sum().backward(), "index_put"),
+        (lambda x: x.index_put([torch.tensor([0, 0])], x[:2]), "index_put.* with these arguments"),
+        (lambda x: x[:, :0].softmax(1), "softmax.default with these arguments"),
+        (lambda x: torch._foreach_add_([x.detach()], [x.detach()]), "_foreach_add_.List with"),
     ],
 )
 def test_an_operator_that_is_not_listed_stops_the_run_by_name(function, words):

@@ -15,6 +15,7 @@ from harness.gates.parity import check_parity
 from harness.kernels import attention, references, sparse_attention
 from harness.kernels.backends import FUSED_EVIDENCE
 from harness.kernels.packing import Packing
+from harness.kernels.portable import PORTABLE
 
 _AXES = dict.fromkeys(("q", "k", "v", "output"), "bth.")
 _GEMMA_CAP = 50.0
@@ -77,7 +78,7 @@ def check_form(form: Form, variant: Variant) -> Report:
         rows = zip(*(x.transpose(1, 2).split(form.lengths, 2) for x in given.values()), strict=True)
         return torch.cat([attend(*row, **_options(form)) for row in rows], dim=2).transpose(1, 2)
 
-    work, is_fast = workload(form, variant), variant.backend in ("flash", "fused", "portable")
+    work, is_fast = workload(form, variant), variant.backend in ("flash", "fused", PORTABLE)
     return check_parity(
         work.function,
         partial(row_by_row, references.causal_attention),

@@ -1,7 +1,6 @@
 """The delta layer's product, composed of PyTorch calls and fused in Triton. It has no backward."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -87,7 +86,7 @@ def _run(case: _Case, backend: str, **given: Tensor) -> dict[str, Tensor]:
         factors = Factors(a, b, _SCALE)
     types = {"sum": torch.float32} | ({"rounded": x.dtype} if x.dtype != torch.float32 else {})
     outs = {name: x.new_empty(case.rows, case.outputs, dtype=kind) for name, kind in types.items()}
-    with portable_arithmetic() if backend == PORTABLE else nullcontext():
+    with portable_arithmetic(enabled=backend == PORTABLE):
         return {name: kernel(x, weight, factors, bias, out) for name, out in outs.items()}
 
 

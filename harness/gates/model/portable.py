@@ -1,7 +1,7 @@
-"""The `portable` gate: a few training steps give the same bits under other code paths."""
+"""The `portable` gate: training, scoring and decoding give the same bits on other code paths."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 import torch
 from attrs import evolve
@@ -17,9 +17,12 @@ from harness.gates.model import setup
 from harness.gates.repeat import Observation, compare_bits, emptiness, observe
 from harness.identity.runtime import describe_cpu
 from harness.kernels.hiding import import_transformers
+from harness.kernels.ops.delta import Factors, composed
 from harness.kernels.portable import PORTABLE
 from harness.kernels.portable.mode import is_portable, portable_arithmetic
+from harness.models import stepping
 from harness.models.determinism import set_determinism
+from harness.models.heads import ModelWithHead
 from harness.training.lora import trainable
 from harness.training.step import train_step
 
@@ -75,10 +78,12 @@ def _observe_both(bench: Bench) -> tuple[Observation, Observation]:
     def observed(backend: str, *precisions: str) -> Observation:
         def train() -> dict[str, Tensor]:
             runs = (_train(Variant(bench, backend, precision)) for precision in precisions)
-            return {name: tensor for run in runs for name, tensor in run.items()}
+            return {name: tensor for run in runs for name, tensor in run.items()} | _delta_layer(
+                bench
+            )
 
         # From the loading on, for the rotary tables and the first weights are a part of it.
-        with portable_arithmetic() if backend == PORTABLE else nullcontext():
+        with portable_arithmetic(enabled=backend == PORTABLE):
             return observe(Workload(train, {}, backward=False))
 
     return observed(PORTABLE, *_STEPS), observed("torch", "fp32")
@@ -94,5 +99,21 @@ def _train(variant: Variant) -> dict[str, Tensor]:
             rows = setup.draw_rows(*lengths)
             rows = [Row(row.tokens, {}, start=1) for row in rows] if base else rows
             losses.append(train_step(model, optimizer, [rows], packed=True))
-    tensors = {"losses": torch.stack(losses), **trainable(model)}
+        decoded = _decode(model) if base and variant.precision == "bf16" else {}
+    tensors = {"losses": torch.stack(losses), **trainable(model), **decoded}
     return {f"{name} in {variant.precision}": tensor for name, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def _decode(model: ModelWithHead) -> dict[str, Tensor]:
+    first, cache = stepping.prefill(model, [row.tokens for row in setup.draw_rows(5, 2)])
+    second = stepping.step(model, cache, first.argmax(1))
+    return {"logits of two decoded tokens": torch.cat([first, second])}
+
+
+def _delta_layer(bench: Bench) -> dict[str, Tensor]:
+    """Scoring has this in place of the LoRA layer that trains."""
+    shapes = (5, 96), (80, 96), (8, 96), (80, 8)
+    x, weight, a, b = (torch.randn(shape).to(bench.runtime.device) for shape in shapes)
+    out = composed(x.bfloat16(), weight.bfloat16(), Factors(a, b, 1.5), None, x.new_empty(5, 80))
+    return {"the delta layer's sum": out}

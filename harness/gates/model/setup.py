@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -127,8 +127,7 @@ def bound_kernels(
     family = variant.bench.family
     if chosen is None:
         chosen = family.backends(use, variant.device, variant.precision, delta)
-    is_portable = PORTABLE in chosen.values()
-    arithmetic = portable_arithmetic(native_float64=True) if is_portable else nullcontext()
+    arithmetic = portable_arithmetic(enabled=PORTABLE in chosen.values(), native_float64=True)
     with arithmetic, family.bind(chosen, variant.device) as usage:
         yield usage
     usage.require_ran(backward=backward)

@@ -78,9 +78,9 @@ class _Portable(TorchDispatchMode):
 
 
 @contextmanager
-def portable_arithmetic(*, native_float64: bool = False) -> Iterator[None]:
+def portable_arithmetic(*, enabled: bool = True, native_float64: bool = False) -> Iterator[None]:
     """With `native_float64`, a gate's references in that type run as they would outside."""
-    if is_portable():
+    if not enabled or is_portable():
         yield
         return
     _require_subnormals()
@@ -107,8 +107,6 @@ def _describe(op: Any) -> tuple[str, bool, bool]:
 def _is_harmless(name: str, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
     if tensors and tensors[0].is_meta:
         return True
-    if name == "index_put":
-        return not any(args[3:])  # unless it accumulates
     if name == "randint":
         return torch.device(kwargs.get("device") or "cpu").type == "cpu"
     has_floats = any(isinstance(arg, float) for arg in args)

@@ -69,7 +69,7 @@ def add_at(target: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
 
 def running_total(x: Tensor, axis: int) -> Tensor:
     """By doubling strides, in one order. On a grid, a later term would move an earlier sum."""
-    sums, length = x.to(torch.float64, copy=True), x.shape[axis]
+    sums, length = x.to(torch.float64, copy=True), x.shape[axis] if x.ndim else 1
     for stride in (1 << power for power in range(max(length - 1, 0).bit_length())):
         earlier = sums.narrow(axis, 0, length - stride).clone()
         sums.narrow(axis, stride, length - stride).add_(earlier)
@@ -78,7 +78,8 @@ def running_total(x: Tensor, axis: int) -> Tensor:
 
 def substitute(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
     """Solves a triangular system with ones on its diagonal, one unknown after another."""
-    x, size = right.clone(memory_format=torch.contiguous_format), matrix.shape[-1]
+    batch, size = torch.broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), matrix.shape[-1]
+    x = right.expand(*batch, -1, -1).clone(memory_format=torch.contiguous_format)
     for known in range(size - 1, 0, -1) if upper else range(size - 1):
         rest = slice(known) if upper else slice(known + 1, size)
         x[..., rest, :].sub_(matrix[..., rest, known, None] * x[..., known, None, :])

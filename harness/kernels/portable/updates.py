@@ -1,4 +1,4 @@
-"""What takes the place of the operators that draw random numbers, or update a list of tensors."""
+"""What takes the place of the operators that draw random numbers, or update tensors in place."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,9 +32,21 @@ def _bernoulli(x: Tensor, chance: float = 0.5, generator: Any = None) -> Tensor:
     return x.copy_(draws.uniform(x.shape, generator) < chance)
 
 
+def _put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
+    """Of several values for one place, a device may keep any. So each must be found again."""
+    if accumulate:
+        return NotImplemented
+    put = values.to(x, copy=True)
+    found = torch.ops.aten.index(torch.ops.aten.index_put_(x, indices, put), indices)
+    is_same = (found == put) & (found.signbit() == put.signbit()) | found.isnan() & put.isnan()
+    return x if is_same.all() else NotImplemented
+
+
 def _each(method: Callable[[Tensor, float], Tensor]) -> Callable[..., Any]:
     def update(tensors: Tensors, scalar: Any, alpha: float = 1) -> Any:
-        if alpha != 1 or any(tensor.dtype != torch.float32 for tensor in tensors):
+        if alpha != 1 or isinstance(scalar, list):
+            return NotImplemented
+        if any(tensor.dtype != torch.float32 for tensor in tensors):
             return NotImplemented
         for tensor in tensors:
             method(tensor, scalar)
@@ -70,6 +82,8 @@ UPDATES: dict[str, Callable[..., Any]] = {
     "uniform_": _uniform,
     "normal_": _normal,
     "bernoulli_": _bernoulli,
+    "index_put": lambda x, *rest: _put(x.clone(), *rest),
+    "index_put_": _put,
     "_foreach_add_": _each(Tensor.add_),
     "_foreach_mul_": _each(Tensor.mul_),
     "_fused_adamw_": _adamw,
