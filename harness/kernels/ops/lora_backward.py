@@ -17,7 +17,7 @@ from harness.kernels.ops.pointwise import as_rows
 RANK_BLOCK = 16
 """The highest rank that our kernels take. Above it, their partial sums would outweigh the gain."""
 _SPAN, _ROWS, _COLUMNS = 1024, 64, 256
-_GLU_TILING = (512, 32, 128, 4, 3)
+_GLU_TILING = (512, 16, 64, 4, 4)
 """The rows that a program sums over and takes at a time, its columns, its warps and its stages."""
 _NARROW = 64
 
