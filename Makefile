@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 # DVC runs each stage with whichever `python` is on PATH.
 export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(VENV))/llama.cpp/bin
+# Many images set this, and then each of the tests' processes compiles harness anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: repro test test-quick test-install lint bench install llama.cpp
 

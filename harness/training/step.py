@@ -9,6 +9,7 @@ from torch import Tensor
 
 from harness.data.batches import Batch, collate
 from harness.data.rows import MISSING, Row
+from harness.kernels.cpu_products import quick_bf16_products
 from harness.kernels.launch.compiling import compiling_only
 from harness.kernels.usage import uses_triton
 from harness.models.distributed import ALONE, Team
@@ -69,8 +70,9 @@ def loss_and_gradient(
 
 def batch_gradient(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Tensor:
     """One vector: the gradient of each trained tensor, and last the loss."""
-    loss = _batch_loss(model, batch, counts)
-    gradients = torch.autograd.grad(loss, [*trainable(model).values()], materialize_grads=True)
+    with quick_bf16_products(next(model.backbone.parameters())):
+        loss = _batch_loss(model, batch, counts)
+        gradients = torch.autograd.grad(loss, [*trainable(model).values()], materialize_grads=True)
     return torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach()[None]])
 
 
