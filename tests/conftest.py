@@ -43,8 +43,12 @@ SLOW = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
+        scopes = {used[-1].scope for used in item._fixtureinfo.name2fixturedefs.values()}
+        if "module" in scopes and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))  # or each worker makes it
         if any(item.path.is_relative_to(Path(__file__).parent / slow) for slow in SLOW):
             item.add_marker(pytest.mark.slow)
 

@@ -123,7 +123,7 @@ def test_the_edges_are_torchs(name):
 
 def test_infinite_terms_whole_numbers_and_odd_shapes_give_what_torch_gives():
     def solve(right):
-        matrices = torch.arange(12.0).view(3, 2, 2)
+        matrices = torch.arange(12).view(3, 2, 2).float()
         return torch.linalg.solve_triangular(matrices, right, upper=False, unitriangular=True)
 
     def edges():

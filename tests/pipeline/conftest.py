@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.models.checkpoints import write_checkpoint
-from tests.pipeline.driving import run, set_params
+from tests.pipeline.driving import cached, run, set_params
 from tests.pipeline.forked import Forked
 
 
@@ -32,8 +32,8 @@ def own_finished(tmp_path_factory):
         # Five micro-batches, which neither two ranks nor four divide.
         train={"steps": 12, "batch": 10, "micro_batch": 2, "dropout": 0.1, "checkpoint_every": 2},
     )
-    done = run(project, "dvc", "repro")
-    assert done.returncode == 0, done.stdout
+    done = run(project, "dvc", "repro", **cached(place / "cache"))
+    assert (done.returncode, done.stdout.count("gates passed, in")) == (0, 2), done.stdout
     return project
 
 

@@ -23,6 +23,11 @@ def run(project, *command, **variables):
     )
 
 
+def cached(folder):
+    """The variables that turn the gate cache on, in this folder."""
+    return {"HARNESS_CACHE": str(folder), "HARNESS_GATE_CACHE": "on", "CI": ""}
+
+
 def set_params(project, **sections):
     params = YAML().load(project / "params.yaml")
     for name, values in sections.items():

@@ -15,9 +15,9 @@ import torch
 from harness.config import Runtime
 from harness.gates import cache
 from harness.receipts.codec import decode, encode, read_receipt
-from tests.pipeline.driving import receipt_bytes, run, set_params
+from tests.pipeline.driving import cached, receipt_bytes, run, set_params
 
-pytestmark = pytest.mark.xdist_group("gate-cache")
+pytestmark = pytest.mark.xdist_group("own")
 TABLE, HIT = "artifacts/repeat/figures.csv", "earlier on this machine"
 # A race that strikes on one day and not on another: no input of the stage tells.
 FLAKY = """\
@@ -31,22 +31,16 @@ if os.environ.get("STRIKES") and "loky" in " ".join(sys.orig_argv):
 """
 
 
-def cached(folder):
-    return {"HARNESS_CACHE": str(folder), cache.SWITCH: "on", "CI": ""}
-
-
 def entries(folder):
     return sorted((folder / "gates").glob("*"))
 
 
 @pytest.fixture(scope="module")
 def first(own_finished, tmp_path_factory):
-    """A project whose gates have just passed, and the cache that they left."""
-    place = tmp_path_factory.mktemp("first")
-    project = Path(shutil.copytree(own_finished, place / "project"))
-    done = run(project, "dvc", "repro", "-f", "-s", "parity", "repeat", **cached(place / "cache"))
-    assert (done.returncode, HIT in done.stdout, len(entries(place / "cache"))) == (0, False, 2)
-    return project, place / "cache"
+    """A project whose gates have passed, and the cache that they left."""
+    project = shutil.copytree(own_finished, tmp_path_factory.mktemp("first") / "project")
+    assert len(entries(own_finished.parent / "cache")) == 2
+    return project, own_finished.parent / "cache"
 
 
 @pytest.fixture

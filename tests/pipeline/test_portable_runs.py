@@ -128,15 +128,14 @@ def test_files_that_other_libraries_wrote_are_no_pass_and_no_forgery(own, forked
     assert check(forked, "--steps", "0:2")[0] == 1
 
 
-def test_a_training_that_claims_to_be_a_gate_is_still_held_to_its_bits(own, forked):
+def test_a_stage_that_claims_to_be_a_gate_is_still_held_to_its_bits(own):
     def change(recorded):
-        recorded.results.update(gates=receipt(own, "parity").results["gates"], chain="0" * 64)
+        recorded.results.update(gates=receipt(own, "parity").results["gates"], parameters=1)
         recorded.inputs.runtime["cpu"]["model"] = "another"
 
-    rewrite_receipt(own, change)
-    commit(own)
-    done = run(own, "harness", "replay", "train", "--json")
-    assert (done.returncode, '"parted": "train"' in done.stdout) == (1, True), done.stdout
+    rewrite_receipt(own, change, "build")
+    done = run(own, "harness", "replay", "build", "--json")
+    assert (done.returncode, '"parted": "build"' in done.stdout) == (1, True), done.stdout
 
 
 @pytest.mark.parametrize(("package", "version"), [("torch", "1+cu130"), ("transformers", "2")])

@@ -64,11 +64,11 @@ def train_again(forked, first=None):
     commit(forked.project)
 
 
-def rewrite_receipt(project, change):
+def rewrite_receipt(project, change, stage="train"):
     """With a new id, as a forger would."""
-    receipt = trained(project)
+    receipt = read_receipt(path := project / f"receipts/{stage}.json")
     change(receipt)
-    write_receipt(project / "receipts/train.json", evolve(receipt))
+    write_receipt(path, evolve(receipt))
     commit(project)
 
 

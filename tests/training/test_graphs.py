@@ -19,16 +19,18 @@ from harness.gates.model.step import training_steps
 from harness.kernels.launch import interpreter
 from harness.kernels.ops import lora
 from harness.kernels.packing import Packing
+from harness.kernels.patching import replaced
 from harness.models.families import PRESETS, family_of
 from harness.models.families.qwen3_5 import QWEN_SHAPES
 from harness.training.config import GatedTraining, Train
 from harness.training.graphs import require_capturable
 from harness.training.step import loss_and_gradient
 from tests.gates.test_gated_training import PASSED
+from tests.training.test_memory_budget import SMALL
 
 FUSED = {"precision": "bf16", "delta": "fused", "graphs": True}
 BENCH = Bench(Runtime(threads=1), QWEN_SHAPES["qwen3.5-0.8b"].for_device("cpu"))
-INTERPRETED = Variant(BENCH, "fused", "fp32")
+INTERPRETED = Variant(Bench(Runtime(threads=1), SMALL), "fused", "fp32")
 
 
 @pytest.mark.parametrize(
@@ -95,16 +97,18 @@ def joined_against_apart():
     model, parts, found = adapted_model(INTERPRETED), [draw_rows(5, 9)], []
     for tensor in model.parameters():
         tensor.data = tensor.data.bfloat16().float()  # as the backward rounds the factors
-    for project in (lora.joined_projections, lora.project):
+    apart = {"joined_projections": lora.project, "joined_with_glu": lora.project_gated}
+    for functions in ({}, apart):
         with (
-            patch.object(lora, "joined_projections", project),
+            replaced(lora, **functions),
             patch.object(lora, "join_backward", wraps=lora.join_backward) as join,
+            patch.object(lora, "gated_linear", wraps=lora.gated_linear) as gated,
             bound_kernels(INTERPRETED) as usage,
         ):
             loss, gradient = loss_and_gradient(model, parts, packed=True)
-        found.append((float(loss), usage.summary(), gradient, join.call_count))
-    (*same, joined, joins), (*expected, apart, none) = found
-    return same == expected, joins, none, float((joined - apart).norm() / apart.norm())
+        found.append((float(loss), usage.summary(), gradient, (join.call_count, gated.call_count)))
+    (*same, joined, joins), (*expected, plain, none) = found
+    return same == expected, joins, none, float((joined - plain).norm() / plain.norm())
 
 
 @pytest.mark.slow
@@ -114,5 +118,5 @@ def test_on_the_real_kernels_filler_rows_and_joining_change_no_gradient():
         assert pool.submit(filler_failures).result() == (2, [])
         assert pool.submit(lambda: recomputing(INTERPRETED, 0.0).required().tensors).result() == 2
         *counts, error = pool.submit(joined_against_apart).result()
-    assert counts == [True, 8, 0]
+    assert counts == [True, (8, 4), (0, 0)]
     assert error < 1e-5
