@@ -1,6 +1,6 @@
 """Run the speed benchmarks that this machine can, and name the others: `python -m benchmarks`.
 
-The gates' catch rate, their false alarms and `serving` are studies, and run alone.
+The gates' catch rate, their false alarms, `serving` and the spot check are studies, and run alone.
 """
 
 import os

@@ -52,17 +52,21 @@ JOBS = {
 }
 
 
+def settings_of(preset: str) -> dict[str, Any]:
+    """What the whole model's config has in place of the tiny one's."""
+    sizes = _SIZES[preset]
+    kinds = (["linear_attention"] * 3 + ["full_attention"]) * (sizes["num_hidden_layers"] // 4)
+    return sizes | {"vocab_size": VOCABULARY, "layer_types": kinds}
+
+
 def draw_base(preset: str) -> Any:
     # Not at the top: the peers' processes must import their own packages first.
     from harness.kernels.packages import hide_fla, qwen_module
     from harness.models.families.qwen3_5 import QWEN_SHAPES, tiny_config
 
-    sizes = _SIZES[preset]
-    kinds = (["linear_attention"] * 3 + ["full_attention"]) * (sizes["num_hidden_layers"] // 4)
-    settings = sizes | {"vocab_size": VOCABULARY, "layer_types": kinds}
     hide_fla()
     qwen = qwen_module()
-    config = qwen.Qwen3_5TextConfig(**tiny_config(QWEN_SHAPES[preset], settings))
+    config = qwen.Qwen3_5TextConfig(**tiny_config(QWEN_SHAPES[preset], settings_of(preset)))
     torch.manual_seed(0)
     with torch.device("cuda"):
         return qwen.Qwen3_5ForCausalLM._from_config(config, dtype=torch.bfloat16)
