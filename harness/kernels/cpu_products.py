@@ -19,8 +19,11 @@ _PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.at
 def quick_bf16_products(like: Tensor) -> AbstractContextManager[Any]:
     """For work in the type of `like`, and on its device."""
     is_narrow = like.is_cpu and like.dtype == torch.bfloat16 and not is_portable()
-    is_slow = is_narrow and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return _Widening() if is_slow else nullcontext()
+    return _Widening() if is_narrow and not _has_bf16_kernel() else nullcontext()
+
+
+def _has_bf16_kernel() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class _Widening(TorchDispatchMode):

@@ -131,6 +131,8 @@ def test_infinite_terms_whole_numbers_and_odd_shapes_give_what_torch_gives():
         order = torch.tensor([1, 0, 1]).sort(stable=True)
         shapes = (
             x[0, 0].cumsum(0),
+            x[:, :0].softmax(1),
+            x[:0].log_softmax(1),
             x.index_put([torch.tensor([1, 1])], x[0]),
             solve(torch.ones(2, 1)),
         )
@@ -189,7 +191,6 @@ def test_draws_follow_the_seed_and_have_their_moments():
         (lambda x: x.gather(0, torch.zeros(3, 3, dtype=int)).sum().backward(), "scatter_add"),
         (lambda x: x[[0, 0]].sum().backward(), "index_put"),
         (lambda x: x.index_put([torch.tensor([0, 0])], x[:2]), "index_put.* with these arguments"),
-        (lambda x: x[:, :0].softmax(1), "softmax.default with these arguments"),
         (lambda x: torch._foreach_add_([x.detach()], [x.detach()]), "_foreach_add_.List with"),
     ],
 )

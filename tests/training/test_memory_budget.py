@@ -12,6 +12,7 @@ from harness.errors import UsageError
 from harness.gates.engine.workers import fresh_processes
 from harness.kernels.binding import route_attention
 from harness.kernels.launch import interpreter
+from harness.kernels.ops.lora import adapted_linear
 from harness.kernels.ops.loss import linear_cross_entropy
 from harness.models.families.qwen3_5 import Qwen35, build_tiny
 from harness.models.heads import Heads, NextToken
@@ -148,6 +149,22 @@ def test_the_fused_layers_recompute_no_product_that_the_backward_does_not_read(i
     assert list(runs["selective"][:2]) == list(runs["full"][:2]) == expected
     assert runs["selective"][2] - once == {"glu_forward": 4}
     assert (runs["full"][2] - once)["delta_product"] == once["delta_product"] - 4
+
+
+def _kept_columns():
+    """By rank: those of `x·Aᵀ` that the backward holds, and that no recomputing drops."""
+    interpreter.prepare_interpreter()
+    x, kept = torch.randn(3, 32), {}
+    for rank in (16, 17):
+        a, b = (torch.randn(shape, requires_grad=True) for shape in ((rank, 32), (32, rank)))
+        lows = adapted_linear(x, torch.randn(32, 32), a, b, 1.0).grad_fn.lows
+        kept[rank] = sum(low.shape[1] for low in lows or ())
+    return kept
+
+
+@pytest.mark.slow
+def test_only_a_low_rank_keeps_its_down_projection(interpreting):
+    assert interpreting(_kept_columns) == {16: 16, 17: 0}
 
 
 def _fused_losses():

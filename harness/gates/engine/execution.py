@@ -11,6 +11,7 @@ from attrs import frozen
 from torch import Tensor
 
 from harness.errors import UsageError
+from harness.kernels.portable.mode import is_portable
 
 Function = Callable[..., Any]
 Inputs = Mapping[str, Any]
@@ -122,11 +123,11 @@ def _name_outputs(result: Any, names: tuple[str, ...]) -> dict[str, Tensor]:
 
 
 def _incoming_gradient(output: Tensor, seed: int) -> Tensor:
-    return _drawn_gradient(output.shape, seed).to(output, copy=True)
+    return _drawn_gradient(output.shape, seed, is_portable()).to(output, copy=True)
 
 
 @functools.lru_cache(maxsize=4)  # a case runs several times, and a large one draws for seconds
-def _drawn_gradient(shape: torch.Size, seed: int) -> Tensor:
+def _drawn_gradient(shape: torch.Size, seed: int, _portably: bool) -> Tensor:
     # Values that BF16 holds exactly, so that every precision gets the same ones. The seed is far
     # from those that people draw inputs with: a gradient equal to an input hides mistakes.
     generator = torch.Generator().manual_seed(0x9E3779B9 + seed)

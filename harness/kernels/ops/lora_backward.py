@@ -38,8 +38,8 @@ class AdaptedLinears(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """`lows` are each layer's `scale·x·Aᵀ`. `factors` has each one's `A`, and then each `B`."""
         ctx.save_for_backward(x if dropped is None else dropped, *factors)
-        # Not saved as the others are, which recomputing would drop: these are small, and dear.
-        ctx.lows = lows
+        # Recomputing would drop them if they were saved. At a low rank they are small, and dear.
+        ctx.lows = lows if all(low.shape[1] <= RANK_BLOCK for low in lows) else None
         ctx.weights, ctx.scale, ctx.has_dropout = weights, scale, dropped is not None
         return outputs
 
@@ -49,7 +49,8 @@ class AdaptedLinears(torch.autograd.Function):
         source, *factors = ctx.saved_tensors
         rows, dys, count = as_rows(source), tuple(map(as_rows, dys)), len(dys)
         a, ranks = _joined(factors[:count], 0, rows), [len(a) for a in factors[:count]]
-        layers = zip(dys, factors[count:], ctx.lows, strict=True)
+        lows = ctx.lows or _scaled_product(rows, a.T, ctx.scale).split(ranks, 1)
+        layers = zip(dys, factors[count:], lows, strict=True)
         dlows, db = zip(*(_through_b(*layer, ctx.scale) for layer in layers), strict=True)
         dlow = _joined(dlows, 1, rows)
         da = _wide_product(dlow.T, rows).split(ranks)
