@@ -61,7 +61,8 @@ def train_lora(
         may_be_kept = bool(validation and validation.would_keep(number))
         return number % (config.snapshot_every or last) == 0 or may_be_kept
 
-    number, has_ended = len(chain.steps), False
+    number = earlier = len(chain.steps)
+    has_ended = False
     if start:
         optimizer.restore(start.tensors)
         if validation:
@@ -91,7 +92,7 @@ def train_lora(
             if save and (number % config.checkpoint_every == 0 or has_ended):
                 curve = validation.curve if validation else None
                 save(State(chain.settle(), optimizer.state(), curve))
-            if chain.steps:
+            if len(chain.steps) > earlier:  # a spot check knows no loss of those before
                 progress.set_postfix(loss=f"{chain.steps[-1].loss:.3f}", refresh=False)
             progress.update()
     if validation:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from attrs import evolve
+from transformers import OPTConfig
 
 from benchmarks.faults.catalogue import FAULTS
 from benchmarks.faults.trial import BENCH, bench_of, cases_over
@@ -12,6 +13,7 @@ from harness.gates.model.choices import held_choices
 from harness.gates.model.setup import adapted_model, all_logits, bound_kernels, draw_rows
 from harness.kernels import routing
 from harness.models.families import PRESETS
+from harness.models.families.decoder import Decoder
 from harness.training.config import GatedTraining
 from tests.evaluation.bench import torch_settings_kept
 from tests.models.published import PUBLISHED
@@ -106,3 +108,10 @@ def test_held_routing_follows_the_tokens_and_not_the_router():
     assert not same_with_the_router_reversed()
     assert routing.choose is choose
     assert "topk" not in vars(torch.Tensor)
+
+
+def test_opt_has_a_proxy_though_its_embedding_has_a_width_of_its_own(tmp_path):
+    config, family = OPTConfig(), Decoder()
+    shapes = family.write_proxy(tmp_path, config, tmp_path, "cpu", 0, remote_code=False)
+    jobs = in_fp32(evolve(BENCH, shapes=shapes, tiny=tmp_path, family=family))
+    assert failures(job for job in jobs if job.gate == "gradient-parity") == {}

@@ -54,6 +54,7 @@ class Decoder(ModelFamily):
         # A LoRA weight must lie upstream of each kind of layer, so each comes twice.
         kinds = 2 * list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
         settings = proxy.common_settings(shapes, kinds)
+        settings["word_embed_proj_dim"] = shapes.hidden_size  # OPT's own name for a width
         return {name: value for name, value in settings.items() if hasattr(config, name)}
 
     def write_proxy(
