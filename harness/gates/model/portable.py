@@ -78,9 +78,8 @@ def _observe_both(bench: Bench) -> tuple[Observation, Observation]:
     def observed(backend: str, *precisions: str) -> Observation:
         def train() -> dict[str, Tensor]:
             runs = (_train(Variant(bench, backend, precision)) for precision in precisions)
-            return {name: tensor for run in runs for name, tensor in run.items()} | _delta_layer(
-                bench
-            )
+            trained = {name: tensor for run in runs for name, tensor in run.items()}
+            return trained | _delta_layer(bench)
 
         # From the loading on, for the rotary tables and the first weights are a part of it.
         with portable_arithmetic(enabled=backend == PORTABLE):
