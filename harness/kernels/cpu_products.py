@@ -1,6 +1,6 @@
 """Training's BF16 products, on a CPU whose libraries have no kernel for them.
 
-There, torch takes up to 70 times as long as it does in FP32. Widening is exact, so this is the same
+There, torch can take 70 times as long as it does in FP32. Widening is exact, so this is the same
 sum in another order, and is still rounded once.
 """
 

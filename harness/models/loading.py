@@ -109,14 +109,14 @@ class Base:
             widen_where_needed(self.model)
         return self
 
-    def identify(self, moving_to: str = "cpu") -> dict[str, str]:
+    def identify(self, moving_to: str | None = None) -> dict[str, str]:
         """`loaded` is the weights digest; the others do not depend on the class that loads it.
 
         Hashing takes as long as moving the model to a GPU does, so the two run side by side.
         """
         with ThreadPoolExecutor(1) as beside:
             hashed = beside.submit(describe_tensors, self.model.state_dict())
-            self.model.to(moving_to)
+            self.model.to(device=moving_to)
         entries = hashed.result()
         return {"loaded": digest_value(entries)} | identify_parts(
             self.model, self.backbone, entries

@@ -34,6 +34,7 @@ def own_finished(tmp_path_factory):
     )
     done = run(project, "dvc", "repro", **cached(place / "cache"))
     assert (done.returncode, done.stdout.count("gates passed, in")) == (0, 2), done.stdout
+    assert "earlier on this machine" not in done.stdout
     return project
 
 

@@ -40,7 +40,8 @@ def adapted_linear(
         # The optimizer may write the factors where no version counter sees it, so pack each time.
         packed = delta_fused.pack_in_one_launch(Factors(a, b, scale), x.dtype)
         source = None if dropped is None else as_rows(dropped)
-        delta_fused.fused(rows, weight, packed, bias, target, source=source, kept=low)
+        kept = low if len(a) <= RANK_BLOCK else None  # above it, the backward makes its own
+        delta_fused.fused(rows, weight, packed, bias, target, source=source, kept=kept)
     return out
 
 

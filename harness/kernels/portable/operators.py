@@ -163,8 +163,10 @@ def aten_gelu_backward(dy: Tensor, x: Tensor, approximate: str = "none") -> Tens
 
 @_operator
 def aten__softmax(x: Tensor, axis: int, half_to_float: bool) -> Tensor:
-    if half_to_float or not x.numel():
-        return NotImplemented if half_to_float else x.clone()
+    if half_to_float:
+        return NotImplemented
+    if not x.numel():
+        return x.clone()
     weights = exp(x - x.amax(axis, keepdim=True))
     return divide(weights, total(weights, [axis], keepdim=True))
 
@@ -176,8 +178,10 @@ def aten__softmax_backward_data(dy: Tensor, y: Tensor, axis: int, _: torch.dtype
 
 @_operator
 def aten__log_softmax(x: Tensor, axis: int, half_to_float: bool) -> Tensor:
-    if half_to_float or not x.numel():
-        return NotImplemented if half_to_float else x.clone()
+    if half_to_float:
+        return NotImplemented
+    if not x.numel():
+        return x.clone()
     shifted = x - (x.amax(axis, keepdim=True) + 0.0)
     return shifted.sub_(elementary.log(total(exp(shifted), [axis], keepdim=True)))
 
