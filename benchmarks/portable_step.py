@@ -1,7 +1,8 @@
 """A training step in portable arithmetic against the same step in the ordinary one.
 
-On a CPU the ordinary step is in FP32, and on a GPU in BF16. "Products" is the time of the portable
-step's float64 matrix products alone.
+On a CPU the ordinary step is in FP32, and on a GPU in BF16 with the fused kernels.
+ "Products" is the time that BLAS
+takes for the portable step's matrix products alone, in float64.
 """
 
 import argparse
@@ -14,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
 
 from benchmarks.review_timing import spread
 from harness.config import TINY_VOCABULARY, Runtime
 from harness.data.rows import Row
 from harness.kernels.packages import hide_fla
-from harness.kernels.portable import PORTABLE
+from harness.kernels.patching import replaced
+from harness.kernels.portable import PORTABLE, fused, sums
 from harness.kernels.portable.mode import portable_arithmetic
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS, family_of
@@ -37,9 +39,13 @@ Work = Callable[[], object]
 
 def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
     precision = "fp32" if use == PORTABLE or device == "cpu" else "bf16"
+    delta = "fused" if use == "fla" else "peft"
     base = load_base(folder).place(device, precision)
     model = add_lora(base, Heads.on(base.model, {"label": 8}), rank=8, alpha=16)
-    optimizer, backends = Optimizer(model, 1e-4), base.family.backends(use, device, precision)
+    optimizer, backends = (
+        Optimizer(model, 1e-4),
+        base.family.backends(use, device, precision, delta),
+    )
 
     def step() -> None:
         with portable_arithmetic(enabled=use == PORTABLE), base.family.bind(backends, device):
@@ -48,25 +54,24 @@ def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
     return step
 
 
-class _Products(TorchDispatchMode):
-    """Below portable arithmetic, it sees the products that are really made."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shapes = Counter[tuple[torch.Size, ...]]()
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket.__name__ in ("mm", "bmm", "matmul"):
-            self.shapes[tuple(x.shape for x in args)] += 1
-        return op(*args, **kwargs or {})
-
-
 def products_of(step: Work, device: str) -> Work:
-    with _Products() as seen:
+    seen = Counter[tuple[torch.Size, torch.Size]]()
+
+    def counted(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+            seen[a.shape, b.shape] += 1
+            return multiply(a, b, *rest)
+
+        return run
+
+    with (
+        replaced(sums, _exact_product=counted(sums._exact_product)),
+        replaced(fused, product=counted(fused.product)),
+    ):
         step()
     operands = [
         (count, *(torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes))
-        for shapes, count in seen.shapes.items()
+        for shapes, count in seen.items()
     ]
     return lambda: [(a @ b).shape for count, a, b in operands for _ in range(count)]
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, cast
 
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from harness.errors import NotRun
 from harness.kernels import references
@@ -17,7 +17,9 @@ from harness.kernels.chunked_rule import chunked_delta_rule
 from harness.kernels.packages import fla_function, transformers_torch_path
 from harness.kernels.packing import CHUNK, Packing, by_rows
 from harness.kernels.portable import PORTABLE
-from harness.kernels.portable import kernels as portable
+from harness.kernels.portable.conv import conv as portable_conv
+from harness.kernels.portable.delta_rule import delta_rule as portable_rule
+from harness.kernels.portable.kernels import portably
 
 Function = Callable[..., Any]
 
@@ -49,7 +51,7 @@ def gdn(backend: str, device: str) -> Function:
     if backend == "stepwise":
         return references.in_float64(references.delta_rule)
     if backend == PORTABLE:
-        return portable.portably(_portable_delta_rule)
+        return portably(portable_rule)
     if backend == "fla":
         rule = fla_function("chunk_gated_delta_rule", "fla.ops.gated_delta_rule", device=device)
     else:
@@ -67,6 +69,8 @@ def gdn(backend: str, device: str) -> Function:
 def packed_gdn(backend: str, device: str) -> Function:
     """`(packing, q, k, v, g, beta) -> output`, for rows laid end to end."""
     rule = gdn(backend, device)
+    if backend == PORTABLE:
+        rule = partial(rule, output_final_state=False)
 
     def run(packing: Packing, *inputs: Tensor) -> Tensor:
         if backend != "fla":
@@ -122,7 +126,7 @@ def conv(backend: str, device: str) -> Function:
     if backend == "stepwise":
         return references.in_float64(references.causal_conv)
     if backend == PORTABLE:
-        return portable.portably(_portable_conv)
+        return portably(portable_conv)
     if backend == "fla":
         convolve = _fla_conv(device)
         return lambda x, weight, **options: convolve(
@@ -166,20 +170,6 @@ def _shifted_sum(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     padded = pad(x.float(), (0, 0, weight.shape[1] - 1, 0))
     total = sum(padded[:, lag : lag + x.shape[1]] * tap for lag, tap in enumerate(weight.T))
     return cast(Tensor, total if bias is None else total + bias).to(x.dtype)
-
-
-def _portable_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    output, state = chunked_delta_rule(
-        q, k, v.float(), g, beta, initial_state, chunk_size=portable.CHUNK, mix=portable.mix
-    )
-    return output.to(v.dtype), state
-
-
-def _portable_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, None]:
-    wide = None if bias is None else bias.float()
-    return silu(_shifted_sum(weight.float(), wide, x.float())).to(x.dtype), None
 
 
 def _fla_conv(device: str) -> Function:

@@ -4,8 +4,10 @@ Left alone, transformers picks a package or falls back to PyTorch, with one warn
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from torch import Tensor
 
 from harness.errors import KernelDidNotRun
 from harness.kernels import experts
@@ -15,6 +17,7 @@ from harness.kernels.ops import lora, loss
 from harness.kernels.packages import require_triton
 from harness.kernels.patching import replaced
 from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.lora import adapted_linear
 from harness.kernels.portable.mode import is_portable
 from harness.kernels.usage import Usage, uses_triton
 
@@ -52,12 +55,22 @@ def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Bound]:
         if "experts" in chosen:
             stack.enter_context(replaced(experts, run=bound.experts))
         if "lora" in chosen:
-            stack.enter_context(_bound_lora(usage))
+            bind_lora = _portable_lora if chosen["lora"] == PORTABLE else _fused_lora
+            stack.enter_context(bind_lora(usage))
         yield bound
 
 
+def _portable_lora(usage: Usage) -> AbstractContextManager[None]:
+    from peft.tuners.lora import Linear
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        return adapted_linear(x, *lora.peft_arguments(layer, x))
+
+    return replaced(Linear, forward=usage.counting("lora", forward))
+
+
 @contextmanager
-def _bound_lora(usage: Usage) -> Iterator[None]:
+def _fused_lora(usage: Usage) -> Iterator[None]:
     from peft.tuners.lora import Linear
 
     with (

@@ -4,7 +4,6 @@ Matrix products take their operands in the inputs' type, as a fast kernel's do, 
 error is what the gates calibrate against.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -23,9 +22,7 @@ def chunked_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
-    mix: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`mix` takes the place of the product that sums over a chunk's earlier tokens."""
     wide = torch.promote_types(v.dtype, torch.float32)
     heads, key_size = v.shape[2], k.shape[3]
     g = g.to(wide).reshape(*v.shape[:3], -1)
@@ -41,21 +38,14 @@ def chunked_delta_rule(
     for (start, end), state in zip(pairwise(bounds), initial_state.split(len(v)), strict=True):
         chunks = (x[:, :, start:end].split(chunk_size, dim=2) for x in streams)
         for q_c, k_c, v_c, g_c, beta_c in zip(*chunks, strict=True):
-            output, state = _chunk(q_c, k_c, v_c, g_c, beta_c, state, v.dtype, mix)
+            output, state = _chunk(q_c, k_c, v_c, g_c, beta_c, state, v.dtype)
             outputs.append(output)
         final_states.append(state)
     return torch.cat(outputs, dim=2).transpose(1, 2).to(v.dtype), torch.cat(final_states)
 
 
 def _chunk(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    dtype: torch.dtype,
-    mix: Callable[[Tensor, Tensor], Tensor] | None,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     def product(a: Tensor, b: Tensor) -> Tensor:
         return (a.to(dtype) @ b.to(dtype)).to(g.dtype)
@@ -76,7 +66,7 @@ def _chunk(
     corrections = torch.linalg.solve_triangular(
         (beta * decayed_scores(k)).tril(-1), unexplained, upper=False, unitriangular=True
     )
-    output = product(q * since_start, state) + (mix or product)(decayed_scores(q), corrections)
+    output = product(q * since_start, state) + product(decayed_scores(q), corrections)
     return output, state * since_start[:, :, -1:].mT + product((k * until_end).mT, corrections)
 
 

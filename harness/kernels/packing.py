@@ -67,15 +67,29 @@ class Packing:
 
     def by_rows(self, function: Callable[..., Tensor], *packed: Tensor) -> Tensor:
         """Run a causal function of right-padded (rows, width, ...) tensors on (1, tokens, ...)."""
-        shape, to_rows = (len(self.lengths), -1), self._once("to rows", _to_rows)
-        rows = (x[0].index_select(0, to_rows).unflatten(0, shape) for x in packed)
-        from_rows = self._once("from rows", _from_rows)
-        return function(*rows).flatten(0, 1).index_select(0, from_rows)[None]
+        shape, padding = (len(self.lengths), -1), self._once("padding", _padding)
+        to_rows, from_rows = self._once("to rows", _to_rows), self._once("from rows", _from_rows)
+        rows = (_Moved.apply(x.squeeze(0), to_rows, from_rows).unflatten(0, shape) for x in packed)
+        return _Moved.apply(function(*rows).flatten(0, 1), from_rows, to_rows, padding)[None]
 
     def _once(self, key: str, make: Callable[[Any], Any]) -> Tensor:
         if key not in self._derived:
             self._derived[key] = send(make(np.array(self.lengths)), self.positions.device)
         return self._derived[key]
+
+
+class _Moved(torch.autograd.Function):
+    """`index_select`, whose backward need add nothing up, as padding has no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Tensor, back: Tensor, padding: Any = None) -> Tensor:
+        ctx.back, ctx.padding = back, padding
+        return x.index_select(0, there)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = dy.index_select(0, ctx.back)
+        return dx if ctx.padding is None else dx.index_fill_(0, ctx.padding, 0), None, None, None
 
 
 def by_rows(packing: Packing | None, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -98,6 +112,10 @@ def _to_rows(sizes: Any) -> Any:
 def _from_rows(sizes: Any) -> Any:
     rows, columns = _count_up(sizes)
     return rows * sizes.max() + columns
+
+
+def _padding(sizes: Any) -> Any:
+    return np.flatnonzero(np.arange(sizes.max()) >= sizes[:, None])
 
 
 def send(values: Any, device: torch.device | str) -> Tensor:

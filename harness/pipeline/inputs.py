@@ -111,7 +111,7 @@ def base_family(run: Inputs) -> ModelFamily:
     return family_of(base_folder(run), generic=run.config.model.is_generic)
 
 
-def backends_in_use(run: Inputs, precision: str, delta: str = "peft") -> dict[str, str]:
+def backends_in_use(run: Inputs, precision: str, delta: str | None = None) -> dict[str, str]:
     runtime = run.config.runtime
     return base_family(run).backends(
         run.config.kernels.in_use(runtime), runtime.device, precision, delta

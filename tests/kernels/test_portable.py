@@ -91,9 +91,6 @@ FUNCTIONS = {
     "addcmul": lambda x: x.addcmul(x, x, value=0.3).sub(x, alpha=0.7),
     "clamp": lambda x: x.detach().clamp(-0.5, 1),
     "topk": lambda x: x.detach().topk(3).values,
-    "solve": lambda x: torch.linalg.solve_triangular(
-        x[:, :40] / 16, x, upper=False, unitriangular=True
-    ),
 }
 
 
@@ -122,10 +119,6 @@ def test_the_edges_are_torchs(name):
 
 
 def test_infinite_terms_whole_numbers_and_odd_shapes_give_what_torch_gives():
-    def solve(right):
-        matrices = torch.arange(12).view(3, 2, 2).float()
-        return torch.linalg.solve_triangular(matrices, right, upper=False, unitriangular=True)
-
     def edges():
         x = torch.tensor([[1, math.inf], [-math.inf, -math.inf]])
         order = torch.tensor([1, 0, 1]).sort(stable=True)
@@ -134,7 +127,6 @@ def test_infinite_terms_whole_numbers_and_odd_shapes_give_what_torch_gives():
             x[:, :0].softmax(1),
             x[:0].log_softmax(1),
             x.index_put([torch.tensor([1, 1])], x[0]),
-            solve(torch.ones(2, 1)),
         )
         return x.sum(1), x.logsumexp(1), torch.nn.Dropout(1.0)(torch.ones(2)), *order, *shapes
 
@@ -236,5 +228,5 @@ def test_the_bits_of_this_version_never_change(instructions, threads):
     environment = {"ATEN_CPU_CAPABILITY": instructions} if instructions else {}
     with fresh_processes(1, "1", environment) as pool:
         assert {VERSION: pool.submit(digest_of_everything, threads).result()} == {
-            1: "81587c2e418cd3e7"
+            1: "4a40a6a9da27cecc"
         }

@@ -1,5 +1,6 @@
-"""The fused layer that trains: its gradients against float64, and its output against `delta`'s."""
+"""Our layers that train, against float64. The fused one's output must also be `delta`'s."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,23 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, silu
 
 from harness.gates.engine.execution import Layout, Workload, relayout
-from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, fused_product
+from harness.gates.engine.gate import (
+    Gate,
+    ParityCases,
+    RepeatCases,
+    Variant,
+    each_backend,
+    fused_product,
+)
 from harness.gates.engine.report import Report
 from harness.gates.parity import check_parity
 from harness.gates.repeat import bit_difference
 from harness.kernels.backends import FUSED_EVIDENCE
 from harness.kernels.ops import delta_fused, lora, loss, pointwise
 from harness.kernels.ops.delta import Factors
+from harness.kernels.portable import PORTABLE
+from harness.kernels.portable.kernels import portably
+from harness.kernels.portable.lora import adapted_linear as portable_linear
 
 _SCALE = 1.7
 _VOCABULARY = 248_320  # Qwen3.5's
@@ -99,6 +110,11 @@ def _check(case: _Case, variant: Variant) -> Report:
         trained, scored = lora.adapted_linear(**inputs), _as_scored(**inputs)
     same = bit_difference("output", trained.cpu(), scored.cpu(), "the delta layer that scores")
     return Report([*report.figures, same]).required()
+
+
+def _check_portable(case: _Case, variant: Variant) -> Report:
+    kernel, inputs = portably(portable_linear), _draw(case, variant)
+    return check_parity(kernel, _reference, inputs, axes=_AXES, gradient_layouts=[case.layout])
 
 
 def _as_scored(
@@ -205,6 +221,8 @@ def _losses(variant: Variant) -> dict[str, tuple[int, float]]:
 
 
 def _parity(variant: Variant) -> ParityCases:
+    if variant.backend == PORTABLE:
+        return {name: partial(_check_portable, case) for name, case in _cases(variant).items()}
     adapted = {name: partial(_check, case) for name, case in _cases(variant).items()}
     losses = {name: partial(_check_loss, *case) for name, case in _losses(variant).items()}
     gated = {name: partial(_check_gated, case) for name, case in _gated_cases(variant).items()}
@@ -222,6 +240,12 @@ def _repeat(variant: Variant) -> RepeatCases:
     def gated(name: str, variant: Variant) -> Workload:
         return Workload(_gated, _draw_gated(_gated_cases(variant)[name], variant))
 
+    def portable(name: str, variant: Variant) -> Workload:
+        return Workload(portably(portable_linear), _draw(_cases(variant)[name], variant))
+
+    if variant.backend == PORTABLE:
+        name = "large" if variant.device == "cuda" else "few-tokens"
+        return {name: partial(portable, name)}
     chosen = {"few-tokens": adapted, "gated-non-contiguous": gated, "loss": with_loss}
     if variant.device == "cuda":
         chosen = {"large": adapted, "large-narrow": adapted, "loss-wide": with_loss}
@@ -230,4 +254,9 @@ def _repeat(variant: Variant) -> RepeatCases:
     return {name: partial(workload, name) for name, workload in chosen.items()} | joined
 
 
-GATE = Gate("lora", fused_product, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})
+def _variants(device: str, backends: Sequence[str]) -> list[tuple[str, str]]:
+    portable = [name for name in backends if name == PORTABLE]
+    return each_backend(device, portable) + fused_product(device, backends)
+
+
+GATE = Gate("lora", _variants, _parity, _repeat, triton={"fused": FUSED_EVIDENCE["lora"]})

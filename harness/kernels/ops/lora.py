@@ -92,10 +92,16 @@ def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def peft_forward(layer: Any, x: Tensor, into: Results | None = None) -> Tensor:
     """For PEFT's own LoRA layer, with the one plain adapter that training gives it."""
-    weight, a, b, scale = _parts(layer)
-    require_bf16(x, weight)
+    require_bf16(x, layer.base_layer.weight)
+    return adapted_linear(x, *peft_arguments(layer, x), into)
+
+
+def peft_arguments(
+    layer: Any, x: Tensor
+) -> tuple[Tensor, Tensor, Tensor, float, Tensor | None, Tensor | None]:
+    """Those of `adapted_linear`, from the weight to the dropped input."""
     dropped = dropout(x) if (dropout := _dropout(layer)) else None
-    return adapted_linear(x, weight, a, b, scale, layer.base_layer.bias, dropped, into)
+    return *_parts(layer), layer.base_layer.bias, dropped
 
 
 def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:

@@ -3,11 +3,14 @@
 Each is a reduction of its argument and a Taylor series. Only `exp` is hot, and so stays in FP32.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from harness.kernels.portable import fused
 
 _LN2, _LOG2_E = 0.6931471805599453, 1.4426950408889634
 _LN2_HIGH = 355 / 512
@@ -27,7 +30,9 @@ def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
     dtype = torch.result_type(a, b)
     dtype = dtype if dtype.is_floating_point else torch.float32
     device = max(tensors, key=lambda x: x.is_cuda).device
-    return torch.div(*(torch.as_tensor(x, dtype=dtype, device=device) for x in (a, b)))
+    # Filled there, for a copy to a GPU would wait for it.
+    fill = functools.partial(torch.full, (), dtype=dtype, device=device)
+    return torch.div(*(x.to(device, dtype) if isinstance(x, Tensor) else fill(x) for x in (a, b)))
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -41,6 +46,8 @@ def rsqrt(x: Tensor) -> Tensor:
 
 def exp(x: Tensor) -> Tensor:
     """It is 0 below -87.7, and infinite above 88.4."""
+    if fused.takes(x):
+        return fused.pointwise("exp", x)
     rest = x.clamp(-88.0, 89.0)
     exponent = (rest * _LOG2_E).round_()
     rest.sub_(exponent * _LN2_HIGH).sub_(exponent * (_LN2 - _LN2_HIGH))
@@ -49,7 +56,7 @@ def exp(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return divide(1.0, exp(-x).add_(1.0))
+    return fused.pointwise("sigmoid", x) if fused.takes(x) else divide(1.0, exp(-x).add_(1.0))
 
 
 def expm1(x: Tensor) -> Tensor:

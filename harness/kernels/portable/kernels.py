@@ -1,4 +1,4 @@
-"""The `portable` back ends of attention, Gated DeltaNet and the conv, in plain PyTorch."""
+"""What makes a kernel of PyTorch's operators a `portable` back end."""
 
 import functools
 from collections.abc import Callable
@@ -9,25 +9,31 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from harness.kernels.portable.mode import is_portable, portable_arithmetic
-from harness.kernels.portable.sums import product_bits
+from harness.kernels.portable.mode import as_one_operator, is_portable, portable_arithmetic
+from harness.kernels.portable.sums import causal_product
 
 Function = Callable[..., Any]
-CHUNK = 32
-_FP32_EXPONENT, _LEAST_SCALE = 0xFF << 23, 1 / (1 << 60)
 
 
 def mix(weights: Tensor, values: Tensor) -> Tensor:
-    """`weights @ values` over tokens, where one with no weight moves no bit.
+    """Attention's `weights @ values`, each (rows, heads, ...), where no later token moves a bit."""
+    return _Mix.apply(weights.flatten(0, 1), values.flatten(0, 1)).unflatten(0, values.shape[:2])
 
-    A column's grid would follow its largest value, even a later token's. So each token's scale goes
-    into its weights, and its values go onto one fixed grid, which any column's grid then holds.
-    """
-    top = values.detach().abs().amax(-1, keepdim=True).clamp(min=_LEAST_SCALE)
-    scale = (top.view(torch.int32) & _FP32_EXPONENT).view(torch.float32) * 2.0
-    unit, steps = values / scale, float(1 << product_bits(values.shape[-2]) - 1)
-    rounding = ((unit * steps).round() / steps - unit).detach()
-    return (weights * scale.mT) @ (unit + rounding)
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, values: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, values)
+        return _causal_product(weights, values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        weights, values = ctx.saved_tensors
+        return dy.bmm(values.mT), weights.mT.bmm(dy)
+
+
+_causal_product = as_one_operator(causal_product)
 
 
 def portably(function: Function) -> Function:

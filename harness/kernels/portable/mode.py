@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from harness.kernels.portable.operators import OPERATORS
 from harness.kernels.portable.updates import UPDATES
 
 _COPY = """_local_scalar_dense _pin_memory _to_copy _unsafe_view cat clone constant_pad_nd copy
-    embedding empty empty_like empty_strided eye fill flip full full_like gather index index_select
-    is_pinned lift_fresh masked_fill new_empty new_empty_strided new_full new_ones new_zeros ones
+    embedding empty empty_like empty_strided eye fill flip full full_like gather index index_fill
+    index_select is_pinned lift_fresh masked_fill new_empty new_empty_strided new_full new_ones new_zeros ones
     ones_like record_stream repeat resize scalar_tensor select_backward set slice_backward stack
     tril triu where zero zeros zeros_like"""
 _COMPARE = "all any argmax eq equal ge gt isinf isnan le lt ne nonzero"
@@ -30,6 +30,8 @@ _FOR_ANY_TYPE = (*_ROUNDED_ONCE, "rsub", "div", "sort", "topk")
 _FOR_ANY_WIDTH = (*_FOR_ANY_TYPE, "sum", "amax", "cos")
 """The others are only as accurate as FP32, or only exact for it."""
 _NARROW = (torch.bfloat16, torch.float16)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class NotPortable(HarnessError):
@@ -90,6 +92,21 @@ def portable_arithmetic(*, enabled: bool = True, native_float64: bool = False) -
 
 def is_portable() -> bool:
     return any(isinstance(mode, _Portable) for mode in _get_current_dispatch_mode_stack())
+
+
+def as_one_operator(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a kernel written in this package's own terms, whose steps then cost no dispatch.
+
+    Nothing checks them as they run, so the tests do. It must not read `ctx.saved_tensors`, which
+    may recompute a part of the model.
+    """
+
+    @functools.wraps(function)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs)
+
+    return run
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.kernels.portable import elementary, sums
+from harness.kernels.portable import elementary, fused, sums
 from harness.kernels.portable.elementary import divide, exp, sigmoid
 from harness.kernels.portable.sums import product, total
 
@@ -88,7 +88,9 @@ def aten_pow(base: Any, exponent: Any) -> Tensor:
         base = torch.as_tensor(base, dtype=torch.float64, device=exponent.device)
         return elementary.power(base, exponent) if (base > 0).all() else NotImplemented
     if exponent in (1, 2, 3):
-        return functools.reduce(torch.mul, [base] * int(exponent)).clone()
+        return (
+            base.clone() if exponent == 1 else functools.reduce(torch.mul, [base] * int(exponent))
+        )
     if exponent in (0.5, -0.5):
         return elementary.sqrt(base) if exponent > 0 else elementary.rsqrt(base)
     return NotImplemented
@@ -113,19 +115,14 @@ def aten_index_add(x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: f
 
 
 @_operator
-def aten_linalg_solve_triangular(
-    matrix: Tensor, right: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Tensor:
-    return sums.substitute(matrix, right, upper=upper) if left and unitriangular else NotImplemented
-
-
-@_operator
 def aten_silu(x: Tensor) -> Tensor:
-    return divide(x, exp(-x).add_(1.0))
+    return fused.pointwise("silu", x) if fused.takes(x) else divide(x, exp(-x).add_(1.0))
 
 
 @_operator
 def aten_silu_backward(dy: Tensor, x: Tensor) -> Tensor:
+    if fused.takes(x):
+        return fused.pointwise("silu_backward", x, dy)
     opening = sigmoid(x)
     return (1.0 - opening).mul_(x).add_(1.0).mul_(opening).mul_(dy)
 

@@ -4,60 +4,112 @@ Their terms are first rounded onto a grid so coarse that float64 holds every par
 then gives the exact result, with or without fused multiply-add, and that is rounded once.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from harness.kernels.portable import fused
+
 _SIGNIFICAND = 53
 _MOST_BITS, _MOST_SUM_BITS = 24, 50
 _DEPTH = 8192
 """A deeper product is cut into parts with grids of their own, so that 20 bits always remain."""
-_BLOCK_ELEMENTS = 1 << 18
-"""Of a weight at a time, so that it stays in a CPU's cache while it is rounded."""
 _EXPONENT = 0x7FF << 52
+_FP32_EXPONENT, _LEAST_SCALE = 0xFF << 23, 1 / (1 << 60)
+
+# These change the time, and no bit.
+_BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26}
+"""The most of a weight that is held in float64 at a time."""
+_THIN = 128
+"""A product with a side this short waits on memory, and so is best fused with its rounding."""
+_LONGEST_FUSED_SUM = 1 << 18
 
 
 def product_bits(depth: int) -> int:
     return min(_MOST_BITS, (_SIGNIFICAND - (min(depth, _DEPTH) - 1).bit_length()) // 2)
 
 
-def leading_power(x: Tensor, axes: int | list[int]) -> Tensor:
-    """The greatest power of two that the largest magnitude along the axes reaches, in float64."""
-    top = torch.maximum(x.amax(axes, keepdim=True), -x.amin(axes, keepdim=True)).double()
-    return (top.view(torch.int64) & _EXPONENT).view(torch.float64)
-
-
 def on_grid(x: Tensor, axes: int | list[int], bits: int) -> Tensor:
     """In float64: the nearest multiples of 2⁻ᵇⁱᵗˢ of twice the leading power, with ties to even."""
+    top = x.abs().amax(axes, keepdim=True).double()
+    leading_power = top.view(torch.int64).bitwise_and_(_EXPONENT).view(torch.float64)
     # Beside a number this large, float64 has no finer steps than the grid's.
     # It is kept finite, so that an infinite term stays one.
-    large = leading_power(x, axes).clamp_(max=2.0**900).mul_(1.5 * (1 << _SIGNIFICAND - bits))
+    large = leading_power.clamp_(max=2.0**900).mul_(1.5 * (1 << _SIGNIFICAND - bits))
     return x.to(torch.float64, copy=True).add_(large).sub_(large)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """Each row of `a` and each column of `b` has its own grid."""
-    if not (a.numel() and b.numel()):
+def operand(x: Tensor, axis: int) -> Tensor:
+    """Rounded for a product over this axis, -1 or -2. A tensor in float64 has been already."""
+    if x.dtype == torch.float64 or not x.numel():
+        return x.double()
+    if x.shape[axis] > _DEPTH:
+        return torch.cat([operand(part, axis) for part in x.split(_DEPTH, axis)], axis)
+    bits = product_bits(x.shape[axis])
+    if fused.takes(x):
+        return fused.on_grid(x, bits) if axis == -1 else fused.on_grid(x.mT, bits).mT
+    return on_grid(x, axis, bits)
+
+
+def product(a: Tensor, b: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`a @ b + plus` in FP32. Each row of `a` and each column of `b` has its own grid.
+
+    The addition is in the type of `plus`. It and `out` are contiguous, and may be one tensor.
+    """
+    *shape, depth = a.shape
+    if out is None:
+        out = a.new_empty(*shape, b.shape[-1], dtype=torch.float32)
+    is_thin = min(shape[-1], depth, b.shape[-1]) <= _THIN and 0 < depth <= _DEPTH
+    if is_thin and fused.takes(out):
+        return fused.product(a, b, plus, out, product_bits(depth))
+    sums = wide_product(a, b)
+    return _unsigned_zeros(out.copy_(sums if plus is None else sums.to(plus.dtype).add_(plus)))
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """The same, before it is rounded."""
+    a, most = operand(a, -1), _BLOCK_ELEMENTS[b.device.type]
+    if b.ndim > 2 or b.numel() <= most:
+        return _exact_product(a, operand(b, -2))
+    blocks = b.split(max(256, most // len(b)), -1)
+    return torch.cat([_exact_product(a, operand(block, -2)) for block in blocks], -1)
+
+
+def _exact_product(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] <= _DEPTH:
         return a @ b
-    bits, out = product_bits(a.shape[-1]), a.new_empty(*a.shape[:-1], b.shape[-1])
-    lefts = [on_grid(part, -1, bits) for part in a.split(_DEPTH, -1)]
-    is_weight = b.ndim == 2 and not b.is_cuda
-    width = max(64, _BLOCK_ELEMENTS // lefts[0].shape[-1]) if is_weight else b.shape[-1]
-    for columns, target in zip(b.split(width, -1), out.split(width, -1), strict=True):
-        parts = zip(lefts, columns.split(_DEPTH, -2), strict=True)
-        first, *others = (left @ on_grid(right, -2, bits) for left, right in parts)
-        target.copy_(sum(others, first))
-    return _unsigned_zeros(out)
+    parts = map(torch.matmul, a.split(_DEPTH, -1), b.split(_DEPTH, -2))
+    return functools.reduce(Tensor.add_, parts)
+
+
+def causal_product(weights: Tensor, values: Tensor) -> Tensor:
+    """`weights @ values` over tokens, where one with no weight moves no bit.
+
+    A column's grid would follow its largest value, even a later token's. So each token's scale goes
+    into its weights, and its values become whole numbers, which any column's grid then holds.
+    """
+    top = values.abs().amax(-1, keepdim=True).clamp_(min=_LEAST_SCALE)
+    step = top.view(torch.int32).bitwise_and_(_FP32_EXPONENT).view(torch.float32)
+    step.mul_(4 / (1 << product_bits(values.shape[-2])))
+    return product(weights * step.mT, (values / step).round_())
 
 
 def total(x: Tensor, axes: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     axes = list(axes or range(x.ndim))
     if not (x.ndim and x.numel()):
         return x.sum(axes, keepdim)
-    terms = on_grid(x, axes, _sum_bits(math.prod(x.shape[axis] for axis in axes)))
-    return _unsigned_zeros(terms.sum(axes, keepdim).to(x.dtype))
+    count = math.prod(x.shape[axis] for axis in axes)
+    is_short = len(axes) == 1 and count <= _LONGEST_FUSED_SUM
+    if is_short and fused.takes(x) and x.dtype == torch.float32:
+        before, after = x.shape[: axes[0]], x.shape[axes[0] :][1:]
+        terms = (
+            x.reshape(-1, count, after.numel()).mT if after.numel() > 1 else x.reshape(1, -1, count)
+        )
+        return fused.total(terms, _sum_bits(count)).view((*before, *[1] * keepdim, *after))
+    return _unsigned_zeros(on_grid(x, axes, _sum_bits(count)).sum(axes, keepdim).to(x.dtype))
 
 
 def add_at(target: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
@@ -76,14 +128,17 @@ def running_total(x: Tensor, axis: int) -> Tensor:
     return sums.to(x.dtype)
 
 
-def substitute(matrix: Tensor, right: Tensor, *, upper: bool) -> Tensor:
-    """Solves a triangular system with ones on its diagonal, one unknown after another."""
-    batch, size = torch.broadcast_shapes(matrix.shape[:-2], right.shape[:-2]), matrix.shape[-1]
-    x = right.expand(*batch, -1, -1).clone(memory_format=torch.contiguous_format)
-    for known in range(size - 1, 0, -1) if upper else range(size - 1):
-        rest = slice(known) if upper else slice(known + 1, size)
-        x[..., rest, :].sub_(matrix[..., rest, known, None] * x[..., known, None, :])
-    return x
+def inverse(lower: Tensor) -> Tensor:
+    """Of the identity plus each of these strictly lower triangles, one row after another."""
+    if fused.takes(lower):
+        return fused.inverse(lower)
+    count, size, _ = lower.shape
+    # With the matrices along the last axis, each operation runs over whole vectors.
+    lower = lower.permute(1, 2, 0).contiguous()
+    x = torch.eye(size, device=lower.device)[..., None].repeat(1, 1, count)
+    for rest in range(1, size):
+        x[rest:, :rest].sub_(lower[rest:, rest - 1 : rest] * x[rest - 1, :rest])
+    return x.permute(2, 0, 1).contiguous()
 
 
 def _sum_bits(count: int) -> int:

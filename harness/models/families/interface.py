@@ -18,6 +18,7 @@ from harness.kernels.binding import bind_shared, route_attention
 from harness.kernels.bound import Bound
 from harness.kernels.experts import is_experts
 from harness.kernels.packages import pytorch_alone
+from harness.kernels.portable import PORTABLE
 from harness.kernels.usage import Usage
 from harness.models.shapes import Shapes
 
@@ -114,13 +115,18 @@ class ModelFamily(ABC):
         return {name: how for name, how in self.kernels(use).items() if name not in self.lacking}
 
     def backends(
-        self, use: str, device: str, precision: str, delta: str = "peft"
+        self, use: str, device: str, precision: str, delta: str | None = None
     ) -> dict[str, str]:
-        """The back end of each of the model's kernels, for `kernels.use` and `train.delta`."""
+        """The back end of each of the model's kernels, for `kernels.use` and `train.delta`.
+
+        Scoring has a layer of its own, and gives no `delta`.
+        """
         chosen = self.own_kernels(use)
         if self.is_bound and "capped_attention" not in chosen and "attention" not in self.lacking:
             may_fuse = self.fuses_attention
             chosen["attention"] = attention_backend(use, device, precision, may_fuse=may_fuse)
+        if delta and use == PORTABLE:
+            return chosen | {"lora": PORTABLE}
         return chosen | ({"lora": "fused"} if delta == "fused" else {})
 
     @contextmanager
