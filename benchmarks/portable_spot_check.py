@@ -53,7 +53,7 @@ def train(folder: Path, device: str) -> None:
     params = read_mapping(file := folder / "project/params.yaml")
     params["runtime"] |= {"device": device, "portable": True}
     params["kernels"]["check"], params["model"]["base"] = [], "../base"
-    params["train"] |= TRAIN | {"lr": 1e-4}
+    params["train"] |= TRAIN | {"lr": 1e-4, "graphs": True, "packing": False}
     file.write_text(json.dumps(params))
     run(file.parent, sys.executable, "-m", "dvc", "repro", "train")
     run(file.parent, "git", "add", "--all")

@@ -24,20 +24,24 @@ from harness.kernels.packages import hide_fla
 from harness.kernels.patching import replaced
 from harness.kernels.portable import PORTABLE, fused, sums
 from harness.kernels.portable.mode import portable_arithmetic
+from harness.kernels.usage import Usage
 from harness.models.determinism import set_determinism
 from harness.models.families import PRESETS, family_of
 from harness.models.heads import Heads
 from harness.models.loading import load_base
 from harness.recording.tuning import keep_freed_memory
+from harness.training.graphs import Graphs
 from harness.training.lora import add_lora
 from harness.training.optimizer import Optimizer
 from harness.training.step import train_step
 
-ROUNDS = 5
+ROUNDS = 11
 Work = Callable[[], object]
 
 
-def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
+def make_step(
+    folder: Path, use: str, device: str, rows: list[Row], *, graphs: bool = False
+) -> Work:
     precision = "fp32" if use == PORTABLE or device == "cpu" else "bf16"
     delta = "fused" if use == "fla" else "peft"
     base = load_base(folder).place(device, precision)
@@ -46,10 +50,11 @@ def make_step(folder: Path, use: str, device: str, rows: list[Row]) -> Work:
         Optimizer(model, 1e-4),
         base.family.backends(use, device, precision, delta),
     )
+    replay = Graphs(model, Usage(backends)) if graphs else None
 
     def step() -> None:
         with portable_arithmetic(enabled=use == PORTABLE), base.family.bind(backends, device):
-            train_step(model, optimizer, [rows], packed=True)
+            train_step(model, optimizer, [rows], packed=True, graphs=replay)
 
     return step
 
@@ -86,14 +91,21 @@ def seconds(work: Work, device: str) -> float:
 
 def main(folder: Path, device: str, count: int, tokens: int) -> None:
     rows = [Row(torch.randint(TINY_VOCABULARY, (tokens,)).tolist(), {"label": 0})] * count
-    ordinary = "fla" if device == "cuda" else "torch"
-    works = {use: make_step(folder, use, device, rows) for use in (ordinary, PORTABLE)}
-    works["products"] = products_of(works[PORTABLE], device)
-    _, *rounds = ([seconds(work, device) for work in works.values()] for _ in range(1 + ROUNDS))
-    for name, times in zip(works, zip(*rounds, strict=True), strict=True):
-        print(f"{name}: {statistics.median(times):.3f} s")
-    print(f"portable ÷ ordinary: {spread([ours / plain for plain, ours, _ in rounds])}")
-    print(f"portable ÷ its products: {spread([ours / alone for _, ours, alone in rounds])}")
+    uses = {"ordinary": "fla" if device == "cuda" else "torch", "portable": PORTABLE}
+    works = {name: make_step(folder, use, device, rows) for name, use in uses.items()}
+    works["products"] = products_of(works["portable"], device)
+    pairs = [("portable", "ordinary"), ("portable", "products")]
+    if device == "cuda":
+        for name, use in uses.items():
+            works[f"{name} with graphs"] = make_step(folder, use, device, rows, graphs=True)
+        pairs += [("portable with graphs", other) for other in ("ordinary with graphs", "products")]
+    _, *rounds = (
+        {name: seconds(work, device) for name, work in works.items()} for _ in range(1 + ROUNDS)
+    )
+    for name in works:
+        print(f"{name}: {statistics.median(times[name] for times in rounds):.3f} s")
+    for one, other in pairs:
+        print(f"{one} ÷ {other}: {spread([times[one] / times[other] for times in rounds])}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import torch
 from attrs import frozen
 
 from harness.data.rows import Row
-from harness.kernels.buckets import Bucket
+from harness.kernels.buckets import Bucket, filled_width
 from harness.kernels.packing import Packing, send
 
 T = TypeVar("T")
@@ -38,6 +38,12 @@ def collate_filled(rows: Sequence[Row], device: torch.device | str) -> tuple[Buc
     bucket = Bucket.of(lengths)
     lengths += bucket.filler(lengths)
     return bucket, _lay_out(rows, lengths, Packing.of(lengths, device, bucket.longest), device)
+
+
+def collate_widened(rows: Sequence[Row], device: torch.device | str, limit: int) -> Batch:
+    """Right-padded to one of a few widths, which is no more than the model's `limit`."""
+    width = min(limit, filled_width(max(len(row.tokens) for row in rows)))
+    return _lay_out(rows, [width] * len(rows), None, device)
 
 
 def _lay_out(

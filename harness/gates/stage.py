@@ -60,7 +60,7 @@ def _accept(run: Run[Any]) -> None:
     set_determinism(run.config.runtime, seed=0)
     bench = _bench(run, 0)
     require_targets(bench)
-    if bench.training.graphs and bench.runtime.device == "cuda":
+    if bench.training.graphs and bench.runtime.device == "cuda" and not bench.runtime.portable:
         require_capturable(bench.family, "fla")
 
 

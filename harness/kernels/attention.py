@@ -14,7 +14,8 @@ from harness.kernels.ops import attention_fused
 from harness.kernels.ops.descriptors import is_hopper
 from harness.kernels.packing import Packing
 from harness.kernels.portable import PORTABLE
-from harness.kernels.portable import kernels as portable
+from harness.kernels.portable import attention as portable
+from harness.kernels.portable.entering import portably
 
 Function = Callable[..., Any]
 _FLASH_ALIGNMENT = 8
@@ -33,7 +34,7 @@ def attention(backend: str) -> Function:
     if backend == "composed":
         return composed_attention
     if backend == PORTABLE:
-        return portable.portably(_portable_attention)
+        return portably(_portable_attention)
     function, dtype = (
         (references.causal_attention, torch.float64)
         if backend == "stepwise"
@@ -77,12 +78,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) 
 
 
 def composed_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    window: int | None = None,
-    cap: float | None = None,
-    mix: Function = torch.matmul,
+    q: Tensor, k: Tensor, v: Tensor, window: int | None = None, cap: float | None = None
 ) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * q.shape[-1] ** -0.5
@@ -90,11 +86,11 @@ def composed_attention(
         scores = cap * (scores / cap).tanh()
     wide = torch.promote_types(q.dtype, torch.float32)
     seen = scores.masked_fill(_unseen(q, window), -torch.inf)
-    return mix(seen.softmax(-1, dtype=wide).to(q.dtype), v)
+    return seen.softmax(-1, dtype=wide).to(q.dtype) @ v
 
 
 def _portable_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
-    return composed_attention(q.float(), k.float(), v.float(), window, mix=portable.mix).to(q.dtype)
+    return portable.attend(q, k, v, _unseen(q, window))
 
 
 def attention_backend(use: str, device: str, precision: str, *, may_fuse: bool) -> str:

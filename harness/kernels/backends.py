@@ -19,7 +19,7 @@ from harness.kernels.packing import CHUNK, Packing, by_rows
 from harness.kernels.portable import PORTABLE
 from harness.kernels.portable.conv import conv as portable_conv
 from harness.kernels.portable.delta_rule import delta_rule as portable_rule
-from harness.kernels.portable.kernels import portably
+from harness.kernels.portable.entering import portably
 
 Function = Callable[..., Any]
 

@@ -1,4 +1,4 @@
-"""A few sizes that every packed micro-batch can be filled up to, so that a CUDA graph fits many."""
+"""A few sizes that every micro-batch can be filled up to, so that a CUDA graph fits many."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from attrs import frozen
 from harness.kernels.packing import CHUNK
 
 _LEAST_STEP, _STEPS_AN_OCTAVE, _LEAST_ROWS = 256, 16, 8
+_LEAST_WIDTH = 32
 
 
 @frozen
@@ -34,6 +35,12 @@ class Bucket:
         count = self.chunks - sum(-(-length // CHUNK) for length in lengths)
         empty = self.rows - len(lengths) - count
         return [(spare + index) // count for index in range(count)] + [0] * empty
+
+
+def filled_width(longest: int) -> int:
+    """The same for right-padded rows, which have four widths to an octave."""
+    step = max(_LEAST_WIDTH, _power_of_two(longest) // 8)
+    return -(-longest // step) * step
 
 
 def _power_of_two(least: int) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from harness.errors import HarnessError
-from harness.kernels.portable import kernels as portable
+from harness.kernels.portable import attention as portable
 from harness.kernels.portable.mode import is_portable
 
 _BLOCK = 128
@@ -95,9 +95,7 @@ class Cache:
             scores = cap * (grouped.float() @ keys.float().mT * q.shape[-1] ** -0.5 / cap).tanh()
             mixed = scores.where(visible, -torch.inf).softmax(-1).to(v.dtype) @ values
         elif is_portable():
-            scores = grouped.float() @ keys.float().mT * q.shape[-1] ** -0.5
-            weights = scores.where(visible, -torch.inf).softmax(-1)
-            mixed = portable.mix(weights, values.float()).to(v.dtype)
+            mixed = portable.attend(grouped, keys, values, visible.logical_not())
         else:
             mixed = functional.scaled_dot_product_attention(grouped, keys, values, visible)
         return mixed.flatten(1, 2)[:, None]

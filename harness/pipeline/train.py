@@ -25,7 +25,7 @@ from harness.tasks.interface import Format
 from harness.training.batching import encode_rows
 from harness.training.chain import write_steps
 from harness.training.checkpoints import Checkpoints
-from harness.training.graphs import Graphs, require_capturable
+from harness.training.graphs import graphs_of, require_capturable
 from harness.training.loop import train_lora
 from harness.training.lora import trainable
 from harness.training.snapshots import require_few_snapshots, snapshot_steps
@@ -53,7 +53,7 @@ def _accept(run: Run[Config]) -> None:
     set_determinism(run.config.runtime, train.seed)
     backends = inputs.backends_in_use(run, train.precision, train.delta)
     if train.graphs:
-        require_capturable(inputs.base_family(run), run.config.kernels.use)
+        require_capturable(inputs.base_family(run), run.config.kernels.in_use(run.config.runtime))
     require_gated(run.upstream, run.runtime(), backends, train.precision)
     require_gated_training(run.upstream, train.gated)
     if train.snapshot_every:
@@ -86,7 +86,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             save=job.save,
             snapshot=job.snapshot if train.snapshot_every else None,
             validation=validation,
-            graphs=Graphs(model, usage) if train.graphs else None,
+            graphs=graphs_of(model, usage) if train.graphs else None,
         )
     if team.leads:
         save(run, model, note, form, adapter := run.output(ADAPTER))

@@ -30,8 +30,7 @@ class Params:
         if self.kernels.use == "fla" and self.runtime.device == "cpu":
             raise Invalid("kernels.use", "on a CPU, fla is only interpreted: train with 'torch'")
         self.kernels.in_use(self.runtime)
-        if self.runtime.portable:
-            self.train.require_portable()
+        self.train.require_arithmetic(self.runtime)
         self.train.require_validation_rows(self.data)
         self.evaluate.require_possible(self.runtime, self.data)
 

@@ -27,7 +27,7 @@ from harness.spot_check.claims import Steps
 from harness.spot_check.intervals import Interval
 from harness.spot_check.recorded import Recorded
 from harness.training.chain import Step, step_line
-from harness.training.graphs import Graphs
+from harness.training.graphs import graphs_of
 from harness.training.loop import State, train_lora
 from harness.training.lora import trainable
 from harness.training.snapshots import snapshot_name
@@ -91,7 +91,7 @@ class Retraining:
             start=State(earlier, self._snapshot(first)),
             stop=last,
             snapshot=lambda _, state: end.update(state),
-            graphs=Graphs(self._model, usage) if train.graphs else None,
+            graphs=graphs_of(self._model, usage) if train.graphs else None,
         )
         for step, line in zip(again[first:], steps.lines[first:last], strict=True):
             if step_line(step) != line:

@@ -81,8 +81,6 @@ class Train:
                 "memory_gib",
                 "it chooses what to recompute: set train.gradient_checkpointing: false",
             )
-        if self.graphs and not (self.delta == "fused" and self.packing):
-            raise Invalid("graphs", "CUDA graphs need train.delta: fused and train.packing: true")
         if self.graphs and (self.memory_gib or self.gradient_checkpointing):
             raise Invalid(
                 "graphs",
@@ -114,14 +112,20 @@ class Train:
 
     def require_possible(self, runtime: Runtime) -> None:
         """Only the stage asks, for a frozen one keeps the settings of the GPU that it ran on."""
-        if runtime.portable:
-            self.require_portable()
+        self.require_arithmetic(runtime)
         if self.delta == "fused" and runtime.device == "cpu":
             raise Invalid("train.delta", "this setting needs runtime.device: cuda")
 
-    def require_portable(self) -> None:
-        if self.delta == "fused":
+    def require_arithmetic(self, runtime: Runtime) -> None:
+        """These hold on any device."""
+        if runtime.portable and self.delta == "fused":
             raise Invalid("train.delta", "runtime.portable has no fused layer: set it to peft")
+        if self.graphs and runtime.portable and (self.packing or self.dropout):
+            needs = "train.packing: false and train.dropout: 0"
+            raise Invalid("train.graphs", f"with runtime.portable, CUDA graphs need {needs}")
+        if self.graphs and not (runtime.portable or (self.delta == "fused" and self.packing)):
+            needs = "train.delta: fused and train.packing: true"
+            raise Invalid("train.graphs", f"CUDA graphs need {needs}")
 
     def require_validation_rows(self, data: Data) -> None:
         if self.validate_every and data.validation is None:

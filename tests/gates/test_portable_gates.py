@@ -11,7 +11,7 @@ from harness.config import Runtime
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan, run_job
 from harness.gates.model import portable as gate
-from harness.kernels.portable import kernels, sums
+from harness.kernels.portable import attention, delta_rule, lora, sums
 from harness.kernels.portable.operators import OPERATORS
 from harness.models.families.qwen3_5 import QWEN_SHAPES
 from tests.evaluation.bench import torch_settings_kept
@@ -31,7 +31,7 @@ def test_every_kernel_in_use_is_gated_in_both_precisions_on_either_device():
         jobs = plan("parity", bench, [*kernels_to_gate(bench, "portable"), MODEL], ["portable"])
         titles = {job.title for job in jobs}
         assert {job.variant.backend for job in jobs} == {"portable"}
-        for kernel in ("gdn", "conv", "attention", "gradient-parity"):
+        for kernel in ("gdn", "conv", "attention", "lora", "gradient-parity"):
             assert {f"{kernel}/portable/fp32", f"{kernel}/portable/bf16"} <= titles
         assert {"delta/portable/bf16", "portable/portable/fp32"} <= titles
     assert "portable" not in {job.gate for job in plan("parity", BENCH, [MODEL], ["torch", "fla"])}
@@ -42,9 +42,15 @@ def test_every_kernel_in_use_is_gated_in_both_precisions_on_either_device():
     [
         ("gdn", "strong-decay", patch.object(sums, "_MOST_BITS", 16)),
         ("conv", "past-boundary", patch.dict(OPERATORS, silu_backward=lambda dy, x: dy)),
-        ("attention", "outliers", patch.object(kernels, "mix", torch.matmul)),
+        ("attention", "outliers", patch.object(attention, "_causal_product", torch.matmul)),
         ("delta", "one-token", patch.object(sums, "_MOST_BITS", 16)),
-        ("packing", "causality", patch.object(kernels, "mix", torch.matmul)),
+        ("packing", "causality", patch.object(attention, "_causal_product", torch.matmul)),
+        ("packing", "causality", patch.object(delta_rule, "causal_product", sums.product)),
+        (
+            "lora",
+            "past-tile",
+            patch.object(lora, "operand", lambda x, axis: sums.on_grid(x, axis, 12)),
+        ),
         ("gradient-parity", "against-references", patch.dict(OPERATORS, cos=torch.sin)),
     ],
 )

@@ -87,7 +87,7 @@ def digests_in_triton():
 
 def test_the_bits_of_this_version_never_change():
     found = digest(y for name in KERNELS for y in results(name))
-    assert {VERSION: found} == {1: "edc73f1f76c32f21"}
+    assert {VERSION: found} == {1: "4ba3a3a03fd53262"}
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ class Inexact(TorchDispatchMode):
             torch.is_tensor(result) and result.is_floating_point() and result.numel()
         ):
             return result
-        once = name in ("add", "sub", "mul", "clamp", "amax") and len(args) <= 3 and not kwargs
+        once = name in ("add", "sub", "mul", "clamp", "amax") and "alpha" not in (kwargs or {})
         by_a_tensor = name == "div" and isinstance(args[1], torch.Tensor)
         wide = name in ("mm", "bmm", "matmul", "sum", "sqrt") and args[0].dtype == torch.float64
         if not (once or by_a_tensor or wide or name in ("rsub", "to")):

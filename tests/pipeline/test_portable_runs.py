@@ -169,6 +169,14 @@ def test_faster_kernels_cannot_go_with_it(other, key):
         structure({"runtime": {"device": "cuda", "portable": True}} | other, Params)
 
 
+@pytest.mark.parametrize("other", [{"packing": True}, {"dropout": 0.1}])
+def test_its_graphs_take_padded_rows_and_no_dropout(other):
+    runtime, train = {"runtime": {"portable": True}}, {"graphs": True, "packing": False}
+    structure(runtime | {"train": train}, Params)
+    with pytest.raises(UsageError, match=r"graphs need train\.packing: false and train\.dropout"):
+        structure(runtime | {"train": train | other}, Params)
+
+
 def test_any_other_family_is_refused_by_name(own, forked):
     set_params(own, model={"family": "generic"})
     codes, printed = forked.run("build")

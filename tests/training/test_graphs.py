@@ -22,6 +22,7 @@ from harness.kernels.packing import Packing
 from harness.kernels.patching import replaced
 from harness.models.families import PRESETS, family_of
 from harness.models.families.qwen3_5 import QWEN_SHAPES
+from harness.probe.params import Params
 from harness.training.config import GatedTraining, Train
 from harness.training.graphs import require_capturable
 from harness.training.step import loss_and_gradient
@@ -45,7 +46,7 @@ INTERPRETED = Variant(Bench(Runtime(threads=1), SMALL), "fused", "fp32")
 def test_settings_that_a_graph_cannot_hold_are_refused(other, cause):
     assert structure(FUSED, Train).gated.graphs
     with pytest.raises(UsageError, match=f"graphs.*{cause}"):
-        structure(FUSED | other, Train)
+        structure({"train": FUSED | other}, Params)
 
 
 @pytest.mark.parametrize(

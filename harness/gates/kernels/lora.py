@@ -25,7 +25,7 @@ from harness.kernels.backends import FUSED_EVIDENCE
 from harness.kernels.ops import delta_fused, lora, loss, pointwise
 from harness.kernels.ops.delta import Factors
 from harness.kernels.portable import PORTABLE
-from harness.kernels.portable.kernels import portably
+from harness.kernels.portable.entering import portably
 from harness.kernels.portable.lora import adapted_linear as portable_linear
 
 _SCALE = 1.7

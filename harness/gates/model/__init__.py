@@ -83,7 +83,8 @@ def _scored_cases(variant: Variant) -> ParityCases:
 
 def _has_graphs(variant: Variant) -> bool:
     """Where there can be none, `train` refuses. A frozen training may have moved there."""
-    return variant.bench.training.graphs and not uncapturable(variant.bench.family, "fla")
+    use = PORTABLE if variant.backend == PORTABLE else "fla"
+    return variant.bench.training.graphs and not uncapturable(variant.bench.family, use)
 
 
 def _graph_repeats(variant: Variant) -> RepeatCases:
@@ -95,15 +96,20 @@ def _graph_cases(variant: Variant) -> ParityCases:
     if not _has_graphs(variant):
         return {}
     replays = partial(graphs.replays, generates=variant.bench.output_layer)
-    return {
-        "filler-rows": graphs.filler_rows,
-        "replays": partial(replays, dropout=0.0),
-        "replays-with-dropout": partial(replays, dropout=0.1),
-    }
+    cases: dict[str, Case[Report]] = {"filler-rows": graphs.filler_rows}
+    if variant.device == "cuda":
+        cases["replays"] = partial(replays, dropout=0.0)
+    if variant.backend != PORTABLE:
+        cases["replays-with-dropout"] = partial(replays, dropout=0.1)
+    return cases
 
 
 def _fused(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
     return [("fused", "bf16")] if device == "cuda" and "fla" in wanted else []
+
+
+def _with_graphs(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
+    return each_backend(device, [PORTABLE]) if PORTABLE in wanted else _fused(device, wanted)
 
 
 def _all(device: str, wanted: Sequence[str]) -> list[tuple[str, str]]:
@@ -134,7 +140,11 @@ MODEL_GATES = (
     ),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
-        "graphs", variants=_fused, parity=_graph_cases, repeat=_graph_repeats, compiles_ahead=False
+        "graphs",
+        variants=_with_graphs,
+        parity=_graph_cases,
+        repeat=_graph_repeats,
+        compiles_ahead=False,
     ),
     _model_gate(
         "training",

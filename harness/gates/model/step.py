@@ -1,13 +1,11 @@
 """The model gates on a training step: its gradients, and that it repeats."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from harness.data.batches import collate_filled
 from harness.data.rows import Row
 from harness.gates.engine.execution import Workload
 from harness.gates.engine.gate import Variant
@@ -15,8 +13,9 @@ from harness.gates.engine.report import Figure, Report, relative_difference
 from harness.gates.model import setup
 from harness.gates.model.setup import BOUNDS, adapted_model, as_shipped, bound_kernels, draw_rows
 from harness.models.heads import ModelWithHead
+from harness.training.graphs import filled_gradient
 from harness.training.lora import trainable, without_dropout
-from harness.training.step import batch_gradient, loss_and_gradient, train_step
+from harness.training.step import loss_and_gradient, train_step
 
 _NEGLIGIBLE = 1e-6
 _LR = 1e-3
@@ -96,11 +95,6 @@ def short_name(parameter: str) -> str:
 
 def _cosine_gap(found: Tensor, expected: Tensor) -> float:
     return abs(1 - float(found @ expected / (found.norm() * expected.norm())))
-
-
-def filled_gradient(model: ModelWithHead, rows: Sequence[Row], counts: Counter[str]) -> Tensor:
-    """What CUDA graphs must give, without them."""
-    return batch_gradient(model, collate_filled(rows, next(model.parameters()).device)[1], counts)
 
 
 def training_steps(variant: Variant, *, filled: bool = False) -> Workload:

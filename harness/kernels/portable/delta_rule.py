@@ -59,7 +59,8 @@ class _Normed(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _normed_backward(dy, *ctx.saved_tensors, ctx.length), None
+        y, factor = ctx.saved_tensors
+        return _normed_backward(dy, y, factor, ctx.length), None
 
 
 @as_one_operator
@@ -96,7 +97,7 @@ class _Span(NamedTuple):
     """Which chunks meet a state: a first one may start from zeros, and a last one end unread."""
 
     width: int
-    count: int
+    chunks: int
     has_first: bool
     has_last: bool
 
@@ -104,15 +105,15 @@ class _Span(NamedTuple):
         return chunk > 0 or self.has_first
 
     def writes(self, chunk: int) -> bool:
-        return chunk < self.count - 1 or self.has_last
+        return chunk < self.chunks - 1 or self.has_last
 
     @property
     def reading(self) -> slice:
-        return slice(0 if self.has_first else self.width, self.count * self.width)
+        return slice(0 if self.has_first else self.width, self.chunks * self.width)
 
     @property
     def writing(self) -> slice:
-        return slice(0, (self.count - (not self.has_last)) * self.width)
+        return slice(0, (self.chunks - (not self.has_last)) * self.width)
 
 
 class _Chunks(torch.autograd.Function):
@@ -151,9 +152,9 @@ def _forward(
         x.split(span.width)
         for x in (states, corrections, erasers, (k * until_end).mT, since_start[:, -1:])
     )
-    for n in range(span.count):
+    for n in range(span.chunks):
         if span.reads(n):
-            product(eraser[n - span.count], state[n], plus=correction[n], out=correction[n])
+            product(eraser[n - span.chunks], state[n], plus=correction[n], out=correction[n])
         if span.writes(n):
             left = state[n] * decay[n] if span.reads(n) else None
             product(written[n], correction[n], plus=left, out=state[n + 1])
@@ -226,13 +227,13 @@ def _through_the_states(
             kept.since_start[:, -1:],
         )
     )
-    for n in reversed(range(span.count)):
+    for n in reversed(range(span.chunks)):
         if span.writes(n):
             product(written[n], dstate[n + 1], plus=dcorrection[n], out=dcorrection[n])
         if span.reads(n):
             left = dstate[n + 1] * decay[n] if span.writes(n) else None
             product(read[n], doutput[n], plus=left, out=dstate[n])
-            product(eraser[n - span.count], dcorrection[n], plus=dstate[n], out=dstate[n])
+            product(eraser[n - span.chunks], dcorrection[n], plus=dstate[n], out=dstate[n])
     return dcorrections, dstates
 
 

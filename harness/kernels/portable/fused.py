@@ -12,8 +12,8 @@ from torch import Tensor
 from harness.kernels import ops
 
 _TILE = 4096
-_LEAST_SIDE, _MOST_SIDE = 16, 64
-"""Of a product's tile. The first is the least that `tl.dot` takes."""
+_LEAST_SIDE = 16
+"""The least that `tl.dot` takes."""
 
 
 def takes(x: Tensor) -> bool:
@@ -43,21 +43,22 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None, out: Tensor, bits: int) -
     # Triton cannot compile a float64 product of what it loaded in 16 bits.
     a, b = (x if x.itemsize > 2 else x.float() for x in (a, b))
     (*batch, rows, depth), columns = a.shape, b.shape[-1]
-    height, width, step, warps, stages = _tiling(bool(batch), rows, columns, depth)
+    height, width, step = _tiling(bool(batch), rows, columns, depth)
     strides = (*a.stride(), *b.stride()) if batch else (0, *a.stride(), 0, *b.stride())
     programs = (batch[0] if batch else 1) * -(-rows // height) * -(-columns // width)
     sizes = rows, columns, depth, bits, *strides, height, width, step
-    _launch("product", programs, a, b, plus, out, *sizes, num_warps=warps, num_stages=stages)
+    _launch("product", programs, a, b, plus, out, *sizes, num_stages=1)
     return out
 
 
 @functools.lru_cache(maxsize=1024)
 def _tiling(is_stack: bool, rows: int, columns: int, depth: int) -> tuple[int, ...]:
-    if not is_stack and min(rows, columns) <= _MOST_SIDE < depth:
+    """A tile's height, width and depth, as timed on an H200."""
+    if not is_stack and min(rows, columns) <= 64 < depth:
         # A low-rank product has few outputs, and only small tiles fill the GPU.
-        return _LEAST_SIDE, _LEAST_SIDE, 128, 4, 3
-    height, width = (_fitting(size, _LEAST_SIDE, _MOST_SIDE) for size in (rows, columns))
-    return height, width, _fitting(depth, _LEAST_SIDE, 32), 4, 1
+        return _LEAST_SIDE, _LEAST_SIDE, 128
+    sides = zip((rows, columns, depth), (32, 64, 32), strict=True)
+    return tuple(_fitting(size, _LEAST_SIDE, most) for size, most in sides)
 
 
 def inverse(lower: Tensor) -> Tensor:

@@ -1,5 +1,9 @@
-"""The `portable` back end of the LoRA layer. Its products share their rounded operands."""
+"""The `portable` back end of the LoRA layer. Its products share their rounded operands.
 
+What has the rank as one axis is held with that axis first, as a CPU is slow along a short last one.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,7 +40,7 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        found = _backward(dy, *ctx.saved_tensors, ctx.scale, ctx.needs_input_grad[:2])
+        found = _backward(dy, ctx.saved_tensors, ctx.scale, ctx.needs_input_grad[:2])
         return *found, None, None, None
 
 
@@ -45,31 +49,25 @@ def _forward(
     x: Tensor, dropped: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Any, scale: float
 ) -> tuple[Tensor, Tensor]:
     rows = operand(x.flatten(0, -2), -1)
-    low = product(rows if dropped is None else dropped.flatten(0, -2), a.T).mul_(scale)
+    low = product(a, (rows if dropped is None else dropped.flatten(0, -2)).T).mul_(scale)
     base = wide_product(rows, weight.T)
     y = x.new_empty(*x.shape[:-1], len(b), dtype=torch.float32)
-    product(low, b.T, plus=base if bias is None else base.add_(bias), out=y.view(base.shape))
+    product(low.T, b.T.contiguous(), base if bias is None else base.add_(bias), y.view(base.shape))
     return y.to(x.dtype), low
 
 
 @as_one_operator
 def _backward(
-    dy: Tensor,
-    source: Tensor,
-    low: Tensor,
-    a: Tensor,
-    b: Tensor,
-    weight: Tensor,
-    scale: float,
-    needed: tuple[bool, bool],
+    dy: Tensor, saved: Sequence[Tensor], scale: float, needed: tuple[bool, bool]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `x`, `dropped`, `a` and `b`. `needed` is for the first two."""
+    source, low, a, b, weight = saved
     rows = operand(dy := dy.flatten(0, -2), -1)
-    dlow = product(rows, b).mul_(scale)
+    dlow = product(b.T.contiguous(), rows.T).mul_(scale)
     dx = ddropped = None
     if needed[1]:
-        dx, ddropped = product(rows, weight), product(dlow, a)
+        dx, ddropped = product(rows, weight), product(dlow.T, a)
     elif needed[0]:
-        dx = product(dlow, a, plus=wide_product(rows, weight))
+        dx = product(dlow.T, a, plus=wide_product(rows, weight))
     dinputs = (x if x is None else x.view(source.shape).to(source.dtype) for x in (dx, ddropped))
-    return *dinputs, product(dlow.T, source.flatten(0, -2)), product(low.T, dy).T
+    return *dinputs, product(dlow, source.flatten(0, -2)), product(low, dy).T

@@ -16,9 +16,9 @@ from harness.kernels.portable.updates import UPDATES
 
 _COPY = """_local_scalar_dense _pin_memory _to_copy _unsafe_view cat clone constant_pad_nd copy
     embedding empty empty_like empty_strided eye fill flip full full_like gather index index_fill
-    index_select is_pinned lift_fresh masked_fill new_empty new_empty_strided new_full new_ones new_zeros ones
-    ones_like record_stream repeat resize scalar_tensor select_backward set slice_backward stack
-    tril triu where zero zeros zeros_like"""
+    index_select is_pinned lift_fresh masked_fill new_empty new_empty_strided new_full new_ones
+    new_zeros ones ones_like record_stream repeat resize scalar_tensor select_backward set
+    slice_backward stack tril triu where zero zeros zeros_like"""
 _COMPARE = "all any argmax eq equal ge gt isinf isnan le lt ne nonzero"
 _EXACT = frozenset(f"{_COPY} {_COMPARE} abs neg promote_types round".split())
 """They move, compare or convert values, which leaves a processor no choice."""

@@ -66,7 +66,9 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None, out: Tensor | None
     if is_thin and fused.takes(out):
         return fused.product(a, b, plus, out, product_bits(depth))
     sums = wide_product(a, b)
-    return _unsigned_zeros(out.copy_(sums if plus is None else sums.to(plus.dtype).add_(plus)))
+    if plus is not None and plus.dtype == out.dtype:
+        return _unsigned_zeros(torch.add(sums.float(), plus, out=out))
+    return _unsigned_zeros(out.copy_(sums if plus is None else sums.add_(plus)))
 
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -94,7 +96,9 @@ def causal_product(weights: Tensor, values: Tensor) -> Tensor:
     top = values.abs().amax(-1, keepdim=True).clamp_(min=_LEAST_SCALE)
     step = top.view(torch.int32).bitwise_and_(_FP32_EXPONENT).view(torch.float32)
     step.mul_(4 / (1 << product_bits(values.shape[-2])))
-    return product(weights * step.mT, (values / step).round_())
+    whole = (values / step).round_()
+    # In float64 they are spared a second rounding, which on a GPU is the cheaper of the two.
+    return product(weights * step.mT, whole if fused.takes(whole) else whole.double())
 
 
 def total(x: Tensor, axes: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:

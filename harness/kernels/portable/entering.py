@@ -1,4 +1,4 @@
-"""What makes a kernel of PyTorch's operators a `portable` back end."""
+"""A gate calls a `portable` back end from outside portable arithmetic. This takes it inside."""
 
 import functools
 from collections.abc import Callable
@@ -9,31 +9,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from harness.kernels.portable.mode import as_one_operator, is_portable, portable_arithmetic
-from harness.kernels.portable.sums import causal_product
+from harness.kernels.portable.mode import is_portable, portable_arithmetic
 
 Function = Callable[..., Any]
-
-
-def mix(weights: Tensor, values: Tensor) -> Tensor:
-    """Attention's `weights @ values`, each (rows, heads, ...), where no later token moves a bit."""
-    return _Mix.apply(weights.flatten(0, 1), values.flatten(0, 1)).unflatten(0, values.shape[:2])
-
-
-class _Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, values: Tensor) -> Tensor:
-        ctx.save_for_backward(weights, values)
-        return _causal_product(weights, values)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        weights, values = ctx.saved_tensors
-        return dy.bmm(values.mT), weights.mT.bmm(dy)
-
-
-_causal_product = as_one_operator(causal_product)
 
 
 def portably(function: Function) -> Function:
