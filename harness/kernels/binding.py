@@ -43,6 +43,8 @@ def bind_shared(chosen: Mapping[str, str], device: str) -> Iterator[Bound]:
 
     if PORTABLE in chosen.values() and not is_portable():
         raise KernelDidNotRun("the portable kernels were bound outside portable arithmetic")
+    if PORTABLE in chosen.values() and device == "cuda":
+        require_triton(device)
     usage = Usage(chosen)
     with ExitStack() as stack:
         if uses_triton(chosen):

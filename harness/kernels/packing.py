@@ -89,7 +89,9 @@ class _Moved(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dx = dy.index_select(0, ctx.back)
-        return dx if ctx.padding is None else dx.index_fill_(0, ctx.padding, 0), None, None, None
+        if ctx.padding is not None:
+            dx.index_fill_(0, ctx.padding, 0)
+        return dx, None, None, None
 
 
 def by_rows(packing: Packing | None, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

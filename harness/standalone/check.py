@@ -168,7 +168,7 @@ def _resolve(request: Request, bench: Bench) -> _Config:
 def _select(request: Request, config: _Config, bench: Bench) -> list[Job]:
     if MODEL in config.kernels:
         require_targets(bench)
-    if request.training.graphs:
+    if request.training.graphs and not request.runtime.portable:
         if request.runtime.device != "cuda" or "fla" not in config.backends:
             raise UsageError("--graphs needs --device cuda and the back end fla")
         require_capturable(bench.family, "fla")

@@ -6,23 +6,30 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from attrs import evolve
 
 from harness.config import Runtime
+from harness.data.batches import collate_widened
 from harness.gates.engine.gate import Bench, Variant
 from harness.gates.engine.jobs import MODEL, Job, kernels_to_gate, plan, run_job
 from harness.gates.model import portable as gate
+from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.kernels.portable import attention, delta_rule, lora, sums
+from harness.kernels.portable.mode import portable_arithmetic
 from harness.kernels.portable.operators import OPERATORS
 from harness.models.families.qwen3_5 import QWEN_SHAPES
+from harness.training.config import GatedTraining
+from harness.training.graphs import graphs_of
+from harness.training.step import count_present_labels
 from tests.evaluation.bench import torch_settings_kept
 
 pytestmark = pytest.mark.slow
 BENCH = Bench(Runtime(threads=1, portable=True), QWEN_SHAPES["qwen3.5-0.8b"].for_device("cpu"))
 
 
-def outcome(name, case, precision="fp32"):
+def outcome(name, case, precision="fp32", bench=BENCH):
     with torch_settings_kept():
-        return run_job(Job("parity", name, case, Variant(BENCH, "portable", precision)))
+        return run_job(Job("parity", name, case, Variant(bench, "portable", precision)))
 
 
 def test_every_kernel_in_use_is_gated_in_both_precisions_on_either_device():
@@ -61,13 +68,36 @@ def test_a_gate_passes_the_portable_kernel_and_not_a_wrong_one(name, case, fault
         assert outcome(name, case, precision).status == "fail"
 
 
-def test_other_code_paths_give_the_same_bits_and_a_leak_shows():
-    healthy = outcome("portable", "other-code-paths")
-    assert (healthy.status, healthy.report.notes) == ("pass", {"controls_that_differed": 2})
-    assert "the delta layer's sum" in {figure.tensor for figure in healthy.report.figures}
+def test_with_graphs_a_cpu_pads_the_rows_as_a_gpu_would():
+    variant = Variant(BENCH, "portable", "fp32")
+    with torch_settings_kept(), portable_arithmetic():
+        model, rows = adapted_model(variant), draw_rows(5, 33)
+        with (
+            bound_kernels(variant) as usage,
+            patch.object(model, "hidden", wraps=model.hidden) as spy,
+        ):
+            assert graphs_of(model, usage)(rows, count_present_labels(rows)).isfinite().all()
+    (tokens, packing), _ = spy.call_args
+    assert (tokens.shape, packing) == ((2, 64), None)
+
+
+def test_the_gate_of_graphs_sees_padding_that_moves_the_loss():
+    def shifted(rows, device, limit):
+        return evolve(batch := collate_widened(rows, device, limit), places=batch.places + 1)
+
+    bench = evolve(BENCH, training=GatedTraining(graphs=True))
+    assert outcome("graphs", "filler-rows", bench=bench).status == "pass"
+    with patch("harness.training.graphs.collate_widened", shifted):
+        assert outcome("graphs", "filler-rows", bench=bench).status == "fail"
+
+
+def test_a_leak_shows_under_other_code_paths():
+    """The pipelines of tests/pipeline pass this gate in good health."""
     with patch.dict(OPERATORS, rsqrt=lambda x: x.double().rsqrt().float()):
         leaky = outcome("portable", "other-code-paths")
     assert "the runs first part at the output of" in str(leaky.report.failures[0])
+    assert leaky.report.notes == {"controls_that_differed": 2}
+    assert "the delta layer's sum" in {figure.tensor for figure in leaky.report.figures}
 
 
 def test_it_cannot_tell_where_the_ordinary_arithmetic_agrees_too():

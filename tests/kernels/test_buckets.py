@@ -5,11 +5,28 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from harness.data.batches import collate, collate_filled
+from harness.data.batches import collate, collate_filled, collate_widened
 from harness.data.rows import Row
 from harness.errors import UsageError
 from harness.kernels.buckets import Bucket
 from harness.kernels.packing import CHUNK, Packing
+
+
+@pytest.mark.parametrize(
+    ("longest", "limit", "width"), [(1, 999, 32), (33, 999, 64), (513, 999, 640), (513, 600, 600)]
+)
+def test_padded_rows_are_widened_but_not_past_the_models_limit(longest, limit, width):
+    rows = [Row([7] * length, {"head": 1}) for length in (1, longest)]
+    batch = collate_widened(rows, "cpu", limit)
+    assert (batch.tokens.shape, batch.places.tolist()) == ((2, width), [0, width + longest - 1])
+
+
+def test_a_function_of_rows_has_the_gradient_that_it_has_on_each_alone():
+    x, lengths = torch.arange(6.0)[None].requires_grad_(), [1, 3, 2]
+    packed = Packing.of(lengths, "cpu").by_rows(lambda rows: rows.cumsum(1), x)
+    alone = torch.cat([row.cumsum(1) for row in x.split(lengths, 1)], 1)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (packed, alone)))
+
 
 any_length = st.integers(1, 3000) | st.sampled_from([1, CHUNK, CHUNK + 1])
 

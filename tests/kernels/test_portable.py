@@ -228,5 +228,5 @@ def test_the_bits_of_this_version_never_change(instructions, threads):
     environment = {"ATEN_CPU_CAPABILITY": instructions} if instructions else {}
     with fresh_processes(1, "1", environment) as pool:
         assert {VERSION: pool.submit(digest_of_everything, threads).result()} == {
-            1: "4a40a6a9da27cecc"
+            2: "4a40a6a9da27cecc"
         }

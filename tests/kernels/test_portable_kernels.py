@@ -87,7 +87,7 @@ def digests_in_triton():
 
 def test_the_bits_of_this_version_never_change():
     found = digest(y for name in KERNELS for y in results(name))
-    assert {VERSION: found} == {1: "4ba3a3a03fd53262"}
+    assert {VERSION: found} == {2: "4ba3a3a03fd53262"}
 
 
 @pytest.mark.slow
@@ -104,6 +104,26 @@ def test_a_gpu_gives_the_bits_of_its_host():
     with torch.device("cuda"):
         found = digests()
     assert found == digests()
+
+
+def test_the_triton_kernels_read_nothing_past_a_tensor_of_another_shape():
+    with (
+        patch.object(fused, "takes", lambda x: x.shape == (3, 6)),
+        pytest.raises(RuntimeError, match="cannot be multiplied"),
+    ):
+        sums.product(torch.ones(3, 8), torch.ones(5, 6))
+
+
+def test_the_lora_layer_refuses_float64_which_it_would_not_round():
+    x, weight, a, b = (torch.ones(2, 2) for _ in range(4))
+    with pytest.raises(mode.NotPortable, match="float64"):
+        adapted_linear(x, weight.double(), a, b, 1.0)
+
+
+def test_a_dropped_input_without_a_gradient_adds_nothing_to_that_of_x():
+    x, ones = torch.ones(1, 2, requires_grad=True), torch.ones(2, 2)
+    adapted_linear(x, ones, ones, ones, 1.0, dropped=ones[:1]).sum().backward()
+    assert x.grad.tolist() == [[2, 2]]
 
 
 def test_the_size_of_a_weights_blocks_moves_no_bit():

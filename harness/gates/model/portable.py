@@ -1,7 +1,7 @@
 """The `portable` gate: training, scoring and decoding give the same bits on other code paths."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 from attrs import evolve
@@ -23,7 +23,7 @@ from harness.kernels.portable.mode import is_portable, portable_arithmetic
 from harness.models import stepping
 from harness.models.determinism import set_determinism
 from harness.models.heads import ModelWithHead
-from harness.training.lora import trainable
+from harness.training.lora import trainable, without_dropout
 from harness.training.step import train_step
 
 _OLDEST = {
@@ -40,7 +40,10 @@ _AVX2 = {
 }
 _LR = 1e-3
 _STEPS = {"fp32": ((9, 40), (35, 3)), "bf16": ((7, 12),)}
-"""The lengths of each step's rows, by precision. Scoring is in BF16, whatever trains."""
+"""The lengths of each step's rows, by precision. Scoring is in BF16, whatever trains.
+
+The first step is packed and has dropout, and a second is padded and has none.
+"""
 
 
 def other_code_paths(variant: Variant) -> Report:
@@ -94,10 +97,12 @@ def _train(variant: Variant) -> dict[str, Tensor]:
     model = setup.adapted_model(variant, dropout=0.1 if is_portable() else 0.0, base=base)
     optimizer, losses = setup.make_optimizer(variant, model, _LR), []
     with setup.bound_kernels(variant):
-        for lengths in _STEPS[variant.precision]:
+        for index, lengths in enumerate(_STEPS[variant.precision]):
             rows = setup.draw_rows(*lengths)
             rows = [Row(row.tokens, {}, start=1) for row in rows] if base else rows
-            losses.append(train_step(model, optimizer, [rows], packed=True))
+            # The LoRA layer has another backward where there is no dropout.
+            with without_dropout(model) if index else nullcontext():
+                losses.append(train_step(model, optimizer, [rows], packed=not index))
         decoded = _decode(model) if base and variant.precision == "bf16" else {}
     tensors = {"losses": torch.stack(losses), **trainable(model), **decoded}
     return {f"{name} in {variant.precision}": tensor for name, tensor in tensors.items()}

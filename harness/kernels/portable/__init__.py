@@ -4,6 +4,6 @@ It is built from the operations that IEEE 754 fixes, and from sums that are exac
 these modules compute is a stored format: any change to a bit of it is a new `VERSION`.
 """
 
-VERSION = 1
+VERSION = 2
 PORTABLE = "portable"
 """The name of its back ends."""

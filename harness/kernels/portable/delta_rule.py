@@ -89,7 +89,10 @@ class _Kept(NamedTuple):
     """The inverse of the triangular system that ties each correction to those before it."""
     corrections: Tensor
     erasers: Tensor
-    """What the state at a chunk's start adds to its corrections, as weights on that state."""
+    """What the state at a chunk's start adds to its corrections, as weights on that state.
+
+    A first chunk that reads no state has none, so they are counted from the end.
+    """
     states: Tensor
 
 
@@ -184,25 +187,25 @@ def _backward(
     dq, dk = product(dqk, k), product(dqk.mT, q, plus=product(dkk + dkk.mT, k))
 
     # Through what the queries and the keys read of the state.
-    at = span.reading
+    reading, writing = span.reading, span.writing
     by_query, by_key = (
-        product(x[at], kept.states[at].mT).mul_(since_start[at]) for x in (dy, dsides)
+        product(x[reading], kept.states[reading].mT).mul_(since_start[reading])
+        for x in (dy, dsides)
     )
-    along_key = _dots(by_key, k[at])
-    dlog_decay[at].add_(_dots(by_query, q[at])).sub_(along_key * beta[at])
-    dbeta[at].sub_(along_key)
-    dq[at].add_(by_query)
-    dk[at].sub_(by_key.mul_(beta[at]))
+    along_key = _dots(by_key, k[reading])
+    dlog_decay[reading].add_(_dots(by_query, q[reading])).sub_(along_key * beta[reading])
+    dbeta[reading].sub_(along_key)
+    dq[reading].add_(by_query)
+    dk[reading].sub_(by_key.mul_(beta[reading]))
     dg = running_total(dlog_decay.flip(1), 1).flip(1)
 
     # Through what the keys write to it, and through its own decay.
-    at, dnext = span.writing, dstates[span.width :]
-    by_writing = product(kept.corrections[at], dnext[at].mT).mul_(until_end[at])
-    dk[at].add_(by_writing)
-    dg[at, 1:].add_(running_total(_dots(by_writing, k[at])[:, :-1], 1))
-    at = slice(span.reading.start, span.writing.stop)
-    ddecay = _dots(kept.states[at].flatten(1), dnext[at].flatten(1))
-    dg[at].add_(ddecay[:, None] * since_start[at, -1:])
+    dnext, both = dstates[span.width :], slice(reading.start, writing.stop)
+    by_writing = product(kept.corrections[writing], dnext[writing].mT).mul_(until_end[writing])
+    dk[writing].add_(by_writing)
+    dg[writing, 1:].add_(running_total(_dots(by_writing, k[writing])[:, :-1], 1))
+    ddecay = _dots(kept.states[both].flatten(1), dnext[both].flatten(1))
+    dg[both].add_(ddecay[:, None] * since_start[both, -1:])
     dfirst = dstates[: span.width] if span.has_first else None
     return dfirst, dq, dk, dsides.mul_(beta), dg, dbeta
 

@@ -69,6 +69,7 @@ def inverse(lower: Tensor) -> Tensor:
 
 def window_sums(x: Tensor, taps: Tensor, *, backward: bool) -> Tensor:
     out, (rows, length, channels), height, width = x.new_empty(x.shape), x.shape, 16, 128
+    taps = taps.expand(-1, channels).contiguous()
     programs = -(-rows * length // height) * -(-channels // width)
     sizes = rows * length, length, channels, len(taps), backward
     _launch("window", programs, x.contiguous(), taps, out, *sizes, height, width)
@@ -77,7 +78,7 @@ def window_sums(x: Tensor, taps: Tensor, *, backward: bool) -> Tensor:
 
 def pointwise(name: str, x: Tensor, dy: Tensor | None = None) -> Tensor:
     out, block = x.new_empty(x.shape), _TILE // 4
-    dy = None if dy is None else dy.contiguous()
+    dy = None if dy is None else dy.expand_as(x).contiguous()
     _launch("pointwise", -(-x.numel() // block), x.contiguous(), dy, out, x.numel(), name, block)
     return out
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from harness.kernels.ops.pointwise import require_frozen
-from harness.kernels.portable.mode import as_one_operator
+from harness.kernels.portable.mode import NotPortable, as_one_operator
 from harness.kernels.portable.sums import operand, product, wide_product
 
 
@@ -26,6 +26,10 @@ def adapted_linear(
 ) -> Tensor:
     """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, added in float64. The delta reads `dropped`, if given."""
     require_frozen("lora", weight, bias)
+    if any(
+        given is not None and given.dtype == torch.float64 for given in (x, weight, a, b, dropped)
+    ):
+        raise NotPortable("runtime.portable has no LoRA layer in float64")
     return _AdaptedLinear.apply(x, dropped, a, b, weight, bias, scale)
 
 
@@ -35,12 +39,14 @@ class _AdaptedLinear(torch.autograd.Function):
         a, b, weight, _, ctx.scale = layer
         y, low = _forward(x, dropped, *layer)
         ctx.save_for_backward(x if dropped is None else dropped, low, a, b, weight)
+        ctx.has_dropout = dropped is not None
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        found = _backward(dy, ctx.saved_tensors, ctx.scale, ctx.needs_input_grad[:2])
+        is_needed = any(ctx.needs_input_grad[:2])
+        found = _backward(dy, ctx.saved_tensors, ctx.scale, is_needed, ctx.has_dropout)
         return *found, None, None, None
 
 
@@ -58,16 +64,16 @@ def _forward(
 
 @as_one_operator
 def _backward(
-    dy: Tensor, saved: Sequence[Tensor], scale: float, needed: tuple[bool, bool]
+    dy: Tensor, saved: Sequence[Tensor], scale: float, is_needed: bool, has_dropout: bool
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `x`, `dropped`, `a` and `b`. `needed` is for the first two."""
+    """The gradients of `x`, `dropped`, `a` and `b`. The first two only if `is_needed`."""
     source, low, a, b, weight = saved
     rows = operand(dy := dy.flatten(0, -2), -1)
     dlow = product(b.T.contiguous(), rows.T).mul_(scale)
     dx = ddropped = None
-    if needed[1]:
+    if is_needed and has_dropout:
         dx, ddropped = product(rows, weight), product(dlow.T, a)
-    elif needed[0]:
+    elif is_needed:
         dx = product(dlow.T, a, plus=wide_product(rows, weight))
     dinputs = (x if x is None else x.view(source.shape).to(source.dtype) for x in (dx, ddropped))
     return *dinputs, product(dlow, source.flatten(0, -2)), product(low, dy).T

@@ -63,7 +63,8 @@ def product(a: Tensor, b: Tensor, plus: Tensor | None = None, out: Tensor | None
     if out is None:
         out = a.new_empty(*shape, b.shape[-1], dtype=torch.float32)
     is_thin = min(shape[-1], depth, b.shape[-1]) <= _THIN and 0 < depth <= _DEPTH
-    if is_thin and fused.takes(out):
+    fits = b.shape[:-1] == (*shape[:-1], depth)  # the kernel would not notice
+    if is_thin and fits and fused.takes(out):
         return fused.product(a, b, plus, out, product_bits(depth))
     sums = wide_product(a, b)
     if plus is not None and plus.dtype == out.dtype:
@@ -97,7 +98,7 @@ def causal_product(weights: Tensor, values: Tensor) -> Tensor:
     step = top.view(torch.int32).bitwise_and_(_FP32_EXPONENT).view(torch.float32)
     step.mul_(4 / (1 << product_bits(values.shape[-2])))
     whole = (values / step).round_()
-    # In float64 they are spared a second rounding, which on a GPU is the cheaper of the two.
+    # Passed in float64, they are not rounded again. On a GPU that copy would cost more.
     return product(weights * step.mT, whole if fused.takes(whole) else whole.double())
 
 
