@@ -1,4 +1,4 @@
-# The tiny Qwen3.5 learns odd and even, in portable arithmetic. Keys that are left out take their defaults.
+# The tiny Qwen3.5 learns odd and even, portably. Keys that are left out take their defaults.
 runtime:
   device: cuda  # cpu gives the same bits
   portable: true

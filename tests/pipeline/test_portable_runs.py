@@ -1,4 +1,7 @@
-"""A portable run that moves between runtimes: other threads, and other instruction sets."""
+"""A portable run that moves between runtimes: other threads, and other instruction sets.
+
+This one classifies with a plain decoder. examples/portable generates with Qwen3.5.
+"""
 
 import json
 import shutil
@@ -38,7 +41,7 @@ def finished(tmp_path_factory):
     place = tmp_path_factory.mktemp("portable")
     write_checkpoint(place / "base", "llama")
     assert run(place, "harness", "init", "project").returncode == 0
-    rows = ({"prompt": f"{n}+1=", "completion": str(n + 1)} for n in range(40))
+    rows = ({"text": f"{n}%3=", "rest": str(n % 3)} for n in range(40))
     (project := place / "project").joinpath("rows.jsonl").write_text(
         "\n".join(map(json.dumps, rows))
     )
@@ -47,10 +50,15 @@ def finished(tmp_path_factory):
         runtime={"threads": 1, "portable": True},
         kernels={"check": []},
         model={"base": str(place / "base")},
-        data={"task": "generate", "train": "rows.jsonl", "validation": 0.1, "test": 0.1},
+        data={
+            "train": "rows.jsonl",
+            "text": "text",
+            "labels": ["rest"],
+            "validation": 0.1,
+            "test": 0.2,
+        },
         train={"steps": 6, "batch": 6, "micro_batch": 3, "dropout": 0.1, "schedule": "cosine"}
         | {"weight_decay": 0.1, "checkpoint_every": 2, "snapshot_every": 2, "validate_every": 3},
-        evaluate={"max_new_tokens": 4},
     )
     repro(project)
     return project

@@ -26,9 +26,7 @@ def adapted_linear(
 ) -> Tensor:
     """`x·Wᵀ + scale·(x·Aᵀ)·Bᵀ + bias`, added in float64. The delta reads `dropped`, if given."""
     require_frozen("lora", weight, bias)
-    if any(
-        given is not None and given.dtype == torch.float64 for given in (x, weight, a, b, dropped)
-    ):
+    if torch.float64 in (x.dtype, weight.dtype, a.dtype, b.dtype):
         raise NotPortable("runtime.portable has no LoRA layer in float64")
     return _AdaptedLinear.apply(x, dropped, a, b, weight, bias, scale)
 

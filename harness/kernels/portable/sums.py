@@ -110,9 +110,8 @@ def total(x: Tensor, axes: Sequence[int] | None = None, keepdim: bool = False) -
     is_short = len(axes) == 1 and count <= _LONGEST_FUSED_SUM
     if is_short and fused.takes(x) and x.dtype == torch.float32:
         before, after = x.shape[: axes[0]], x.shape[axes[0] :][1:]
-        terms = (
-            x.reshape(-1, count, after.numel()).mT if after.numel() > 1 else x.reshape(1, -1, count)
-        )
+        inner = after.numel()
+        terms = x.reshape(-1, count, inner).mT if inner > 1 else x.reshape(1, -1, count)
         return fused.total(terms, _sum_bits(count)).view((*before, *[1] * keepdim, *after))
     return _unsigned_zeros(on_grid(x, axes, _sum_bits(count)).sum(axes, keepdim).to(x.dtype))
 
