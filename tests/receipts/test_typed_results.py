@@ -47,7 +47,7 @@ def test_the_fields_alone_give_the_json_of_a_committed_receipt(path):
     stored = json.loads(path.read_text())["predicate"]["results"]
     results = built(KINDS[path.stem].read(stored))
     assert results.stored is None
-    assert results.extra.keys() <= {"chat_template"}
+    assert results.extra.keys() <= {"chat_template", "portable"}
     assert json.dumps(results.as_json(), sort_keys=True) == json.dumps(stored, sort_keys=True)
 
 
