@@ -1,8 +1,7 @@
 """A training step in portable arithmetic against the same step in the ordinary one.
 
-On a CPU the ordinary step is in FP32, and on a GPU in BF16 with the fused kernels.
- "Products" is the time that BLAS
-takes for the portable step's matrix products alone, in float64.
+On a CPU the ordinary step is in FP32, and on a GPU in BF16 with the fused kernels. "Products" is
+the time that BLAS takes for the portable step's matrix products alone, in float64.
 """
 
 import argparse
@@ -46,10 +45,8 @@ def make_step(
     delta = "fused" if use == "fla" else "peft"
     base = load_base(folder).place(device, precision)
     model = add_lora(base, Heads.on(base.model, {"label": 8}), rank=8, alpha=16)
-    optimizer, backends = (
-        Optimizer(model, 1e-4),
-        base.family.backends(use, device, precision, delta),
-    )
+    optimizer = Optimizer(model, 1e-4)
+    backends = base.family.backends(use, device, precision, delta)
     replay = Graphs(model, Usage(backends)) if graphs else None
 
     def step() -> None:
