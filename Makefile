@@ -37,7 +37,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[train,publish,dev]'
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[train,qlora,publish,dev]'
 	touch $@
 
 # The tests of exports start a real server: the one on PATH, or else conda-forge's.

@@ -1,7 +1,7 @@
 # A stage depends on the receipts of all its ancestors: with the parent's alone, DVC would skip
 # past a failed gate. Receipts are `cache: false`, which keeps the run cache from restoring one,
 # and `persist: true`, so that a stage that refuses to start leaves its last receipt alone.
-# Through train_data.json, selection.json and gates.json, `probe` hands a stage just the params
+# Through files such as train_data.json and gates.json, `probe` hands a stage just the params
 # that it uses, so that new test rows do not retrain, and a new `train.lr` reruns no gate.
 stages:
   probe:
@@ -16,6 +16,7 @@ stages:
       - artifacts/probe/train_data.json: {cache: false}
       - artifacts/probe/selection.json: {cache: false}
       - artifacts/probe/gates.json: {cache: false}
+      - artifacts/probe/sharding.json: {cache: false}
       - artifacts/probe/metric_code.json: {cache: false}
 
   data:
@@ -230,6 +231,7 @@ stages:
       - artifacts/probe/plan.json
       - artifacts/probe/base.json
       - artifacts/probe/data.json
+      - artifacts/probe/sharding.json
       - artifacts/probe/metric_code.json
       - artifacts/build
       - artifacts/data/test.jsonl

@@ -33,6 +33,7 @@ model:
   base: tiny  # tiny, a checkpoint's folder, or a name on the hub
   revision: null  # for a name on the hub: its commit, in quotes
   remote_code: false  # whether the base's own Python code may run
+  quantize: null  # nf4 holds the linear layers in four bits, as QLoRA does
   family: auto  # or generic: any causal model, with no kernel gated alone
   preset: qwen3.5-9b  # the architecture and head sizes of the tiny base
   seed: 0  # of the tiny base, or of the proxy model that the gates run on
@@ -68,11 +69,13 @@ train:
   memory_gib: null  # or a budget, and only as much is recomputed as it takes; the same bits
   snapshot_every: null  # steps between the snapshots that `harness replay --sample` needs
   ranks: 1  # processes under torchrun; the same bits
+  shard_base: false  # true spreads the base over the ranks; the same bits
   seed: 0
 
 evaluate:
   batch: 64
   arithmetic: native  # native, peft or merged
+  base_format: null  # as it was trained; or bf16, to score a quantised training on the whole base
   delta: torch  # torch, or on a GPU fused
   graphs: false  # on a GPU: replay CUDA graphs
   # To generate:

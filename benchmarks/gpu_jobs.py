@@ -1,6 +1,9 @@
 """The jobs on which harness meets Unsloth and Liger: Qwen3.5's real shapes, with random weights."""
 
+import argparse
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -83,3 +86,28 @@ def save_base(preset: str, folder: Path) -> None:
     tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+
+
+@contextmanager
+def held_to(gib: float | None) -> Iterator[None]:
+    """This process takes all of the GPU but this much, in which the others' contexts must fit."""
+    spare = torch.cuda.mem_get_info()[0] - int(gib * 2**30) if gib else 0
+    ballast = torch.empty(spare, dtype=torch.uint8, device="cuda")
+    print(f"{torch.cuda.get_device_name()}: {torch.cuda.mem_get_info()[0] / 2**30:.2f} GiB free")
+    yield
+    del ballast
+    torch.cuda.empty_cache()
+
+
+def add_small_card_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("base", type=Path, help="the 9B shapes, which are written here if absent")
+    parser.add_argument("--gib", type=float, default=12, help="to hold the GPU to; 0 for all of it")
+
+
+def require_base(folder: Path) -> Path:
+    from harness.gates.engine.workers import fresh_processes
+
+    if not folder.exists():
+        with fresh_processes(1, "0") as writer:
+            writer.submit(save_base, "qwen3.5-9b", folder).result()
+    return folder.resolve()

@@ -35,6 +35,7 @@ class Timing:
     kernels: dict[str, tuple[float, int]]
     """The seconds and the launches in a step, by name."""
     peak_gib: float
+    reserved_gib: float
     first_loss: float
     trained: int
     """Parameters. With the first loss, it shows that all had the same job."""
@@ -58,7 +59,8 @@ def warm_up(job: Job, step: Step, trained: int) -> Callable[[], Timing]:
         # A graph's activations count as free between its replays, though its pool keeps them.
         peak = torch.cuda.max_memory_reserved if job.is_uneven else torch.cuda.max_memory_allocated
         gib = peak() / 2**30
-        return Timing(seconds, _profile(job, step), gib, first_loss, trained)
+        reserved = torch.cuda.max_memory_reserved() / 2**30
+        return Timing(seconds, _profile(job, step), gib, reserved, first_loss, trained)
 
     return measure
 
@@ -92,6 +94,18 @@ def _unsloth(base: Path, job: Job) -> Any:
     if job.is_uneven:
         _turn_packing_on(model)
     return model
+
+
+def unsloth_in_4_bits(base: Path, job: Job) -> Any:
+    """With its defaults: double quantisation, and its own gradient checkpointing."""
+    from unsloth import FastLanguageModel
+
+    model, _ = FastLanguageModel.from_pretrained(str(base), job.longest, torch.bfloat16)
+    if not any(weight.dtype == torch.uint8 for weight in model.parameters()):
+        raise RuntimeError("Unsloth did not quantise the base")
+    return FastLanguageModel.get_peft_model(
+        model, r=RANK, lora_alpha=ALPHA, target_modules=_TARGETS
+    )
 
 
 def _turn_packing_on(model: Any) -> None:
@@ -158,11 +172,11 @@ def prepare(peer: str, packages: Path, base: Path, job: Job) -> str:
     os.chdir(base)  # Unsloth writes its compiled modules where it runs
     import_module(peer)  # before Triton, which Unsloth sets up
     with compiling_side_by_side():
-        _ready.append(warm_up(job, *_peer_step(PEERS[peer](base, job).train(), job)))
+        _ready.append(warm_up(job, *peer_step(PEERS[peer](base, job).train(), job)))
     return f"{peer} {version(peer)}"
 
 
-def _peer_step(model: Any, job: Job) -> tuple[Step, int]:
+def peer_step(model: Any, job: Job) -> tuple[Step, int]:
     factors = [tensor for tensor in model.parameters() if tensor.requires_grad]
     optimizer = torch.optim.AdamW(factors, LR, weight_decay=0.0, fused=True)
     batches = [_inputs(batch, job) for batch in job.batches()]

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import gpu_peers
 from benchmarks.gpu_jobs import JOBS, Job, draw_base, save_base
-from benchmarks.gpu_peers import ALPHA, LR, RANK, Step, Timing
+from benchmarks.gpu_peers import ALPHA, LR, Step, Timing
 from harness.config import Runtime
 from harness.config.structuring import structure
 from harness.data.rows import Row
@@ -35,12 +35,12 @@ from harness.training.chain import Chain
 from harness.training.config import Train
 from harness.training.graphs import Graphs
 from harness.training.lora import add_lora
+from harness.training.memory import GIB
 from harness.training.optimizer import Optimizer
-from harness.training.recompute import GIB, describe_choice, fit_budget, recompute_layers
+from harness.training.recompute import describe_choice, fit_budget, recompute_layers
 from harness.training.step import precompile, train_step
 
 CARD_GIB = 78
-BACKENDS = Qwen35().backends("fla", "cuda", "bf16", delta="fused")
 PEERS = {"long": ("unsloth", "liger_kernel"), "short": ("unsloth",)}
 SETTINGS: dict[str, list[dict[str, float]]] = {
     "long": [{"gradient_checkpointing": True}, {"memory_gib": CARD_GIB}],
@@ -71,16 +71,15 @@ def time_peers(packages: Path, name: str) -> Timings:
 
 
 @contextmanager
-def our_step(job: Job, config: Train) -> Iterator[tuple[Step, Chain, int]]:
+def our_step(job: Job, config: Train, base: Base) -> Iterator[tuple[Step, Chain, int]]:
     """As the train stage has it, with the hash chain."""
-    base = draw_base(job.preset).requires_grad_(False)
-    route_attention(base)
-    model = add_lora(Base(base, "model.", {}), NextToken.on(base), rank=RANK, alpha=ALPHA)
+    backends = Qwen35().backends("fla", "cuda", "bf16", config.delta)
+    model = add_lora(base, NextToken.on(base.model), rank=config.rank, alpha=ALPHA)
     batches = [[Row(tokens, {}, start=1) for tokens in batch] for batch in job.batches()]
     if config.gradient_checkpointing or config.memory_gib:
-        recompute_layers(model)
-    precompile(model, batches[0], BACKENDS, packed=True)
-    with Qwen35().bind(BACKENDS, "cuda") as usage:
+        recompute_layers(model, graphs=config.graphs)
+    precompile(model, batches[0], backends, packed=True)
+    with Qwen35().bind(backends, "cuda") as usage:
         if gib := config.memory_gib:
             print(f"in {gib:g} GiB, {describe_choice(fit_budget(model, batches[0], config, gib))}")
         optimizer = Optimizer(model, LR)
@@ -100,7 +99,9 @@ def our_step(job: Job, config: Train) -> Iterator[tuple[Step, Chain, int]]:
 def time_ours(job: Job, config: Train) -> tuple[Timing, str]:
     gc.collect()
     torch.cuda.empty_cache()
-    with our_step(job, config) as (step, chain, trained):
+    base = draw_base(job.preset).requires_grad_(False)
+    route_attention(base)
+    with our_step(job, config, Base(base, "model.", {})) as (step, chain, trained):
         return gpu_peers.warm_up(job, step, trained)(), chain.settle()[-1].link
 
 
@@ -138,7 +139,7 @@ def print_table(job: Job, timings: Timings, peers: list[str]) -> None:
     tokens = statistics.fmean(sum(map(len, batch)) for batch in job.batches())
     fastest = min((means[name] for name in peers), default=None)
     columns = ("seconds a step", "tokens a second", "fastest peer ÷ this", "GPU busy", "peak GiB")
-    print_header(job.preset, *columns, "first loss", "trained")
+    print_header(job.preset, *columns, "reserved GiB", "first loss", "trained")
     for name, timing in timings.items():
         print_row(
             name,
@@ -147,6 +148,7 @@ def print_table(job: Job, timings: Timings, peers: list[str]) -> None:
             f"{fastest / means[name]:.2f}" if fastest else "",
             f"{sum(seconds for seconds, _ in timing.kernels.values()) / means[name]:.0%}",
             f"{timing.peak_gib:.1f}",
+            f"{timing.reserved_gib:.1f}",
             f"{timing.first_loss:.3f}",
             f"{timing.trained:,}",
         )

@@ -18,6 +18,7 @@ from harness.identity.canonical import digest_value
 from harness.identity.weights import StoredTensor, TensorEntry, locate_tensors, safetensors_in
 from harness.models.loading import identify_parts
 from harness.models.precision import own_tensors
+from harness.models.quantization import quant_states
 
 _HUB_CACHE = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -52,6 +53,8 @@ def check_base(
     if not named or not (loaded or base_name):
         return "nothing"
     folders = [Path(name) for name in (named, loaded) if name and safetensors_in(Path(name))]
+    if len(folders) == 2 and sum(map(_has_quantized_weights, folders)) == 1:
+        folders = []  # one may be the other in NF4, which no digest of the files can tell
     if len(folders) == 2 and not folders[0].samefile(folders[1]):
         if len({identify_cached(folder)["weights"] for folder in folders}) > 1:
             reasons.add(_OTHER_BASE, f"the weights in {named} are not those in {loaded}")
@@ -67,6 +70,10 @@ def check_base(
     if commit and _COMMIT.fullmatch(settings.revision or "") and commit != settings.revision:
         reasons.add(_OTHER_BASE, f"it names revision {settings.revision}, and this is {commit}")
     return "assertion" if base_name else "name"
+
+
+def _has_quantized_weights(folder: Path) -> bool:
+    return any(quant_states(locate_tensors([file])) for file in safetensors_in(folder))
 
 
 def _loaded_from(model: nn.Module) -> str:

@@ -16,7 +16,8 @@ from transformers.cache_utils import Cache
 from harness.adapters.attach import DELTA
 from harness.adapters.layers import DeltaLayer, stamp_tensor
 from harness.errors import HarnessError, first_few
-from harness.identity.weights import TensorEntry, describe_tensor, describe_tensors
+from harness.identity.weights import TensorEntry
+from harness.models.placement import describe_weights
 from harness.models.precision import own_tensors
 
 _BORN = "_harness_generation"
@@ -39,9 +40,9 @@ class Guard:
         self._listeners: list[Callable[[], object]] = []
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self._look()
-        self.entries = {
-            name: known.get(name) or describe_tensor(tensor) for name, tensor in self._tensors()
-        }
+        tensors = dict(self._tensors())
+        others = describe_weights({name: t for name, t in tensors.items() if name not in known})
+        self.entries = {name: known.get(name) or others[name] for name in tensors}
 
     def on_change(self, drop: Callable[[], object]) -> None:
         """Call `drop` whenever a change is found: for a row cache, a KV cache, a graph."""
@@ -64,7 +65,7 @@ class Guard:
         """Raises ModelChanged unless every tensor still has the bytes that it had at install."""
         self.check()
         if not self.changed:
-            now = describe_tensors(dict(self._tensors()))
+            now = describe_weights(dict(self._tensors()))
             names = sorted(now.keys() | self.entries.keys())
             if changed := [name for name in names if now.get(name) != self.entries.get(name)]:
                 self._drop(changed)

@@ -22,16 +22,20 @@ from harness.adapters.installed import HEADS, InstalledAdapter
 from harness.adapters.kinds import computes_plain_product, kind_of
 from harness.adapters.naming import choose_naming, text_part, tower_modules
 from harness.adapters.plan import Ledger, Plan, make_plan
+from harness.adapters.quantized import Device, as_trained, check_format, format_of, held_as
 from harness.adapters.refusal import Reasons
 from harness.adapters.routed import with_bare_names_read
 from harness.adapters.selection import HEAD_NAMES, output_embeddings, select
 from harness.adapters.settings import read_settings
-from harness.config import Arithmetic
+from harness.config import Arithmetic, BaseFormat
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.canonical import digest_value
-from harness.identity.weights import TensorEntry, describe_tensors
+from harness.identity.weights import TensorEntry
 from harness.kernels.packages import require_triton
 from harness.models.heads import Heads
+from harness.models.loading import identify_nf4
+from harness.models.placement import describe_weights
+from harness.receipts.base_format import TRAINED_ON
 
 
 @torch.inference_mode(False)
@@ -47,8 +51,9 @@ def install_adapter(
     base_steps: Sequence[str] = (),
     shard: sharding.Layout | None = None,
     device: torch.device | str | None = None,
+    base_format: BaseFormat | None = None,
 ) -> InstalledAdapter:
-    """Install a PEFT LoRA adapter in a BF16 model, in place, for evaluation.
+    """Install a PEFT LoRA adapter in a BF16 or NF4 model, in place, for evaluation.
 
     Raises AdapterRefused with every reason, and the model untouched, unless the adapter fits
     exactly. docs/reference/python-api.md describes the options.
@@ -56,22 +61,27 @@ def install_adapter(
     _require_fresh(model)
     fused = _choose_fused(model, arithmetic, fused, device)
     adapter, reasons = read_adapter(Path(folder)), Reasons()
-    plan, base, details = _check(model, adapter, base_name, arithmetic, reasons)
-    heads = _read_heads(model, adapter, reasons)
-    digest, base_weights = adapter.digest, digest_value(base)
-    if shard is not None and arithmetic != "native":
-        raise UsageError(f"the {arithmetic} arithmetic runs on one rank; only native is sharded")
-    splits = {} if shard is None else sharding.plan_splits(model, shard, reasons)
-    plan.fp32_outputs = _logit_layers(model, plan, fp32_outputs)
-    reasons.raise_if_any()
-    if splits:
-        sharding.require_agreement("adapter and base", (digest, base_weights))
+    with held_as(model, base_format, adapter.note, device):
+        check_format(model, base_format, adapter.note, reasons)
+        plan, base, details = _check(model, adapter, base_name, arithmetic, device, reasons)
+        heads = _read_heads(model, adapter, reasons)
+        digest, base_weights = adapter.digest, digest_value(base)
+        if shard is not None and arithmetic != "native":
+            raise UsageError(
+                f"the {arithmetic} arithmetic runs on one rank; only native is sharded"
+            )
+        splits = {} if shard is None else sharding.plan_splits(model, shard, reasons)
+        plan.fp32_outputs = _logit_layers(model, plan, fp32_outputs)
+        reasons.raise_if_any()
+        if splits:
+            sharding.require_agreement("adapter and base", (digest, base_weights))
     if all(delta.is_zero for delta in plan.all_deltas):
         warnings.warn(
             "the adapter's delta is all zero: it may never have been trained", stacklevel=4
         )
     layout = sharding.describe_layout(model, splits)
-    steps = [*find_base_steps(model), *base_steps]
+    nf4 = identify_nf4(model, base)
+    steps = [*["NF4 weights, dequantised to BF16"] * len(nf4), *find_base_steps(model), *base_steps]
 
     # Nothing above has changed the model, and nothing below refuses.
     for module, split in splits.items():
@@ -93,6 +103,7 @@ def install_adapter(
         note=adapter.note,
         guard=guard,
         towers=tower_modules(model),
+        nf4=nf4.get("nf4"),
     )
 
 
@@ -146,6 +157,7 @@ def _check(
     adapter: AdapterFolder,
     base_name: str | None,
     arithmetic: Arithmetic,
+    device: Device,
     reasons: Reasons,
 ) -> tuple[Plan, dict[str, TensorEntry], dict[str, Any]]:
     """Gives the plan, the digests of the base's tensors, and the details for a receipt."""
@@ -161,8 +173,9 @@ def _check(
     for name in adapter.other_weight_files:
         reasons.add("the folder has tensor files that would go unused", name)
     state = model.state_dict().items()
-    base = describe_tensors({name: t for name, t in state if isinstance(t, torch.Tensor)})
-    recognised = check_base(model, base, naming, adapter.note, settings, base_name, reasons)
+    base = describe_weights({name: t for name, t in state if isinstance(t, torch.Tensor)})
+    trained_on = as_trained(model, base, adapter.note, device)
+    recognised = check_base(model, trained_on, naming, adapter.note, settings, base_name, reasons)
     replaced = {modules[name] for name, trained in selection.whole.items() if "weight" in trained}
     check_heads_trained(model, replaced | plan.vouched_for, reasons)
     _check_arithmetic(model, plan, arithmetic, reasons)
@@ -174,6 +187,8 @@ def _check(
         "whole_tensors": sum(map(len, plan.whole.values())) + len(adapter.heads),
         "copies_of_base": plan.copies_of_base,
     } | ({"left_out": left_out} if left_out else {})
+    if adapter.note.base_format == "nf4":
+        details[TRAINED_ON] = "nf4"
     return plan, base, details
 
 
@@ -182,6 +197,8 @@ def _check_arithmetic(
 ) -> None:
     if arithmetic != "native" and any(kind_of(module) == "grouped" for module in plan.deltas):
         reasons.add(f"PEFT has no grouped layer, so there is no {arithmetic} arithmetic for one")
+    if arithmetic != "native" and format_of(model) == "nf4":
+        reasons.add(f"the base is in NF4, which has the native arithmetic and no {arithmetic}")
     uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
     if arithmetic == "merged" and any(uses[id(module.weight)] > 1 for module in plan.deltas):
         reasons.add("an adapted matrix is tied to another, so merging it has no one meaning")

@@ -38,8 +38,14 @@ class InstalledAdapter:
     guard: Guard
     towers: frozenset[str] = frozenset()
     """The modules that only an image or a sound passes through."""
+    nf4: str | None = None
+    """The digest of the base's quantised weights, if it has any."""
     graph_replays: int = field(default=0, init=False)
     """Of all its `Graphs` together."""
+
+    @property
+    def base_digests(self) -> dict[str, str]:
+        return {"loaded": self.base_weights} | ({"nf4": self.nf4} if self.nf4 else {})
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +95,7 @@ class InstalledAdapter:
             shares = from_every_rank(owned)
             owned = {role: digest_value([share[role] for share in shares]) for role in owned}
             config = {**config, "layout": self.details["layout"]}
-        base = {**base, "loaded": self.base_weights}
+        base = {**base, **self.base_digests}
         provenance = Provenance(base, self.digest, config, runtime, sources, self.arithmetic)
         return {role: provenance.role_identity(role, tensors) for role, tensors in owned.items()}
 

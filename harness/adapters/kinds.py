@@ -9,6 +9,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from harness.kernels.lazy import LazyTensor
+
 Kind = Literal["linear", "transposed", "grouped", "embedding"]
 
 _TRANSPOSED = (Conv1D, nn.Embedding)
@@ -85,7 +87,7 @@ def why_unfit(module: nn.Module) -> tuple[str, str] | None:
 
 def why_weight_unfit(module: nn.Module, weight: Any) -> tuple[str, str] | None:
     if _is_quantised(module, weight):
-        return "adapted matrices are quantised", "Load the base unquantised, in BF16."
+        return "adapted matrices are quantised", "Load the base in BF16, or in bitsandbytes' NF4."
     if weight.dtype != torch.bfloat16:
         return "adapted matrices are not BF16", "Load the base with dtype=torch.bfloat16."
     return None
@@ -96,7 +98,7 @@ def _is_quantised(module: nn.Module, weight: Any) -> bool:
         return True
     if not isinstance(weight, Tensor):
         return False
-    subclassed = type(weight) not in (Tensor, nn.Parameter)
+    subclassed = type(weight) not in (Tensor, nn.Parameter, LazyTensor)
     return subclassed or not weight.is_floating_point() or weight.element_size() == 1
 
 

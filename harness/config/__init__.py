@@ -6,7 +6,7 @@ reruns no earlier stage.
 
 from harness.config.data import BUILT_IN_DATA, Data, TaskAlone
 from harness.config.kernels import Arithmetic, Kernel, Kernels
-from harness.config.model import GENERIC, TINY, TINY_VOCABULARY, Family, Model
+from harness.config.model import GENERIC, TINY, TINY_VOCABULARY, BaseFormat, Family, Model
 from harness.config.runtime import Device, Precision, Runtime
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "TINY",
     "TINY_VOCABULARY",
     "Arithmetic",
+    "BaseFormat",
     "Data",
     "Device",
     "Family",

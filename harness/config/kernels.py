@@ -24,6 +24,7 @@ Kernel = Literal[
     "delta",
     "norm",
     "glu",
+    "nf4",
     "lora",
 ]
 Arithmetic = Literal["native", "peft", "merged"]

@@ -27,6 +27,7 @@ Preset = Literal[
 ]
 Family = Literal["auto", "generic"]
 GENERIC = "generic"
+BaseFormat = Literal["nf4", "bf16"]
 
 
 @frozen
@@ -36,6 +37,7 @@ class Model:
     """With one, `base` is a name on the hub."""
     remote_code: bool = False
     round_to_bf16: bool = False
+    quantize: Literal["nf4"] | None = None
     family: Family = "auto"
     preset: Preset = "qwen3.5-9b"
     seed: int = field(default=0, validator=SEED)

@@ -12,6 +12,8 @@ from harness.errors import UsageError
 MISSING = -1
 COMPLETION = "completion"
 """The one head of a model that generates."""
+PLACES_AT_ONCE = 1024
+"""The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""
 
 
 @frozen

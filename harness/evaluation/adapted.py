@@ -13,6 +13,7 @@ from harness.config import GENERIC
 from harness.data.tokens import identify_tokenizer
 from harness.errors import HarnessError, KernelDidNotRun, UsageError
 from harness.evaluation.loading import (
+    choose_placement,
     fit_vocabulary,
     load_for_scoring,
     output_layer_names,
@@ -71,7 +72,7 @@ class Loaded:
         )
         return {
             "adapter": installed.digest,
-            "base": self.base | {"loaded": installed.base_weights},
+            "base": self.base | installed.base_digests,
             "family": name_family(self.adapted.model),
             "task": scorer.name,
             "arithmetic": installed.arithmetic,
@@ -119,9 +120,12 @@ def role_of(head: str) -> str:
 
 
 def _install(job: Job, adapter: AdapterFolder, scorer: Scorer) -> Adapted:
+    wanted = job.settings.base_format
+    placement = choose_placement(job.base, adapter.note, wanted, job.device, job.shards)
     if scorer.auto_class:
-        changes = scorer.config_changes()
-        model = load_for_scoring(job.base, scorer.auto_class, round_base=job.round_base, **changes)
+        options = scorer.config_changes()
+        options |= {"round_base": job.round_base, "placement": placement}
+        model = load_for_scoring(job.base, scorer.auto_class, **options)
         if job.generic:
             family_of(model, generic=True).prepare(model)
     else:
@@ -131,8 +135,9 @@ def _install(job: Job, adapter: AdapterFolder, scorer: Scorer) -> Adapted:
             round_to_bf16=job.round_base,
             remote_code=job.remote_code,
             generic=job.generic,
+            placement=placement,
         )
-        model = base.place("cpu", "bf16").model
+        model = base.place(job.device if placement else "cpu", "bf16").model
     if job.source:
         job.source.label(model)
     resized = fit_vocabulary(model, adapter)
@@ -143,8 +148,9 @@ def _install(job: Job, adapter: AdapterFolder, scorer: Scorer) -> Adapted:
         fused=job.settings.delta == "fused",
         fp32_outputs=output_layer_names(model) if scorer.uses_output_layer else [],
         base_name=job.base_name,
-        shard="auto" if distributed.is_initialized() else None,
+        shard="auto" if distributed.is_initialized() and not job.shards else None,
         device=job.device,
+        base_format=wanted,
     )
     installed.details |= resized
     return Adapted(model, installed, job.settings, job.device)

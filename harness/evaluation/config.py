@@ -5,7 +5,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
-from harness.config import Arithmetic, Data, Runtime
+from harness.config import Arithmetic, BaseFormat, Data, Model, Runtime
 from harness.config.structuring import NAMES, POSITIVE, Invalid, must
 
 METRICS = ("exact_match", "token_f1", "rouge_l", "valid_json")
@@ -16,6 +16,8 @@ _FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 class Evaluate:
     batch: int = field(default=64, validator=POSITIVE)
     arithmetic: Arithmetic = "native"
+    base_format: BaseFormat | None = None
+    """With None, the one that the adapter was trained on."""
     delta: Literal["torch", "fused"] = "torch"
     graphs: bool = False
     metrics: tuple[str, ...] = field(default=(), validator=NAMES)
@@ -42,6 +44,18 @@ class Evaluate:
                 raise Invalid("metrics", f"{name!r} is no metric: give {known}")
         if self.extra_tokens is not None and self.needs_whole_texts:
             raise Invalid("extra_tokens", "it cuts off texts that the metrics need whole: set null")
+
+    def is_quantized(self, model: Model) -> bool:
+        return bool(model.quantize) and self.base_format != "bf16"
+
+    def require_possible_on(self, model: Model, *, sharded: bool) -> None:
+        if self.base_format == "nf4" and not model.quantize:
+            raise Invalid("evaluate.base_format", "nf4 needs model.quantize: nf4")
+        if self.arithmetic != "native" and self.is_quantized(model):
+            raise Invalid("evaluate.arithmetic", "a base in NF4 has only the native arithmetic")
+        if sharded and (self.graphs or self.arithmetic == "merged"):
+            key = "evaluate.graphs" if self.graphs else "evaluate.arithmetic"
+            raise Invalid(key, "this setting cannot go with train.shard_base")
 
     def require_possible(self, runtime: Runtime, data: Data) -> None:
         if self.metrics and data.shape == "text":

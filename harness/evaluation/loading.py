@@ -10,12 +10,17 @@ from torch import Tensor
 
 from harness.adapters.folder import AdapterFolder
 from harness.adapters.naming import choose_naming
+from harness.adapters.quantized import skip_modules_of
 from harness.adapters.selection import HEAD_NAMES, embedding_layers
-from harness.errors import AdapterRefused
+from harness.config import BaseFormat
+from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import Note
+from harness.models.fsdp import Shards
 from harness.models.heads import PEFT_PREFIX
 from harness.models.loading import NotBF16, load_config, load_pretrained
+from harness.models.placement import Placement, place_weights
 from harness.models.precision import widen_where_needed
+from harness.models.quantization import is_stored_in_nf4
 from harness.project.params import flatten
 from harness.receipts.findings import differences
 from harness.tasks.interface import Format
@@ -37,9 +42,32 @@ def refusing_wide_bases() -> Iterator[None]:
         ) from None
 
 
-def load_for_scoring(folder: Path, auto_class: str, *, round_base: bool, **changes: Any) -> Any:
+def is_scored_in_nf4(folder: Path, note: Note, wanted: BaseFormat | None) -> bool:
+    """Unless another is wanted, the base is held as it is stored, or as it was in training."""
+    if is_stored_in_nf4(folder) and wanted == "bf16":
+        raise UsageError("the base is stored in NF4, so it has no BF16 weights to score on")
+    return is_stored_in_nf4(folder) or (wanted or note.base_format) == "nf4"
+
+
+def choose_placement(
+    folder: Path, note: Note, wanted: BaseFormat | None, device: str, shards: Shards | None = None
+) -> Placement | None:
+    """None for a base that is loaded whole, as it is stored in BF16."""
+    if not is_scored_in_nf4(folder, note, wanted):
+        return Placement(device, shards=shards) if shards else None
+    return Placement(device, None if is_stored_in_nf4(folder) else skip_modules_of(note), shards)
+
+
+def load_for_scoring(
+    folder: Path,
+    auto_class: str,
+    *,
+    round_base: bool,
+    placement: Placement | None = None,
+    **changes: Any,
+) -> Any:
     """`changes` are to its config."""
-    options = {}
+    options: dict[str, Any] = {"lazily": placement is not None}
     if changes:
         options["config"] = config = load_config(folder, remote_code=False)
         # A wrapper's head may read either its own config or its text model's.
@@ -47,6 +75,8 @@ def load_for_scoring(folder: Path, auto_class: str, *, round_base: bool, **chang
             for name, value in changes.items():
                 setattr(part, name, value)
     model, _ = load_pretrained(folder, auto_class, head=False, round_to_bf16=round_base, **options)
+    if placement:
+        place_weights(model, placement)
     if not round_base:
         widen_where_needed(model, keep=HEAD_NAMES)
     return model

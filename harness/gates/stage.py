@@ -60,8 +60,8 @@ def _accept(run: Run[Any]) -> None:
     set_determinism(run.config.runtime, seed=0)
     bench = _bench(run, 0)
     require_targets(bench)
-    if bench.training.graphs and bench.runtime.device == "cuda" and not bench.runtime.portable:
-        require_capturable(bench.family, "fla")
+    if bench.training.graphs and bench.runtime.device == "cuda":
+        require_capturable(bench.family, run.config.kernels.in_use(bench.runtime))
 
 
 def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
@@ -79,7 +79,8 @@ def _run_gates(run: Run[Any], mode: Mode, table: Path) -> GateResults:
     # As the receipt has it, with no place outside the project.
     paths = {"tiny": Path(TINY_MODEL), "plan": run.inputs.config["kernels"]["plan"]}
     command = check_command(bench.runtime, bench.seed, bench.training, **paths)
-    return summarise(outcomes, backends, command + " --remote-code" * bench.remote_code)
+    command += " --remote-code" * bench.remote_code + " --quantize nf4" * bench.quantize
+    return summarise(outcomes, backends, command)
 
 
 def _bench(run: Run[Any], seed: int) -> Bench:
@@ -97,4 +98,5 @@ def _bench(run: Run[Any], seed: int) -> Bench:
         output_layer=TASKS[config.data.task].uses_output_layer,
         plan=tuple(read_plan(run.outside.get(PLAN), config.runtime.device).items()),
         training=config.train,
+        quantize=bool(config.model.quantize),
     )

@@ -1,4 +1,4 @@
-"""The gate on decoding, for a base that no pipeline has gated."""
+"""The gates on decoding and on NF4, for a base that no pipeline has gated."""
 
 import tempfile
 from pathlib import Path
@@ -8,10 +8,21 @@ import torch
 from harness.config import Runtime
 from harness.errors import GateFailed
 from harness.gates.engine.gate import Bench, Variant
+from harness.gates.kernels import nf4
 from harness.gates.model.choices import holding
 from harness.gates.model.decoding import cached_steps
+from harness.kernels.nf4 import BACKEND
 from harness.models.families import family_of
 from harness.models.loading import read_text_config
+
+
+def gate_nf4(device: str) -> None:
+    runtime = Runtime(device="cuda" if torch.device(device).type == "cuda" else "cpu")
+    variant = Variant(Bench(runtime), BACKEND["nf4"], "bf16")
+    with torch.random.fork_rng(()), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        for case in nf4.GATE.parity(variant).values():
+            case(variant)  # each raises unless it passes
 
 
 def gate_decoding(base: Path, *, generic: bool = False) -> None:

@@ -104,6 +104,13 @@ class Note:
     """The params that gave the shape and the columns of its files, if they are recorded."""
     family: str | None = None
     """`generic`, if the user chose that."""
+    skip_modules: list[str] | None = None
+    """Of a base in NF4: the endings of the names of the linear layers that were left as stored."""
+
+    @property
+    def base_format(self) -> str | None:
+        """None if the note does not say what the adapter was trained on."""
+        return "nf4" if "nf4" in self.base else "bf16" if self.base else None
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value not in (None, {})}
@@ -119,14 +126,17 @@ def read_note(folder: Path) -> Note:
         )
         root, thinking = values.get("root"), values.get("thinking")
         root = None if root is None else str(root)
-        note = Note(form, labels, majority, base, root, thinking, data, values.get("family"))
+        family, skipped = values.get("family"), values.get("skip_modules")
+        note = Note(form, labels, majority, base, root, thinking, data, family, skipped)
     except (ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a note of an adapter's base and labels: {error}") from None
     if thinking not in (None, "on", "off", "mixed"):
         raise UsageError(f"{path}: thinking must be on, off or mixed")
     if note.family not in (None, "generic"):
         raise UsageError(f"{path}: family must be generic, or left out")
-    for head, names in note.labels.items():
+    lists: dict[str, Any] = {f"the labels of {head}": own for head, own in note.labels.items()}
+    lists["skip_modules"] = [] if skipped is None else skipped
+    for what, names in lists.items():
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise UsageError(f"{path}: the labels of {head} must be a list of text")
+            raise UsageError(f"{path}: {what} must be a list of text")
     return note

@@ -10,7 +10,7 @@ import sys
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-def describe_gpu(ordinal: int = 0) -> dict[str, str]:
+def describe_gpu(ordinal: int = 0) -> dict[str, str | int]:
     cuda, nvml = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libnvidia-ml.so.1")
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     name, driver = ctypes.create_string_buffer(256), ctypes.create_string_buffer(256)
@@ -26,12 +26,15 @@ def describe_gpu(ordinal: int = 0) -> dict[str, str]:
     _call(cuda.cuDeviceGetName, name, len(name), device)
     _call(cuda.cuDeviceGetAttribute, ctypes.byref(major), _CAPABILITY_MAJOR, device)
     _call(cuda.cuDeviceGetAttribute, ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    memory = ctypes.c_size_t()
+    _call(cuda.cuDeviceTotalMem_v2, ctypes.byref(memory), device)
     _call(nvml.nvmlInit_v2)
     _call(nvml.nvmlSystemGetDriverVersion, driver, len(driver))
     return {
         "name": name.value.decode(),
         "capability": f"{major.value}.{minor.value}",
         "driver": driver.value.decode(),
+        "bytes": memory.value,
     }
 
 

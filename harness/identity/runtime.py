@@ -74,11 +74,16 @@ def describe_gpu() -> dict[str, str]:
     """The GPU that torch uses in this process, or else the one that this rank will take."""
     torch = sys.modules.get("torch")
     started = torch and torch.cuda.is_initialized()
-    return _describe_gpu(torch.cuda.current_device() if torch and started else local_rank())
+    found = _describe_gpu(torch.cuda.current_device() if torch and started else local_rank())
+    return {key: value for key, value in found.items() if key != "bytes"}  # they decide no bit
+
+
+def gpu_bytes() -> int:
+    return _describe_gpu(local_rank())["bytes"]
 
 
 @functools.cache
-def _describe_gpu(ordinal: int) -> dict[str, str]:
+def _describe_gpu(ordinal: int) -> dict[str, Any]:
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("gpu.py")), str(ordinal)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

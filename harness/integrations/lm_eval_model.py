@@ -15,10 +15,11 @@ from transformers import GenerationConfig
 
 from harness.adapters import install_adapter
 from harness.adapters.folder import read_adapter, require_adapter_files
-from harness.config import Arithmetic
+from harness.config import Arithmetic, BaseFormat
 from harness.data.tokens import decode_exactly, identify_tokenizer, load_tokenizer
 from harness.errors import HarnessError, UsageError
 from harness.evaluation.loading import (
+    choose_placement,
     fit_vocabulary,
     load_for_scoring,
     output_layer_names,
@@ -26,6 +27,7 @@ from harness.evaluation.loading import (
     require_same_base,
 )
 from harness.evaluation.source import BaseSource, find_base, find_tokenizer
+from harness.gates.ungated_base import gate_nf4
 from harness.identity.adapter import read_note
 from harness.identity.base import identify_base_cached
 from harness.integrations.prompting import Prompter
@@ -55,6 +57,7 @@ class AdaptedLM(HFLM):
         revision: str | None = None,
         chat_template: str | Path | None = None,
         thinking: bool | None = None,
+        base_format: BaseFormat | None = None,
     ) -> None:
         """`pretrained` is the base's folder or hub name, and `peft` the adapter's folder."""
         adapter = Path(peft)
@@ -71,8 +74,13 @@ class AdaptedLM(HFLM):
         template = Path(chat_template) if chat_template else None
         self._prompter = Prompter(tokenizer, note, adapter, template, thinking)
         family = family_of(base)
+        placement = choose_placement(base, note, base_format, device)
+        if placement:
+            gate_nf4(device)
         with refusing_wide_bases():
-            model = load_for_scoring(base, "AutoModelForCausalLM", round_base=round_base)
+            model = load_for_scoring(
+                base, "AutoModelForCausalLM", round_base=round_base, placement=placement
+            )
         # Left alone on a GPU, a hybrid would take fla's kernels, autotuned and ungated.
         has_own = bool(family.own_kernels("torch"))
         self._known_kernels = family.as_shipped if has_own else lambda _: pytorch_alone()
@@ -98,6 +106,7 @@ class AdaptedLM(HFLM):
             fp32_outputs=output_layer_names(model),
             base_name=base_name,
             device=device,
+            base_format=base_format,
         )
         self.installed.details |= resized
         self._prompter.note = self.installed.note
@@ -115,7 +124,7 @@ class AdaptedLM(HFLM):
         installed.identities({"backbone": []}, base={}, config={}, runtime={}, sources={})
         return LmEvalResults(
             adapter=installed.digest,
-            base=self._stored | {"loaded": installed.base_weights},
+            base=self._stored | installed.base_digests,
             family=name_family(self.model),
             base_source=self._source.describe(),
             prompting=self._prompter.describe() | self._decoding(),

@@ -13,7 +13,7 @@ from attrs import asdict, evolve, field, frozen, validators
 from lm_eval.tasks import TaskManager
 
 from harness.adapters.folder import require_adapter_files
-from harness.config import Arithmetic, Runtime
+from harness.config import Arithmetic, BaseFormat, Runtime
 from harness.errors import HarnessError, UsageError, one_line
 from harness.evaluation.source import find_base
 from harness.identity.canonical import digest_value, jsonable
@@ -48,6 +48,7 @@ class Loading:
     base_name: str | None
     round_base: bool
     thinking: bool | None = None
+    base_format: BaseFormat | None = None
 
 
 @frozen

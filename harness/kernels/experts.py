@@ -135,9 +135,10 @@ def _one_by_one(rows: Tensor, stack: Stack, pairs: Sorted) -> Tensor:
     if factors := stack.factors:
         own = [Factors(a, b, factors.scale) for a, b in zip(factors.a, factors.b, strict=True)]
     outputs = []
-    for x, weight, delta in zip(rows.split(pairs.sizes), stack.weight, own, strict=True):
+    for index, (x, delta) in enumerate(zip(rows.split(pairs.sizes), own, strict=True)):
         if not len(x):
             continue
+        weight = stack.weight[index]
         if stack.native:
             y = composed(x, weight, delta, None, x.new_empty(len(x), len(weight)))
         else:

@@ -263,3 +263,28 @@ def _sequences(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[int, int, int
     if cu_seqlens is None:
         return [(row, 0, x.shape[1]) for row in range(x.shape[0])]
     return [(0, start, end) for start, end in pairwise(cu_seqlens.tolist())]
+
+
+NF4_CODES = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+"""From the QLoRA paper (Dettmers et al., 2023)."""
+
+
+def quantize_nf4(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Each value's nearest code, two to a byte; and the largest magnitude in each block."""
+    blocks = weight.double().view(-1, block)
+    scales, codes = blocks.abs().amax(1), blocks.new_tensor(NF4_CODES)
+    ratios = (blocks / scales[:, None]).nan_to_num()
+    nearest = torch.bucketize(ratios, (codes[1:] + codes[:-1]) / 2)
+    return (16 * nearest[:, 0::2] + nearest[:, 1::2]).byte(), scales
+
+
+def dequantize_nf4(packed: Tensor, scales: Tensor) -> Tensor:
+    """In float64, of the BF16 values that the format stands for."""
+    nearest = torch.stack([packed // 16, packed % 16], -1).flatten(1).long()
+    values = scales.double().new_tensor(NF4_CODES)[nearest] * scales.double()[:, None]
+    return values.float().bfloat16().double()

@@ -21,6 +21,7 @@ from harness.identity.runtime import local_rank
 
 T = TypeVar("T")
 TORCHRUN_FLAGS = "HARNESS_TORCHRUN"
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 # Rank 0 may wait for a lock that another training holds. This is near the most that poll() takes.
 _PATIENCE = timedelta(days=20)
@@ -38,24 +39,28 @@ class Team:
     rank: int = 0
     size: int = 1
     _store: Store | None = field(default=None, eq=False, repr=False)
+    before_exchange: Callable[[], None] = field(default=lambda: None, eq=False, repr=False)
+    """With a sharded base, a rank that is done must still hand the others its weights."""
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        self.before_exchange()
         values = [value] * self.size
         if self.size > 1:
-            _together(distributed.all_gather_object, values, value)
+            together(distributed.all_gather_object, values, value)
         return values
 
     def from_leader(self, make: Callable[[], T]) -> T:
         """`make` may take longer than a collective may."""
         box: list[Any] = [make() if self.leads else None]
+        self.before_exchange()
         if self._store is not None:
-            _together(_wait_for_leader, self._store, self.rank)
+            together(_wait_for_leader, self._store, self.rank)
         if self.size > 1:
-            _together(distributed.broadcast_object_list, box)
+            together(distributed.broadcast_object_list, box)
         return box[0]
 
     def sum_in_order(self, term: Callable[[int], Tensor], count: int) -> Tensor:
@@ -73,11 +78,12 @@ class Team:
             if first + self.rank < count:  # in a last round, a rank with no term sends its previous
                 own = term(first + self.rank)
                 sent = torch.nn.functional.pad(own, (0, -len(own) % self.size))
+            self.before_exchange()
             slices = torch.empty_like(sent)
-            _together(distributed.all_to_all_single, slices, sent)
+            together(distributed.all_to_all_single, slices, sent)
             for index, piece in zip(range(first, count), slices.view(self.size, -1), strict=False):
                 total = total + piece if index else piece
-        _together(distributed.all_gather, list(sent.view(self.size, -1)), total)
+        together(distributed.all_gather, list(sent.view(self.size, -1)), total)
         return sent[: len(own)]
 
 
@@ -110,7 +116,7 @@ def joined(device: str) -> Iterator[Team]:
         if local >= torch.cuda.device_count():
             raise UsageError(f"local rank {local} has no GPU of its own")
         torch.cuda.set_device(local)
-    backend = "nccl" if device == "cuda" else "gloo"
+    backend = BACKENDS[device]
     try:
         team = _join(backend)
     except ValueError as error:
@@ -145,7 +151,7 @@ def _wait_for_leader(store: Store, rank: int) -> None:
         store.wait([key], _PATIENCE)
 
 
-def _together(collective: Callable[..., object], *arguments: Any) -> None:
+def together(collective: Callable[..., object], *arguments: Any) -> None:
     try:
         collective(*arguments)
     except RuntimeError as error:

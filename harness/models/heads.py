@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from harness.data.rows import COMPLETION, MISSING
+from harness.data.rows import COMPLETION, MISSING, PLACES_AT_ONCE
 from harness.kernels.binding import is_routed
 from harness.kernels.ops import lora, loss
 from harness.kernels.packing import Packing
@@ -17,8 +17,6 @@ PEFT_PREFIX = "base_model.model."
 HEADS_FILE = "heads.safetensors"
 _LOGIT_SCALES = ("lm_head_multiplier", "logit_scale", "logits_scaling")
 _LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap")
-PLACES_AT_ONCE = 1024
-"""The FP32 logits of this many tokens take 1 GB at Qwen3.5's vocabulary."""
 
 
 class Head(nn.Module):
@@ -99,8 +97,11 @@ class NextToken(Head):
 
 
 class ModelWithHead(nn.Module):
-    def __init__(self, backbone: nn.Module, heads: Head) -> None:
+    def __init__(
+        self, backbone: nn.Module, heads: Head, places_at_once: int = PLACES_AT_ONCE
+    ) -> None:
         super().__init__()
+        self.places_at_once = places_at_once
         self.backbone = backbone
         self.heads = heads
 

@@ -12,11 +12,15 @@ from attrs import frozen
 from harness.errors import UsageError, one_line
 from harness.identity.base import base_weight_files, named_code, read_config
 from harness.identity.canonical import digest_value
-from harness.identity.weights import describe_tensors, locate_tensors
+from harness.identity.weights import locate_tensors
+from harness.kernels.lazy import source_of
 from harness.kernels.packages import silence_cpu_warning, without_fla_models
 from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
+from harness.models.on_disk import lazy_state
+from harness.models.placement import NF4_TYPE, Placement, describe_weights, place_weights
 from harness.models.precision import bare, restore_stored_types, widen_where_needed
+from harness.models.quantization import is_stored_in_nf4, model_tensors
 
 _WIDER = (torch.float32, torch.float16)
 
@@ -47,9 +51,9 @@ def read_text_config(folder: Path, *, remote_code: bool, generic: bool = False) 
         )
     if remote_code and "--" in str(named_code(folder)):
         raise UsageError("the base takes its code from another repository, so no digest covers it")
-    if stored.get("quantization_config"):
-        raise UsageError("the base is quantized: give its BF16 checkpoint")
     config = load_config(folder, remote_code=remote_code)
+    if is_stored_in_nf4(folder):
+        _forget_quantization(config)
     family.require_trainable(config)
     text = config.get_text_config()
     # config.json may name a kernel on the hub, which loading would fetch and run.
@@ -61,6 +65,12 @@ def read_text_config(folder: Path, *, remote_code: bool, generic: bool = False) 
         "tie_word_embeddings", getattr(text, "tie_word_embeddings", False)
     )
     return text
+
+
+def _forget_quantization(config: Any) -> None:
+    """Or transformers would put bitsandbytes' layers in the model."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
 
 
 def _declared_root(folder: Path, prefix: str) -> str:
@@ -114,13 +124,15 @@ class Base:
 
         Hashing takes as long as moving the model to a GPU does, so the two run side by side.
         """
-        with ThreadPoolExecutor(1) as beside:
-            hashed = beside.submit(describe_tensors, self.model.state_dict())
-            self.model.to(device=moving_to)
-        entries = hashed.result()
-        return {"loaded": digest_value(entries)} | identify_parts(
-            self.model, self.backbone, entries
-        )
+        if any(map(source_of, self.model.parameters())):  # it was placed as it was loaded
+            entries = describe_weights(self.model.state_dict())
+        else:
+            with ThreadPoolExecutor(1) as beside:
+                hashed = beside.submit(describe_weights, self.model.state_dict())
+                self.model.to(device=moving_to)
+            entries = hashed.result()
+        parts = identify_parts(self.model, self.backbone, entries)
+        return {"loaded": digest_value(entries)} | parts | identify_nf4(self.model, entries)
 
 
 def identify_parts(model: Any, backbone: Any, entries: dict[str, Any]) -> dict[str, str]:
@@ -133,8 +145,15 @@ def identify_parts(model: Any, backbone: Any, entries: dict[str, Any]) -> dict[s
             tensors = module.state_dict()
             wide = {k: t.bfloat16() for k, t in tensors.items() if t.dtype in _WIDER}
             own = {name: entries[paths[module] + name] for name in tensors}
-            digests[part] = digest_value(own | describe_tensors(wide))
+            digests[part] = digest_value(own | describe_weights(wide))
     return digests
+
+
+def identify_nf4(model: Any, entries: Mapping[str, Any]) -> dict[str, str]:
+    """The digest of the quantised weights alone, by their names in the backbone, if it has any."""
+    own = (name for name, entry in entries.items() if entry["dtype"] == NF4_TYPE)
+    quantized = {bare(name, model): entries[name] for name in own}
+    return {"nf4": digest_value(quantized)} if quantized else {}
 
 
 class NotBF16(UsageError):
@@ -153,6 +172,7 @@ def load_base(
     round_to_bf16: bool = False,
     remote_code: bool = False,
     generic: bool = False,
+    placement: Placement | None = None,
 ) -> Base:
     """Of a multimodal wrapper, the text model alone; with `head`, its output layer too."""
     config = read_text_config(folder, remote_code=remote_code, generic=generic)
@@ -160,16 +180,17 @@ def load_base(
     options = {"config": config, "trust_remote_code": remote_code and not family.is_ported}
     if mapping := family_of(folder).key_mapping:
         options["key_mapping"] = dict(mapping)
-    whole, unused = load_pretrained(
-        folder, "AutoModelForCausalLM", head=head, round_to_bf16=round_to_bf16, **options
-    )
+    options |= {"head": head, "round_to_bf16": round_to_bf16, "lazily": placement is not None}
+    whole, unused = load_pretrained(folder, "AutoModelForCausalLM", **options)
     model = whole if head else whole.base_model
     parts = {name for name, _ in whole.base_model.named_children()}
     if surplus := sorted(name for name in unused if bare(name, whole).partition(".")[0] in parts):
         raise UsageError(f"{folder} has {surplus[0]}, for which its config.json leaves no place")
     family.prepare(model)
+    if placement:
+        place_weights(model, placement)
     used = parts | {name for name, _ in model.named_children()}
-    stored = locate_tensors(base_weight_files(folder))
+    stored = model_tensors(locate_tensors(base_weight_files(folder)))
     owners = (bare(name, whole).partition(".")[0] for name in stored)
     left_out = Counter(owner for owner in owners if owner not in used)
     root = _declared_root(folder, whole.base_model_prefix)
@@ -178,31 +199,40 @@ def load_base(
 
 @without_fla_models()
 def load_pretrained(
-    folder: Path, auto_class: str, *, head: bool, round_to_bf16: bool, **options: Any
+    folder: Path,
+    auto_class: str,
+    *,
+    head: bool,
+    round_to_bf16: bool,
+    lazily: bool = False,
+    **options: Any,
 ) -> tuple[Any, set[str]]:
     """Every base is loaded here, on the CPU. Gives the model, and the tensors that it did not use.
 
     transformers only warns of a tensor that it did not get, and fills it with noise. Unless `head`
     is set, the head may be such: the adapter may bring one, which `install_adapter` checks.
+    `lazily` leaves the matrices on disk, for `place_weights`.
     """
     import transformers
 
     stored = locate_tensors(base_weight_files(folder))
-    kinds = {tensor.dtype for tensor in stored.values()}
+    if is_stored_in_nf4(folder) and not lazily:
+        raise UsageError("the base is stored in NF4, and here it is needed in BF16")
+    kinds = {tensor.dtype for tensor in model_tensors(stored).values()} - {"U8"}
     if not round_to_bf16 and "BF16" not in kinds:
         raise NotBF16(", ".join(sorted(kinds)))
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     silence_cpu_warning()
+    loader = getattr(transformers, auto_class)
+    options = {"trust_remote_code": False, "dtype": torch.bfloat16, **options}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        model, report = getattr(transformers, auto_class).from_pretrained(
-            folder,
-            dtype=torch.bfloat16,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **{"trust_remote_code": False} | options,
-        )
+        if lazily:
+            state = lazy_state(stored, round_to_bf16=round_to_bf16)
+            model, report = _from_state(loader, folder, state, **options)
+        else:
+            model, report = loader.from_pretrained(folder, use_safetensors=True, **options)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"{auto_class} cannot load {folder}: {cause}") from error
@@ -210,8 +240,30 @@ def load_pretrained(
     if lacking := sorted(name for name in unloaded if head or _is_in_backbone(model, name)):
         raise UsageError(f"{folder} lacks {len(lacking)} of the base's tensors, as {lacking[0]}")
     if not round_to_bf16:
-        restore_stored_types(model, stored)
+        restore_stored_types(model, model_tensors(stored))
     return model, set(report["unexpected_keys"])
+
+
+def _from_state(
+    loader: Any, folder: Path, state: dict[str, Any], *, trust_remote_code: bool, **options: Any
+) -> tuple[Any, Any]:
+    """Given a state dict, transformers takes no folder, so what it would read there is added."""
+    from transformers import GenerationConfig
+    from transformers.pytorch_utils import Conv1D
+
+    config = options.pop("config", None) or load_config(folder, remote_code=trust_remote_code)
+    _forget_quantization(config)
+    with torch.device("meta"):
+        empty = loader.from_config(config, trust_remote_code=trust_remote_code)
+    if is_stored_in_nf4(folder) and any(isinstance(part, Conv1D) for part in empty.modules()):
+        raise ValueError("its Conv1D layers were transposed as they were quantised")
+    model, report = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=state, **options
+    )
+    model.name_or_path = model.config.name_or_path = str(folder)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model, report
 
 
 def _is_in_backbone(model: Any, name: str) -> bool:

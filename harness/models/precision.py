@@ -40,7 +40,7 @@ def _stored_names(model: Any) -> tuple[dict[str, str], set[str]]:
     """The checkpoint's name for each parameter; and its tensors that were joined into one."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    empty = {name: torch.empty_like(p, device="meta") for name, p in model.named_parameters()}
+    empty = {name: torch.empty(p.shape, device="meta") for name, p in model.named_parameters()}
     names = {id(tensor): name for name, tensor in empty.items()}
     saved = {bare(key, model): x for key, x in revert_weight_conversion(model, empty).items()}
     renamed = {names[id(tensor)]: key for key, tensor in saved.items() if id(tensor) in names}
@@ -50,7 +50,7 @@ def _stored_names(model: Any) -> tuple[dict[str, str], set[str]]:
 def bare(name: str, model: Any) -> str:
     """A tensor's name inside the text model, wherever that lies."""
     # The last two are as Gemma 3 and Nemotron-H are published.
-    for prefix in (model.base_model_prefix, "language_model", "model", "backbone"):
+    for prefix in (getattr(model, "base_model_prefix", ""), "language_model", "model", "backbone"):
         name = name.removeprefix(f"{prefix}.")
     return name
 

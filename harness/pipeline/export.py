@@ -22,16 +22,18 @@ from harness.evaluation.text_metrics import project_sources
 from harness.export import exporting
 from harness.export.config import Export
 from harness.export.folder import move_into_place, require_replaceable
-from harness.export.source import Source
+from harness.export.source import Source, refuse
 from harness.identity.files import write_atomically
 from harness.identity.packages import MODEL_PACKAGES
 from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
+from harness.models.quantization import is_stored_in_nf4
 from harness.pipeline import inputs
 from harness.probe.params import read_params
 from harness.project.dvc_yaml import Declaration, Project, is_outside, is_within
 from harness.project.layout import EXPORT_DEPS, PREDICTIONS, REFERENCE, TOKENIZER
 from harness.receipts import external_inputs
+from harness.receipts.base_format import base_format_notes
 from harness.receipts.frozen import TINY_MODEL
 from harness.receipts.store import read_if_intact
 from harness.recording.stage import Run, record, stage
@@ -108,6 +110,7 @@ class _Job:
         set_determinism(config.runtime, seed=0)
         hide_fla()
         require_replaceable(self._folder)
+        _require_same_base(run)
         exporting.consumer_versions(config.export)  # one that is missing is told before the work
         adapter = read_adapter(run.input("artifacts/train/adapter"))
         if not adapter.note.format:
@@ -140,12 +143,26 @@ class _Job:
             scores={head: done.score.as_json()},
             predictions=predictions,
             export_check=evolve(
-                done.check, questions=questions if done.questions else None
+                done.check,
+                questions=questions if done.questions else None,
+                notes=[*base_format_notes(scored), *done.check.notes],
             ).as_json(),
         )
         if done.failures:
             run.report(failures=done.failures)
             raise GateFailed(f"the export is not what was scored: {'; '.join(done.failures)}")
+
+
+def _require_same_base(run: Run[Config]) -> None:
+    """An export is held to the score of `evaluate`, which must be of the base that it runs on."""
+    if is_stored_in_nf4(inputs.base_folder(run)):
+        if run.config.export.format != "peft":
+            refuse(run.config.export.format, "its base is stored in NF4: export peft")
+    elif "nf4" in run.upstream["evaluate"].scoring.base:
+        raise UsageError(
+            "an export runs on the base in BF16, and evaluate scored the one in NF4: "
+            "set evaluate.base_format: bf16, and run `dvc repro`"
+        )
 
 
 def _native(run: Run[Config]) -> exporting.Native:

@@ -16,7 +16,10 @@ from harness.kernels.launch.launches import Launches
 from harness.kernels.launch.plan import read_plan
 from harness.models.families import family_of
 from harness.models.families.interface import ModelFamily
+from harness.models.fsdp import Shards
 from harness.models.loading import Base, load_base
+from harness.models.placement import Placement
+from harness.models.quantization import SENSITIVE, is_stored_in_nf4, require_declared
 from harness.project.layout import ROWS, TOKENIZER, VALIDATION_ROWS, VALIDATION_SHARE
 from harness.project.params import select_params
 from harness.receipts import external_inputs
@@ -44,7 +47,7 @@ def named_inputs(config: Any) -> external_inputs.PathsByRole:
     template = external_inputs.chat_template_file(config.data)
     plan = external_inputs.plan_file(config.kernels)
     named = external_inputs.base_folder(config.model) | template | plan
-    if hasattr(config, "train") and config.train.is_chosen_on_validation:
+    if getattr(getattr(config, "train", None), "is_chosen_on_validation", False):
         named |= _validation_file(config.data)
     return named
 
@@ -87,18 +90,21 @@ def _read_rows(run: Inputs, name: str) -> Sequence[Any]:
     return read_examples(run.input(name), TASKS[run.config.data.task].example_type)
 
 
-def load_identified_base(run: Inputs) -> tuple[Base, dict[str, str]]:
+def load_identified_base(run: Inputs, shards: Shards | None = None) -> tuple[Base, dict[str, str]]:
     """On its device, with the digests of its files, its tokenizer and its tensors as loaded."""
-    folder, model = base_folder(run), run.config.model
+    folder, model, device = base_folder(run), run.config.model, run.config.runtime.device
+    require_declared(folder, model.quantize)
+    skip_modules = SENSITIVE if model.quantize and not is_stored_in_nf4(folder) else None
     base = load_base(
         folder,
         head=TASKS[run.config.data.task].uses_output_layer,
         round_to_bf16=model.round_to_bf16,
         remote_code=model.remote_code,
         generic=model.is_generic,
+        placement=Placement(device, skip_modules, shards) if model.quantize or shards else None,
     )
     tokenizer = {"tokenizer": identify_tokenizer(tokenizer_place(run))}
-    return base, identify_base_cached(folder) | tokenizer | base.identify(run.config.runtime.device)
+    return base, identify_base_cached(folder) | tokenizer | base.identify(device)
 
 
 def row_format(run: Inputs) -> Format:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.structuring import unstructure
-from harness.errors import UsageError
+from harness.errors import UsageError, require_extra
 from harness.identity.base import VOCABULARIES
 from harness.identity.cache import remembered
 from harness.identity.canonical import digest_value
-from harness.probe.bundled import require_supported
+from harness.models.quantization import require_declared
+from harness.probe.bundled import require_supported, runs_bundled_code
 from harness.probe.fingerprints import write_fingerprints
+from harness.probe.memory import require_room
 from harness.probe.params import read_params
 from harness.project.dvc_yaml import Project
 from harness.receipts.external_inputs import BASE, base_folder
@@ -26,7 +28,20 @@ def main() -> None:
         fingerprints = write_fingerprints(project)
         require_supported(project, read_params(project), fingerprints)
         require_usable_format(project, fingerprints)
+        require_usable_base(project)
         settle_finished(project)
+
+
+def require_usable_base(project: Project) -> None:
+    """Only for our own train stage, and only if that may run."""
+    params, train = read_params(project), project.stages.get("train")
+    if not train or train.frozen or not runs_bundled_code(project, train):
+        return
+    if params.model.quantize:
+        require_extra("qlora", ["bitsandbytes"])
+    if base := base_folder(params.model).get(BASE):
+        require_declared(base, params.model.quantize)
+        require_room(base, params)
 
 
 def require_usable_format(project: Project, fingerprints: dict[str, Any]) -> None:

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from harness.data.rows import Row
 from harness.errors import UsageError
 from harness.gates.require import require_gated
 from harness.gates.require_training import require_gated_training
 from harness.identity.adapter import Note, digest_adapter
+from harness.kernels import nf4
 from harness.kernels.packages import hide_fla
 from harness.models.determinism import arithmetic_of, set_determinism
 from harness.models.distributed import Team, is_under_torchrun, joined, restart_under_torchrun
+from harness.models.fsdp import Shards, sharing
 from harness.models.heads import ModelWithHead
+from harness.models.out_of_memory import if_memory_runs_out
 from harness.pipeline import inputs
 from harness.pipeline.resuming import Resumable
 from harness.pipeline.training_setup import Config, adapt_base, bound, save, training_rows
@@ -28,6 +33,7 @@ from harness.training.checkpoints import Checkpoints
 from harness.training.graphs import graphs_of, require_capturable
 from harness.training.loop import train_lora
 from harness.training.lora import trainable
+from harness.training.memory import Estimator, Setup
 from harness.training.snapshots import require_few_snapshots, snapshot_steps
 from harness.training.validation import Validation, write_curve
 
@@ -35,13 +41,16 @@ from harness.training.validation import Validation, write_curve
 def main() -> None:
     with (
         stage(Config, accept=_accept, outside=inputs.named_inputs) as run,
-        joined(run.config.runtime.device) as team,
+        joined(run.config.runtime.device) as joined_team,
+        if_memory_runs_out(lambda: _memory_advice(run)),
+        sharing(joined_team, run.config.runtime.device, run.config.train.shard_base) as shared,
     ):
+        team, shards = shared
         if team.size != (ranks := run.config.train.ranks):
             raise UsageError(f"train.ranks is {ranks}, and torchrun started {team.size}")
         hide_fla()
         with arithmetic_of(run.config.runtime) as arithmetic:
-            checkpoints = _train(run, team)
+            checkpoints = _train(run, team, shards)
         run.report(**arithmetic)
     if team.leads:
         with exiting_on_error("train"):
@@ -52,6 +61,7 @@ def _accept(run: Run[Config]) -> None:
     train = run.config.train
     set_determinism(run.config.runtime, train.seed)
     backends = inputs.backends_in_use(run, train.precision, train.delta)
+    backends |= nf4.BACKEND if run.config.model.quantize else {}
     if train.graphs:
         require_capturable(inputs.base_family(run), run.config.kernels.in_use(run.config.runtime))
     require_gated(run.upstream, run.runtime(), backends, train.precision)
@@ -63,7 +73,7 @@ def _accept(run: Run[Config]) -> None:
         restart_under_torchrun(train.ranks)
 
 
-def _train(run: Run[Config], team: Team) -> Checkpoints:
+def _train(run: Run[Config], team: Team, shards: Shards | None) -> Checkpoints:
     train, form = run.config.train, inputs.row_format(run)
     note, encoded = training_rows(run, team, form)
     held_out, digest = _validation_rows(run, team, form, note)
@@ -71,7 +81,7 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
     planned_steps = train.steps_in_run(len(encoded.rows))
     if train.snapshot_every:
         require_few_snapshots(train.snapshot_every, planned_steps)
-    base, note, model = adapt_base(run, note, encoded.rows, held_out)
+    base, note, model = adapt_base(run, note, encoded.rows, held_out, shards=shards)
 
     keep_freed_memory()
     with bound(run, team, model, encoded.rows, held_out) as usage:
@@ -112,6 +122,16 @@ def _train(run: Run[Config], team: Team) -> Checkpoints:
             _publish_snapshots(run, job, model, results)
         run.report(**results.as_json())
     return job.checkpoints
+
+
+def _memory_advice(run: Run[Config]) -> str:
+    config, estimator = run.config, Estimator(inputs.base_folder(run))
+    setup = Setup.of(config.train, config.data, config.model, config.runtime)
+    # Others may hold a part of the device, and the estimate may be too low.
+    room = 0.85 * estimator.estimate(setup).total
+    if torch.cuda.is_initialized():
+        room = min(room, torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0])
+    return f"{estimator.advise(setup, room)} Any checkpoints are kept."
 
 
 def _validation_rows(

@@ -15,8 +15,11 @@ from harness.kernels.launch.launches import planned
 from harness.kernels.usage import Usage
 from harness.models.distributed import Team
 from harness.models.families import family_of
+from harness.models.fsdp import Shards
 from harness.models.heads import ModelWithHead
 from harness.models.loading import Base, longest_row
+from harness.models.placement import unquantized
+from harness.models.quantization import SENSITIVE
 from harness.pipeline import inputs
 from harness.pipeline.inputs import Inputs
 from harness.tasks import TASKS
@@ -48,12 +51,16 @@ def training_rows(run: Inputs, team: Team, form: Format) -> tuple[Note, Encoded]
     return note, encode_rows(examples, form, note, run.config.train, team, "training")
 
 
-def adapt_base(run: Inputs, note: Note, *rows: Sequence[Row]) -> tuple[Base, Note, ModelWithHead]:
+def adapt_base(
+    run: Inputs, note: Note, *rows: Sequence[Row], shards: Shards | None = None
+) -> tuple[Base, Note, ModelWithHead]:
     """The model as the seed starts it, and the note with its base. All `rows` must fit it."""
     config: Config = run.config
-    base, identity = inputs.load_identified_base(run)
+    base, identity = inputs.load_identified_base(run, shards)
     family = None if base.family.is_bound else base.family.name
     note, train = evolve(note, base=identity, root=base.root, family=family), config.train
+    if config.model.quantize:
+        note = evolve(note, skip_modules=unquantized(base.backbone, SENSITIVE))
     for split_rows in rows:
         require_rows_fit(split_rows, longest_row(base.model.config), base.vocabulary)
     base.place(config.runtime.device, train.precision)
@@ -68,7 +75,7 @@ def adapt_base(run: Inputs, note: Note, *rows: Sequence[Row]) -> tuple[Base, Not
         rslora=train.rslora,
     )
     if train.gradient_checkpointing or train.memory_gib:  # a budget starts from the least
-        recompute_layers(model)
+        recompute_layers(model, graphs=train.graphs)
     return base, note, model
 
 

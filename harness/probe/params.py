@@ -33,6 +33,9 @@ class Params:
         self.train.require_arithmetic(self.runtime)
         self.train.require_validation_rows(self.data)
         self.evaluate.require_possible(self.runtime, self.data)
+        self.evaluate.require_possible_on(self.model, sharded=self.train.shard_base)
+        if self.model.quantize and self.runtime.portable:
+            raise Invalid("model.quantize", "this setting cannot go with runtime.portable")
 
 
 def read_params(project: Project) -> Params:

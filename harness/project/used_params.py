@@ -55,10 +55,17 @@ def _gates(data: Section, train: Section) -> dict[str, Any]:
     }
 
 
+def _sharding(data: Section, train: Section) -> dict[str, Any]:
+    """`evaluate` spreads the base over as many ranks as `train` does."""
+    sharded = {"train.shard_base": train.get("shard_base"), "train.ranks": train.get("ranks", 1)}
+    return sharded if train.get("shard_base") else {}
+
+
 SELECTIONS: dict[str, Callable[[Section, Section], dict[str, Any]]] = {
     TRAIN_DATA: _train_data,
     SELECTION: _selection,
     f"{FINGERPRINTS}/gates.json": _gates,
+    f"{FINGERPRINTS}/sharding.json": _sharding,
 }
 
 

@@ -15,6 +15,7 @@ from harness.publish.evidence import Evidence
 from harness.publish.figures import Figure, figures_of, hub_base, model_name, task_of
 from harness.publish.layout import BOM, CARD, MODEL_README, REPORT, model_files
 from harness.publish.markdown import inert, markdown_table
+from harness.receipts.base_format import TRAINED_ON, name_base_format
 from harness.receipts.findings import Finding
 from harness.receipts.results import NONE_ALONE
 
@@ -119,11 +120,14 @@ def _summary(evidence: Evidence) -> str:
     base = f"the base whose weights have the digest {native.base.get('weights')}"
     if named := hub_base(evidence):
         base = f"{inert(named[0])}, at revision {inert(named[1])}"
-    text = f"This is a LoRA adapter for {base}. It was scored unmerged, on the BF16 base."
+    held = name_base_format(native.base, native.install.get(TRAINED_ON))
+    text = f"This is a LoRA adapter for {base}. It was scored unmerged, on "
+    text += f"{held or 'the BF16 base'}."
     if check:
         form = inert(" ".join(filter(None, (check.format, check.quantize))))
         text = f"This is the {form} export of a LoRA adapter for {base}. "
         text += "The scores are those of these files, and not the adapter's."
+        text += f" They are for {held}." if held else ""
     return text + f" Note that {NONE_ALONE}." * (native.family == GENERIC)
 
 

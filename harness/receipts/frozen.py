@@ -25,7 +25,7 @@ from harness.receipts.results import Segment
 from harness.receipts.store import find_cited, find_kept, read_if_intact
 
 TINY_MODEL = "artifacts/build"
-SAME_BITS = ("train.ranks", "train.checkpoint_every", "train.memory_gib")
+SAME_BITS = ("train.ranks", "train.checkpoint_every", "train.memory_gib", "train.shard_base")
 """The params that change no bit: neither a frozen training nor a checkpoint depends on them."""
 _THROUGH_THE_ROWS = {
     *SPLITS,

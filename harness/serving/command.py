@@ -17,6 +17,7 @@ from harness.evaluation.text_metrics import BUILT_IN, load_metrics
 from harness.identity.files import digest_file
 from harness.project.dvc_yaml import Declaration, Project
 from harness.project.layout import REFERENCE
+from harness.receipts.base_format import base_format_notes
 from harness.receipts.codec import read_receipt
 from harness.receipts.receipt import Receipt
 from harness.receipts.serving import ExportCheck, ServerCheck
@@ -90,7 +91,7 @@ def observe(url: str, model: str | None, export: str | None, name: str, config: 
         visible_scale=seen.visible_scale,
         faults=seen.faults,
         doubts=seen.doubts,
-        notes=seen.notes,
+        notes=[*base_format_notes(exported.native.scoring), *seen.notes],
         flipped=results.pop("flipped", None),
         drops=results.pop("drops", None),
     )

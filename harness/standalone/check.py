@@ -52,6 +52,7 @@ class Request:
     training: GatedTraining = field(factory=GatedTraining)
     generic: bool = False
     remote_code: bool = False
+    quantize: bool = False
 
 
 @frozen
@@ -73,6 +74,7 @@ class _Config:
     training: GatedTraining
     family: str
     remote_code: bool
+    quantize: bool
 
 
 def check(request: Request, *, receipt: bool) -> Checked:
@@ -138,6 +140,7 @@ def _bench(request: Request, scratch: Path) -> tuple[Bench, str | None]:
         remote_code=request.remote_code,
         plan=tuple(read_plan(request.plan, device).items()),
         training=request.training,
+        quantize=request.quantize,
     )
     return bench, refusal
 
@@ -150,19 +153,23 @@ def _resolve(request: Request, bench: Bench) -> _Config:
     ):
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"{flag} {unknown[0]} is unknown: give {', '.join(known)}")
-    backends, usual = tuple(dict.fromkeys(request.backends or _BACKENDS)), every_kernel
+    backends = tuple(dict.fromkeys(request.backends or _BACKENDS))
+    # It needs an extra, so it runs only where it is asked for.
+    usual = tuple(name for name in every_kernel if name != "nf4" or request.quantize)
     if request.model and not (isinstance(bench.family, Qwen35) or request.cases):
         usual = (*kernels_to_gate(bench, "fla" if "fla" in backends else "torch"), MODEL)
     if request.runtime.portable:
         require_portable(bench.family, remote_code=request.remote_code)
         backends, usual = (PORTABLE,), (*kernels_to_gate(bench, PORTABLE), MODEL)
+        if request.quantize:
+            raise UsageError("--portable cannot go with --quantize")
         if request.backends or request.plan or not {*request.kernels} <= {*usual}:
             raise UsageError(
                 f"--portable takes no --backend or --plan, and only {', '.join(usual)}"
             )
     kernels = tuple(dict.fromkeys(request.kernels or usual))
     settings = (request.seed, request.training, bench.family.name, request.remote_code)
-    return _Config(request.runtime, kernels, backends, bench.shapes, *settings)
+    return _Config(request.runtime, kernels, backends, bench.shapes, *settings, request.quantize)
 
 
 def _select(request: Request, config: _Config, bench: Bench) -> list[Job]:
@@ -190,7 +197,7 @@ def _conclude(outcomes: Outcomes, config: _Config, paths: dict[str, Path | None]
     command = results.check_command(config.runtime, config.seed, config.training, **paths)
     if paths["model"] and config.family == GENERIC:
         command += f" --family {GENERIC}"
-    command += " --remote-code" * config.remote_code
+    command += " --remote-code" * config.remote_code + " --quantize nf4" * config.quantize
     summary = results.summarise(outcomes, config.backends, command)
     findings = []
     for job in results.blocking(outcomes):

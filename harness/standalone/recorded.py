@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import GateFailed
-from harness.evaluation.loading import refusing_wide_bases
+from harness.evaluation.loading import is_scored_in_nf4, refusing_wide_bases
 from harness.evaluation.scorers.interface import Job
 from harness.identity.adapter import read_note
 from harness.identity.files import digest_file, write_atomically
@@ -73,8 +73,13 @@ def gate_fused_delta(run: Run[Any]) -> None:
 
 
 def gate_others_base(job: Job) -> None:
-    """Before it generates under an adapter that was trained elsewhere."""
-    if TASKS[job.task].uses_output_layer and not read_note(job.adapter).format:
+    """Before it dequantises, or generates under an adapter that was trained elsewhere."""
+    note = read_note(job.adapter)
+    if is_scored_in_nf4(job.base, note, job.settings.base_format):
+        from harness.gates.ungated_base import gate_nf4
+
+        gate_nf4(job.device)
+    if TASKS[job.task].uses_output_layer and not note.format:
         from harness.gates.ungated_base import gate_decoding
 
         gate_decoding(job.base, generic=job.generic)

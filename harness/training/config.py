@@ -57,6 +57,7 @@ class Train:
     precision: Precision = "fp32"
     seed: int = field(default=0, validator=SEED)
     ranks: int = field(default=1, validator=POSITIVE)
+    shard_base: bool = False
     delta: Literal["peft", "fused"] = "peft"
     packing: bool = True
     graphs: bool = False
@@ -81,12 +82,14 @@ class Train:
                 "memory_gib",
                 "it chooses what to recompute: set train.gradient_checkpointing: false",
             )
-        if self.graphs and (self.memory_gib or self.gradient_checkpointing):
+        if self.graphs and (self.memory_gib or (self.gradient_checkpointing and self.dropout)):
             raise Invalid(
                 "graphs",
-                "a CUDA graph keeps every activation, so it cannot go with train.memory_gib or "
-                "train.gradient_checkpointing",
+                "a CUDA graph cannot go with train.memory_gib, and with "
+                "train.gradient_checkpointing it needs train.dropout: 0",
             )
+        if self.graphs and self.shard_base:
+            raise Invalid("graphs", "a CUDA graph cannot hold the gathers of train.shard_base")
         # Under a token budget, each row may turn out to be a micro-batch.
         size = 1 if self.micro_batch_tokens else self.micro_batch or self.batch
         if self.ranks > (parts := math.ceil(self.batch / size)):
@@ -120,6 +123,10 @@ class Train:
         """These hold on any device."""
         if runtime.portable and self.delta == "fused":
             raise Invalid("train.delta", "runtime.portable has no fused layer: set it to peft")
+        if runtime.portable and self.shard_base:
+            raise Invalid("train.shard_base", "this setting cannot go with runtime.portable")
+        if runtime.portable and self.graphs and self.gradient_checkpointing:
+            raise Invalid("train.graphs", "portable graphs cannot go with gradient_checkpointing")
         if self.graphs and runtime.portable and (self.packing or self.dropout):
             needs = "train.packing: false and train.dropout: 0"
             raise Invalid("train.graphs", f"with runtime.portable, CUDA graphs need {needs}")

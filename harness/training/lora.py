@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ from harness.errors import UsageError, first_few, one_line
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS, Note
 from harness.identity.files import write_atomically
 from harness.kernels.experts import is_experts
+from harness.kernels.nf4 import is_nf4
+from harness.kernels.patching import replaced
 from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
 from harness.tasks.interface import Format, ReadmeParts
 from harness.training.experts import keep_unmerged, routed_layers, wrappers_of
+from harness.training.memory import places_at_once
 from harness.training.targets import Targets, adapted_names, lora_targets
 
 _WRAPPED_ROOT = "model.language_model."
@@ -42,6 +45,10 @@ PEFT may find none of them.
 
 ```python
 {lines}```
+"""
+_OF_NF4 = """
+It was trained on its base in NF4. Unless that base is stored so, these lines load it in BF16, where
+the adapter has another score. `harness.load` quantises it as training did.
 """
 _LOAD = """\
 {imports}
@@ -78,18 +85,27 @@ def add_lora(
         target_parameters=chosen.parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in backbone.modules()),
     )
-    if _has_experts(backbone):
-        adapted = _adapt_mixture(backbone, config, chosen, adapted_names(base, targets))
-    else:
-        adapted = peft.get_peft_model(backbone, config)
+    with _without_bitsandbytes():
+        if _has_experts(backbone):
+            adapted = _adapt_mixture(backbone, config, chosen, adapted_names(base, targets))
+        else:
+            adapted = peft.get_peft_model(backbone, config)
     if chosen.parameters and dropout:
         for layer in adapted.modules():
             if isinstance(layer, peft.tuners.lora.Linear):
                 layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
-    model = ModelWithHead(adapted, head).eval()
+    is_quantized = any(map(is_nf4, backbone.parameters()))
+    model = ModelWithHead(adapted, head, places_at_once(quantized=is_quantized)).eval()
     # The base's own dropout stays off, so that what trains is what is scored.
     _switch_dropout(model, on=True)
     return model
+
+
+def _without_bitsandbytes() -> AbstractContextManager[None]:
+    """No base of ours has its layers. PEFT would import it, which may fetch a kernel."""
+    from peft.tuners.lora import model
+
+    return replaced(model, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def _has_experts(model: torch.nn.Module) -> bool:
@@ -195,6 +211,7 @@ def save_adapter(
         form, tokenizer = trained_on
         save_tokenizer(form.tokenizer, tokenizer, folder, form.chat_template)
         readme = _make_readme(form.readme(note), root, hub or {}, head_prefix)
+        readme += _OF_NF4 * (note.base_format == "nf4")
         (folder / "README.md").write_bytes(readme.encode())
     for name, values in ((ADAPTER_CONFIG, config), (ADAPTER_NOTE, note.as_json())):
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")
@@ -232,7 +249,8 @@ def load_adapter(base: Base, folder: Path, classes: Mapping[str, int]) -> ModelW
 
     heads = Heads.on(base.model, classes)
     heads.restore(load_file(folder / HEADS_FILE))
-    peft.PeftModel.from_pretrained(base.model, folder)
+    with _without_bitsandbytes():
+        peft.PeftModel.from_pretrained(base.model, folder)
     keep_unmerged(base.model)
     return ModelWithHead(base.backbone, heads.to(base.model.device))
 

@@ -19,17 +19,18 @@ from torch.utils.checkpoint import checkpoint
 from harness.data.batches import collate
 from harness.data.rows import Row
 from harness.errors import UsageError
+from harness.kernels.lazy import held_bytes, source_of
 from harness.kernels.recomputing import recomputed, selectively
 from harness.models.heads import ModelWithHead
 from harness.training.batching import in_order, largest_micro_batches, steps_of
 from harness.training.config import Train
 from harness.training.lora import trainable
+from harness.training.memory import GIB
 from harness.training.step import count_present_labels, loss_alone, loss_and_gradient
 
 Recompute = Literal["full", "selective", "none"]
 """How much of a layer runs again: all of it, the parts between its linear layers, or nothing."""
 _CALLED_THROUGH = {"full": recomputed, "selective": selectively}
-GIB = 1 << 30
 _SMALLER = "lower train.micro_batch, train.micro_batch_tokens or data.max_tokens"
 _FILLED = 0.97
 """Of the room for activations. The rest is for the gaps between the allocator's blocks."""
@@ -52,10 +53,14 @@ def layers_of(model: ModelWithHead) -> list[nn.Module]:
     return layers
 
 
-def recompute_layers(model: ModelWithHead) -> None:
-    """Gradient checkpointing: keep each layer's input alone, and run it again for the backward."""
+def recompute_layers(model: ModelWithHead, *, graphs: bool = False) -> None:
+    """Gradient checkpointing: keep each layer's input alone, and run it again for the backward.
+
+    A CUDA graph cannot rewind the generator, so with `graphs` there must be no dropout.
+    """
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": not graphs}
     for layer in layers_of(model):
-        vars(layer)["forward"] = partial(checkpoint, _forward_of(layer), use_reentrant=False)
+        vars(layer)["forward"] = partial(checkpoint, _forward_of(layer), **options)
 
 
 def set_recomputing(model: ModelWithHead, choice: Recompute | Sequence[Recompute]) -> None:
@@ -150,7 +155,7 @@ def peak_bytes(model: ModelWithHead, work: Callable[[], object]) -> int:
         work()
     results: Any = profile.kineto_results
     events = sorted(results.events(), key=lambda event: event.start_ns())
-    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    held = sum(map(held_bytes, (*model.parameters(), *model.buffers())))
     return max(accumulate((event.nbytes() for event in events), initial=held))
 
 
@@ -158,11 +163,13 @@ def _saved_bytes(
     model: ModelWithHead, rows: Sequence[Row], device: torch.device, packed: bool
 ) -> list[int]:
     """What each layer saves for the backward, from a forward that holds one layer's at a time."""
-    weights = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
+    weights = {x.untyped_storage().data_ptr() for x in model.parameters() if not source_of(x)}
     held: dict[int, torch.UntypedStorage] = {}
     sizes = []
 
     def note(tensor: Tensor) -> None:
+        if source_of(tensor):  # a weight
+            return
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
             held[storage.data_ptr()] = storage
 

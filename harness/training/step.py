@@ -14,7 +14,7 @@ from harness.kernels.launch.compiling import compiling_only
 from harness.kernels.usage import uses_triton
 from harness.models.distributed import ALONE, Team
 from harness.models.families import family_of
-from harness.models.heads import PLACES_AT_ONCE, ModelWithHead
+from harness.models.heads import ModelWithHead
 from harness.training.lora import trainable, without_dropout
 from harness.training.optimizer import Optimizer
 
@@ -100,10 +100,10 @@ def _batch_loss(model: ModelWithHead, batch: Batch, counts: Counter[str]) -> Ten
 
 def head_loss(model: ModelWithHead, hidden: Tensor, batch: Batch, counts: Counter[str]) -> Tensor:
     """`hidden` is of the batch's places."""
-    losses = []
+    losses, size = [], model.places_at_once
     # In pieces, so that only one piece's logits over a vocabulary are held at a time.
-    for index, piece in enumerate(hidden.split(PLACES_AT_ONCE)):
-        places = slice(index * PLACES_AT_ONCE, (index + 1) * PLACES_AT_ONCE)
+    for index, piece in enumerate(hidden.split(size)):
+        places = slice(index * size, (index + 1) * size)
         labels = {head: each[places] for head, each in batch.labels.items()}
         losses.append(model.heads.loss(piece, labels, counts))
     return torch.stack(losses).sum()

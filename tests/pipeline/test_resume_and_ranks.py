@@ -128,8 +128,11 @@ def test_on_another_runtime_the_gates_rerun_and_each_stretch_is_listed(own, fork
     assert len(list(own.glob("out/evidence/receipts/parity-*"))) == 2
 
 
-def test_a_rank_that_dies_fails_the_others_and_another_count_resumes(own, own_finished, forked):
-    set_params(own, train={"ranks": 4})
+@pytest.mark.parametrize("shard_base", [False, True])
+def test_a_rank_that_dies_fails_the_others_and_another_count_resumes(
+    own, own_finished, forked, shard_base
+):
+    set_params(own, train={"ranks": 4, "shard_base": shard_base})
     codes, printed = forked.run(ranks=4, kill=(2, 8))
     assert codes == [1, 1, -SIGKILL, 1]
     assert "another rank has died" in printed
@@ -141,6 +144,12 @@ def test_a_rank_that_dies_fails_the_others_and_another_count_resumes(own, own_fi
     assert (codes, "resuming after step 6," in printed) == ([0, 0], True)
     assert trained(own).outputs == trained(own_finished).outputs
     assert trained(own).results == trained(own_finished).results
+    if shard_base:
+        assert forked.run("evaluate", ranks=2)[0] == [0, 0]
+        found, expected = (read_receipt(x / "receipts/evaluate.json") for x in (own, own_finished))
+        assert found.inputs.config["train"] == {"shard_base": True, "ranks": 2}
+        assert found.scoring.base == expected.scoring.base
+        assert found.scoring.logits == expected.scoring.logits
 
 
 def test_another_seed_is_another_adapter(own, own_finished, forked):

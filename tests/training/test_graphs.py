@@ -39,8 +39,9 @@ INTERPRETED = Variant(Bench(Runtime(threads=1), SMALL), "fused", "fp32")
     [
         ({"delta": "peft"}, "train.delta: fused"),
         ({"packing": False}, "train.packing: true"),
-        ({"memory_gib": 20}, "keeps every activation"),
-        ({"gradient_checkpointing": True}, "keeps every activation"),
+        ({"memory_gib": 20}, "cannot go with train.memory_gib"),
+        ({"gradient_checkpointing": True, "dropout": 0.1}, "needs train.dropout: 0"),
+        ({"shard_base": True}, "the gathers of train.shard_base"),
     ],
 )
 def test_settings_that_a_graph_cannot_hold_are_refused(other, cause):

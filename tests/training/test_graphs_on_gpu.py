@@ -1,6 +1,7 @@
 """`train.graphs` on a real GPU. Each test runs where determinism is set before fla loads."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,6 +31,17 @@ def test_a_graph_that_keeps_its_first_rows_fails_the_gate(afresh, generates):  #
         with patch.object(Packing, "overwrite", lambda own, other: None):
             stale = gate.replays(FUSED, dropout=0.1, generates=generates)
         return [[figure.tensor for figure in report.failures] for report in (healthy, stale)]
+
+    assert afresh(failures) == [[], ["gradients and loss of step 3"]]
+
+
+def test_recomputed_layers_on_a_base_in_nf4_are_captured_too(afresh):  # noqa: F811
+    def failures():
+        variant = evolve(FUSED, bench=evolve(FUSED.bench, quantize=True))
+        replays = partial(gate.replays, variant, dropout=0.0, generates=True, recompute=True)
+        healthy = replays()
+        with patch.object(Packing, "overwrite", lambda own, other: None):
+            return [[figure.tensor for figure in one.failures] for one in (healthy, replays())]
 
     assert afresh(failures) == [[], ["gradients and loss of step 3"]]
 

@@ -196,7 +196,7 @@ def test_a_loss_in_pieces_makes_each_logit_once_and_only_rounds_otherwise(classe
         whole = step.loss_and_gradient(model, [rows], stream="s")
         head = model.heads if classes else model.heads.layer
         head.register_forward_pre_hook(lambda _, inputs: places.append(len(inputs[0])))
-        with patch.object(step, "PLACES_AT_ONCE", 2):
+        with patch.object(model, "places_at_once", 2):
             in_pieces = step.loss_and_gradient(model, [rows], stream="s")
     assert places == [2, 2, 1]
     torch.testing.assert_close(in_pieces, whole)

@@ -35,6 +35,7 @@ def check(
     remote_code: Annotated[
         bool, typer.Option("--remote-code", help="As model.remote_code: true.")
     ] = False,
+    quantize: Annotated[str | None, typer.Option(help="nf4, as model.quantize.")] = None,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     backend: Annotated[list[str] | None, typer.Option(help="torch or fla. Default: both.")] = None,
     case: Annotated[
@@ -76,10 +77,9 @@ def check(
     chosen = tuple(kernel or ()), tuple(backend or ()), tuple(case or ())
     training = structure({"targets": target or None, "rslora": rslora}, Train).gated
     training = evolve(training, decays=weight_decay, clips=not no_clipping, graphs=graphs)
-    generic = structure({"family": family}, Model).is_generic
-    request = standalone.Request(
-        runtime, *chosen, model, tiny, seed, plan, training, generic, remote_code
-    )
+    base = structure({"family": family, "quantize": quantize}, Model)
+    settings = (base.is_generic, remote_code, bool(base.quantize))
+    request = standalone.Request(runtime, *chosen, model, tiny, seed, plan, training, *settings)
     checked = standalone.check(request, receipt=receipt)
     results = checked.results
     lines = [*_table(results.gates), *results.unchecked]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from harness.cli.commands.scoring import (
+    BaseFormat,
     BaseName,
     Chat,
     ChatTemplate,
@@ -53,6 +54,7 @@ def predict(
     base_name: BaseName = None,
     revision: Revision = None,
     round_base: RoundBase = False,
+    base_format: BaseFormat = None,
     family: Family = "auto",
     name: Annotated[
         str | None, option("Writes receipts/NAME.json. Default: predict, or predict-text.")
@@ -82,7 +84,8 @@ def predict(
         round_base=round_base,
         family=family,
         runtime={"device": device, "threads": threads},
-        evaluate={"arithmetic": arithmetic, "batch": batch, "max_new_tokens": max_new_tokens},
+        evaluate={"arithmetic": arithmetic, "batch": batch, "max_new_tokens": max_new_tokens}
+        | {"base_format": base_format},
     )
     # Trying a text must not replace the receipt of a file of predictions.
     name = name or ("predict" if out else "predict-text")

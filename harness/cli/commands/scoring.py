@@ -16,6 +16,7 @@ from harness.config import GENERIC
 from harness.config.structuring import structure
 from harness.errors import UsageError, require_train_extra
 from harness.evaluation.report import score_table
+from harness.receipts.base_format import TRAINED_ON, name_base_format
 from harness.receipts.results import NONE_ALONE, LmEvalResults, Maker, PredictResults, ScoreResults
 
 _Results = ScoreResults | PredictResults | LmEvalResults
@@ -35,6 +36,7 @@ _Threads = Annotated[int, typer.Option(help="CPU threads.")]
 BaseName = Annotated[str | None, option("The name by which the adapter knows it.")]
 Revision = Annotated[str | None, option("Of a base on the hub. Default: the adapter's.")]
 RoundBase = Annotated[bool, option("Round a wider base to BF16.", "--round-base")]
+BaseFormat = Annotated[str | None, option("nf4 or bf16. Default: as it was trained, or stored.")]
 Family = Annotated[str, typer.Option(help="auto, or generic for any other causal model.")]
 Tokenizer = Annotated[Path | None, option("Default: the adapter's, or the base's.")]
 Format = Annotated[str | None, option("As data.format. Default: the file's own.", "--format")]
@@ -73,6 +75,7 @@ def evaluate(
     base_name: BaseName = None,
     revision: Revision = None,
     round_base: RoundBase = False,
+    base_format: BaseFormat = None,
     family: Family = "auto",
     name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "score",
     as_json: JsonFlag = False,
@@ -84,7 +87,7 @@ def evaluate(
     values = {
         "runtime": {"device": device, "threads": threads},
         "evaluate": {"batch": batch, "arithmetic": arithmetic, "delta": delta, "graphs": graphs}
-        | {"metrics": metric or [], "max_new_tokens": max_new_tokens},
+        | {"metrics": metric or [], "max_new_tokens": max_new_tokens, "base_format": base_format},
         "text": text,
         "labels": label or [],
         "classes": split_classes(classes),
@@ -160,6 +163,7 @@ def lm_eval(
     base_name: BaseName = None,
     revision: Revision = None,
     round_base: RoundBase = False,
+    base_format: BaseFormat = None,
     name: Annotated[str, typer.Option(help="Writes receipts/NAME.json.")] = "lm-eval",
     as_json: JsonFlag = False,
 ) -> None:
@@ -175,7 +179,8 @@ def lm_eval(
         "runtime": {"device": device, "threads": threads},
         "tasks": list(dict.fromkeys(task.strip() for task in tasks.split(","))),
         "model": {"batch_size": batch, "max_length": max_length, "arithmetic": arithmetic}
-        | {"base_name": base_name, "round_base": round_base, "thinking": thinking},
+        | {"base_name": base_name, "round_base": round_base, "thinking": thinking}
+        | {"base_format": base_format},
         "prompts": {"num_fewshot": num_fewshot, "limit": limit, "apply_chat_template": chat}
         | {"system_instruction": system_instruction, "gen_kwargs": gen_kwargs},
     }
@@ -211,6 +216,8 @@ def _name_base(results: _Results) -> str:
 
 
 def _install_notes(results: _Results) -> Iterator[str]:
+    if held := name_base_format(results.base, results.install.get(TRAINED_ON)):
+        yield f"the adapter ran on {held}"
     for tower, number in results.install.get("left_out", {}).items():
         yield f"{number} tensors for the vision tower ({tower}) were left out: no text passes it"
     if sizes := results.install.get("vocabulary"):

@@ -13,6 +13,7 @@ from harness.config import GENERIC
 from harness.errors import printable
 from harness.project.params import flatten, flatten_filled
 from harness.publish.markdown import inert, markdown_table
+from harness.receipts.base_format import name_base_format
 from harness.receipts.external_inputs import SPLITS
 from harness.receipts.findings import differences
 from harness.receipts.results import NONE_ALONE
@@ -53,6 +54,8 @@ def trace_rows(trace: Trace, *, in_git: bool = True) -> list[Row]:
     rows += [("selection", line) for line in _selection(trace)]
     if base := _base(trace):
         rows.append(("base", base))
+    if held := name_base_format(trace.base, trace.trained_on):
+        rows.append(("base", f"the adapter ran on {held}"))
     if data := _data(trace):
         rows.append(("data", some(data, 10)))
     rows += [("command", f"{by}: {shlex.join(words)}") for by, words in trace.commands.items()]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from harness.adapters.folder import AdapterFolder
 from harness.config import Data
 from harness.data.batches import collate
-from harness.data.rows import COMPLETION, Row, require_rows_fit
+from harness.data.rows import COMPLETION, PLACES_AT_ONCE, Row, require_rows_fit
 from harness.data.tokens import TEMPLATE_FILE, find_template, load_tokenizer
 from harness.errors import HarnessError, UsageError
 from harness.evaluation.decoding import GoesOn, decode
@@ -31,7 +31,7 @@ from harness.evaluation.text_metrics import load_metrics, with_metrics
 from harness.identity.adapter import Note
 from harness.identity.canonical import digest_value
 from harness.identity.weights import digest_tensors
-from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
+from harness.models.heads import ModelWithHead, NextToken
 from harness.models.loading import longest_row, read_text_config
 from harness.tasks.generate import Generate, GenerateFormat, noted_data, noted_format, wrote_note
 

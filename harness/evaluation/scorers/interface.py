@@ -14,6 +14,7 @@ from harness.evaluation.metrics import Prediction
 from harness.evaluation.reference import Reference
 from harness.evaluation.source import BaseSource
 from harness.identity.adapter import Note
+from harness.models.fsdp import Shards
 from harness.tasks.interface import Format
 
 NO_LIMIT = 1 << 30
@@ -47,6 +48,7 @@ class Job:
     """For an adapter with no note: whether to use a template. By default, if there is one."""
     data: Data | None = None
     """For such an adapter: the shape of its rows."""
+    shards: Shards | None = None
 
 
 @frozen

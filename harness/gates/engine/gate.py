@@ -34,6 +34,8 @@ class Bench:
     plan: tuple[tuple[str, str], ...] = ()
     """The kernel plan's launch configs, by kernel. They hold in BF16."""
     training: GatedTraining = field(factory=GatedTraining)
+    quantize: bool = False
+    """Whether the base is held in NF4."""
 
 
 @frozen

@@ -151,7 +151,7 @@ def kernels_to_gate(bench: Bench, use: str) -> list[str]:
     """Both delta layers, whichever is used, so that `train` and `evaluate` rerun no gate."""
     device = bench.runtime.device
     delta = "fused" if device == "cuda" and use != PORTABLE else "peft"
-    return [*bench.family.backends(use, device, "bf16", delta), "delta"]
+    return [*bench.family.backends(use, device, "bf16", delta), "delta", *["nf4"] * bench.quantize]
 
 
 def plan(mode: Mode, bench: Bench, kernels: Sequence[str], backends: Sequence[str]) -> list[Job]:

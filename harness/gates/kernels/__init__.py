@@ -11,6 +11,7 @@ from harness.gates.kernels import (
     lora,
     mamba2,
     mamba3,
+    nf4,
     pointwise,
 )
 
@@ -32,6 +33,7 @@ KERNEL_GATES = {
         delta.GATE,
         pointwise.NORM_GATE,
         pointwise.GLU_GATE,
+        nf4.GATE,
         lora.GATE,
     )
 }

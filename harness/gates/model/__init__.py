@@ -8,7 +8,7 @@ from attrs import evolve
 
 from harness.gates.engine.gate import Gate, ParityCases, RepeatCases, Variant, each_backend
 from harness.gates.engine.report import Report
-from harness.gates.model import decoding, float64, formulas, graphs, portable, rows
+from harness.gates.model import decoding, float64, formulas, graphs, portable, quantized, rows
 from harness.gates.model.choices import holding, same_choices
 from harness.gates.model.step import gradient_parity, loss_split, training_steps
 from harness.kernels.portable import PORTABLE
@@ -81,6 +81,11 @@ def _scored_cases(variant: Variant) -> ParityCases:
     return {name: partial(rows.same_as_scored, generates=kind) for name, kind in kinds.items()}
 
 
+def _quantized_cases(variant: Variant) -> ParityCases:
+    scored = {"scoring": quantized.same_scoring} if variant.precision == "bf16" else {}
+    return {"training": quantized.same_training} | scored if variant.bench.quantize else {}
+
+
 def _has_graphs(variant: Variant) -> bool:
     """Where there can be none, `train` refuses. A frozen training may have moved there."""
     use = PORTABLE if variant.backend == PORTABLE else "fla"
@@ -101,6 +106,7 @@ def _graph_cases(variant: Variant) -> ParityCases:
         cases["replays"] = partial(replays, dropout=0.0)
     if variant.backend != PORTABLE:
         cases["replays-with-dropout"] = partial(replays, dropout=0.1)
+        cases["replays-recomputed"] = partial(replays, dropout=0.0, recompute=True)
     return cases
 
 
@@ -138,6 +144,7 @@ MODEL_GATES = (
         variants=lambda _, wanted: [(PORTABLE, "fp32")] if PORTABLE in wanted else [],
         parity=lambda _: {"other-code-paths": portable.other_code_paths},
     ),
+    _model_gate("quantized", parity=_quantized_cases),
     _model_gate("scored", variants=_fused, parity=_scored_cases),
     _model_gate(
         "graphs",

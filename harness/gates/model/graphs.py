@@ -12,7 +12,10 @@ from harness.gates.engine.report import Report, fault, relative_difference
 from harness.gates.model import setup
 from harness.gates.model.setup import BOUNDS, adapted_model, bound_kernels, draw_rows
 from harness.kernels.portable import PORTABLE
+from harness.models.placement import Placement
+from harness.models.quantization import SENSITIVE
 from harness.training.graphs import Graphs, filled_gradient
+from harness.training.recompute import recompute_layers
 from harness.training.step import batch_gradient, count_present_labels
 
 # The first and the last share a bucket, with other counts of rows, tokens and chunks.
@@ -41,10 +44,15 @@ def filler_rows(variant: Variant) -> Report:
     )
 
 
-def replays(variant: Variant, *, dropout: float, generates: bool) -> Report:
+def replays(
+    variant: Variant, *, dropout: float, generates: bool, recompute: bool = False
+) -> Report:
     """A graph gives the model's bits on other rows and weights than it was captured with."""
-    base = setup.tiny_base(variant, head=True) if generates else None
-    model, pairs = adapted_model(variant, dropout, base), {}
+    placement = Placement(variant.device, SENSITIVE) if variant.bench.quantize else None
+    base = setup.tiny_base(variant, head=True, placement=placement)
+    model, pairs = adapted_model(variant, dropout, base, generates=generates), {}
+    if recompute:
+        recompute_layers(model, graphs=True)
     batches = [_draw(lengths, generates) for lengths in _batches(variant)]
     optimizer = setup.make_optimizer(variant, model, _LR)
     with bound_kernels(variant) as usage:

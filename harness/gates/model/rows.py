@@ -13,7 +13,7 @@ from attrs import evolve
 from torch import Tensor
 
 from harness.data.batches import collate
-from harness.data.rows import COMPLETION, Row
+from harness.data.rows import COMPLETION, PLACES_AT_ONCE, Row
 from harness.errors import one_line
 from harness.gates.engine.gate import Variant
 from harness.gates.engine.report import Report, fault, relative_difference
@@ -21,7 +21,7 @@ from harness.gates.model import setup
 from harness.gates.model.choices import held_choices
 from harness.gates.model.setup import BOUNDS, CLASSES, adapted_model, bound_kernels, draw_rows
 from harness.identity.adapter import Note
-from harness.models.heads import PLACES_AT_ONCE, ModelWithHead, NextToken
+from harness.models.heads import ModelWithHead, NextToken
 from harness.training.lora import load_adapter, save_adapter, trainable
 from harness.training.recompute import layers_of, recompute_layers, set_recomputing
 from harness.training.step import loss_and_gradient, train_step

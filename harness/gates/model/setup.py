@@ -22,6 +22,7 @@ from harness.models.families.interface import ModelFamily
 from harness.models.families.qwen3_5 import build_tiny, save_tiny
 from harness.models.heads import Heads, ModelWithHead, NextToken
 from harness.models.loading import Base, load_base
+from harness.models.placement import Placement
 from harness.training.experts import keep_unmerged, routed_layers
 from harness.training.lora import add_lora, trainable
 from harness.training.optimizer import Optimizer
@@ -54,12 +55,13 @@ BOUNDS = {
 }
 
 
-def tiny_base(variant: Variant, *, head: bool = False) -> Base:
+def tiny_base(variant: Variant, *, head: bool = False, placement: Placement | None = None) -> Base:
     bench = variant.bench
     with tempfile.TemporaryDirectory() as scratch:
         if not bench.tiny:
             save_tiny(build_tiny(bench.shapes, bench.seed), bench.shapes, Path(scratch))
-        base = load_base(bench.tiny or Path(scratch), head=head, remote_code=bench.remote_code)
+        folder = bench.tiny or Path(scratch)
+        base = load_base(folder, head=head, remote_code=bench.remote_code, placement=placement)
     # Norms and biases start at 0 or 1, where a kernel that was given the wrong one would pass.
     generator = torch.Generator().manual_seed(bench.seed)
     for parameter in base.backbone.parameters():
@@ -78,10 +80,10 @@ def require_targets(bench: Bench) -> None:
 
 
 def adapted_model(
-    variant: Variant, dropout: float = 0.0, base: Base | None = None
+    variant: Variant, dropout: float = 0.0, base: Base | None = None, *, generates: bool = True
 ) -> ModelWithHead:
-    """With three heads; or, given a `base` with its output layer, with that."""
-    has_output_layer, base = base is not None, base or tiny_base(variant)
+    """With three heads; or, given a `base` with its output layer, with that if it `generates`."""
+    has_output_layer, base = generates and base is not None, base or tiny_base(variant)
     torch.manual_seed(variant.bench.seed)
     head = NextToken.on(base.model) if has_output_layer else Heads.on(base.model, CLASSES)
     targets, rslora = variant.bench.training.targets, variant.bench.training.rslora

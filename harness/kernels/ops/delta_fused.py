@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from harness.kernels import ops
+from harness.kernels.lazy import dense
 from harness.kernels.ops.delta import Factors
 from harness.kernels.ops.descriptors import is_hopper, launch_with_scratch
 
@@ -103,7 +104,7 @@ def fused(
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
         with torch.cuda.device(x.device):
             return fused(x, weight, packed, bias, out, tiling, source, kept)
-    tiling = tiling or choose_tiling(x, weight)
+    tiling, weight = tiling or choose_tiling(x, weight), dense(weight)
     bias = None if bias is None else bias.contiguous()
     source = x if source is None else source
     described = (x, source, weight, out, *((packed.a,) if packed else ()))

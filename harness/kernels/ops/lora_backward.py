@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from harness.kernels import ops
+from harness.kernels.lazy import dense
 from harness.kernels.ops.pointwise import as_rows
 
 RANK_BLOCK = 16
@@ -89,7 +90,8 @@ class GatedLinear(torch.autograd.Function):
         dlow, db = _through_b(dy, b, ctx.low, ctx.scale)
         span, height, columns, warps, stages = _GLU_TILING
         grid = -(-rows.shape[1] // columns), -(-len(rows) // span)
-        dx, dgate, da = dy @ ctx.weight, gate.new_empty(gate.shape), a.new_empty(grid[1], *a.shape)
+        dx = dy @ dense(ctx.weight)
+        dgate, da = gate.new_empty(gate.shape), a.new_empty(grid[1], *a.shape)
         ops.lora_triton.lora_glu_backward[grid](
             *(gates, rows, dlow.to(dy.dtype), a.contiguous(), dx, dgate, da, *rows.shape),
             *(gates.stride(0), rows.stride(0), len(a), RANK_BLOCK, span, height, columns, stages),
@@ -102,9 +104,9 @@ def _summed_products(terms: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     """Each further product reads and writes the whole sum, so the narrow ones go in as one."""
     wide = [term for term in terms[1:] if len(term[1]) > _NARROW]
     lefts, rights = zip(terms[0], *(t for t in terms[1:] if len(t[1]) <= _NARROW), strict=True)
-    total = _joined(lefts, 1, lefts[0]) @ _joined(rights, 0, lefts[0])
+    total = _joined(lefts, 1, lefts[0]) @ _joined([*map(dense, rights)], 0, lefts[0])
     for left, right in wide:
-        total.addmm_(left, right)
+        total.addmm_(left, dense(right))
     return total
 
 

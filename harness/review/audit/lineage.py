@@ -8,6 +8,7 @@ from attrs import asdict, frozen
 
 from harness.errors import HarnessError
 from harness.project.layout import PREDICTIONS, REFERENCE, TOKENIZER, VALIDATION_SHARE
+from harness.receipts.base_format import TRAINED_ON
 from harness.receipts.checks import check_verdict
 from harness.receipts.curves import validation_of
 from harness.receipts.external_inputs import BASE, SPLITS, identity_of
@@ -130,6 +131,7 @@ class Tracer:
             **asdict(summary, recurse=False, filter=lambda one, _: one.init),
             made_by=RunName(made_by.receipt.stage, made_by.receipt.id) if made_by else None,
             base=_base(receipt),
+            trained_on="nf4" if receipt.scoring.install.get(TRAINED_ON) == "nf4" else None,
             data=users_files | {k: v for w in workers for k, v in _data(w).items()},
             names={k: v for one in (*near, receipt) for k, v in input_names(one).items()},
             commands={worker.stage: worker.inputs.command for worker in workers},

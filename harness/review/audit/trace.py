@@ -98,6 +98,8 @@ class Ancestor(RunName):
 class Trace(RunSummary):
     made_by: RunName | None
     base: dict[str, Any]
+    trained_on: str | None
+    """`nf4`, if the run's adapter says that it was trained on its base in that format."""
     data: dict[str, Any]
     names: dict[str, str]
     commands: dict[str, list[str]]

@@ -78,6 +78,7 @@ def load(
     base_name: str | None = None,
     round_base: bool = False,
     family: str = "auto",
+    base_format: str | None = None,
 ) -> Predictor:
     """Load an adapter on its base, as `harness predict` does with the flags of these names."""
     if isinstance(classes, str):
@@ -93,6 +94,7 @@ def load(
         round_base=round_base,
         family=family,
         runtime={"device": device},
+        evaluate={"base_format": base_format},
     )
     with settings_kept():
         return Predictor(set_up(request))
