@@ -27,6 +27,8 @@ def commands(plan: Path) -> list[Command]:
         (["benchmarks.gpu_families"], gpu),
         (["benchmarks.gpu_unsloth", str(plan)], gpu),
         (["benchmarks.gpu_pipeline"], gpu),
+        (["benchmarks.gpu_small_card", str(plan.with_name("base"))], gpu),
+        (["benchmarks.gpu_memory", str(plan.with_name("base"))], gpu),
         (["benchmarks.portable_step", "--device", device], ""),
         (["benchmarks.cpu_step", clinc150], "" if clinc150 else "CLINC150_TRAIN, a train.csv"),
         (["benchmarks.cpu_waiting"], ""),

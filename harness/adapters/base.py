@@ -53,11 +53,15 @@ def check_base(
     if not named or not (loaded or base_name):
         return "nothing"
     folders = [Path(name) for name in (named, loaded) if name and safetensors_in(Path(name))]
-    if len(folders) == 2 and sum(map(_has_quantized_weights, folders)) == 1:
-        folders = []  # one may be the other in NF4, which no digest of the files can tell
+    # No digest of the files can tell whether one is the other in NF4, so the user must say.
+    may_be_its_source = len(folders) == 2 and sum(map(_has_quantized_weights, folders)) == 1
+    if may_be_its_source and base_name:
+        folders = []
     if len(folders) == 2 and not folders[0].samefile(folders[1]):
         if len({identify_cached(folder)["weights"] for folder in folders}) > 1:
-            reasons.add(_OTHER_BASE, f"the weights in {named} are not those in {loaded}")
+            cause = f"If one was quantised from the other, say so: --base-name {named}."
+            differ = f"the weights in {named} are not those in {loaded}"
+            reasons.add(_OTHER_BASE, differ, cause * may_be_its_source)
         return "digest"
     if len(folders) < 2 and not _same_name(named, base_name or loaded):
         reasons.add(

@@ -15,10 +15,11 @@ from harness.adapters.selection import HEAD_NAMES, embedding_layers
 from harness.config import BaseFormat
 from harness.errors import AdapterRefused, UsageError
 from harness.identity.adapter import Note
+from harness.kernels.lazy import source_of
 from harness.models.fsdp import Shards
 from harness.models.heads import PEFT_PREFIX
 from harness.models.loading import NotBF16, load_config, load_pretrained
-from harness.models.placement import Placement, place_weights
+from harness.models.placement import Placement, place_weights, replace_weights
 from harness.models.precision import widen_where_needed
 from harness.models.quantization import is_stored_in_nf4
 from harness.project.params import flatten
@@ -105,6 +106,9 @@ def fit_vocabulary(model: Any, adapter: AdapterFolder) -> dict[str, Any]:
             f"the new rows of {lost[0]} were not saved.\n"
             "  Save it again with save_embedding_layers=True."
         )
+    # Beside weights in NF4, the table may lie in the host's memory, where it cannot be written.
+    table = model.get_input_embeddings().weight
+    replace_weights(model, {id(table): table.clone()} if source_of(table) else {})
     model.resize_token_embeddings(size, mean_resizing=False)
     modules = naming.modules(model)
     for name in names:

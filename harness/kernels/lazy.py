@@ -72,7 +72,10 @@ class LazyTensor(Tensor):
         if (result := _still_lazy(op, args, kwargs)) is not None:
             return result
         if op._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
-            raise HarnessError(f"a quantised or sharded weight is frozen, and {op} would write it")
+            raise HarnessError(
+                f"the model writes to a weight (in {op}), and one that is quantised or sharded is "
+                "frozen: leave out model.quantize and train.shard_base"
+            )
         if op is _aten.embedding.default:  # only the rows are widened, and not the whole table
             table = args[0].to(args[0].source.dtype)
             return op(dense(table), *args[1:], **kwargs).to(args[0].dtype)

@@ -61,7 +61,7 @@ class NF4(Source):
             source
             for source, part in zip(sources, parts, strict=True)
             if isinstance(source, NF4) and source.packed.shape[1] == width
-            if part.is_contiguous() and part.numel() == source.count
+            if part.is_contiguous() and (part.numel(), part.dtype) == (source.count, self.dtype)
             if len(source.scales) % outer == 0
         ]
         if len(own) < len(parts):

@@ -54,9 +54,9 @@ class Team:
         return values
 
     def from_leader(self, make: Callable[[], T]) -> T:
-        """`make` may take longer than a collective may."""
-        box: list[Any] = [make() if self.leads else None]
+        """`make` may take longer than a collective may. It must read no sharded weight."""
         self.before_exchange()
+        box: list[Any] = [make() if self.leads else None]
         if self._store is not None:
             together(_wait_for_leader, self._store, self.rank)
         if self.size > 1:

@@ -108,7 +108,7 @@ def _memory_advice(config: Config) -> str:
     ways += ["set evaluate.graphs: false"] * settings.graphs
     if config.model.quantize and not settings.is_quantized(config.model):
         ways.append("leave out evaluate.base_format")
-    ways += ["spread the base over more ranks, with train.shard_base"]
+    ways += ["spread the base over more GPUs, with train.shard_base and train.ranks"]
     return f"The adapter is kept. To score it, {', or '.join(ways)}."
 
 

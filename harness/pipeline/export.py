@@ -156,8 +156,11 @@ class _Job:
 def _require_same_base(run: Run[Config]) -> None:
     """An export is held to the score of `evaluate`, which must be of the base that it runs on."""
     if is_stored_in_nf4(inputs.base_folder(run)):
-        if run.config.export.format != "peft":
-            refuse(run.config.export.format, "its base is stored in NF4: export peft")
+        form = run.config.export.format
+        if not run.config.data.has_completions:
+            refuse(form, "its base is stored in NF4, and transformers may quantise a head on that")
+        if form != "peft":
+            refuse(form, "its base is stored in NF4: export peft")
     elif "nf4" in run.upstream["evaluate"].scoring.base:
         raise UsageError(
             "an export runs on the base in BF16, and evaluate scored the one in NF4: "

@@ -128,7 +128,7 @@ def _memory_advice(run: Run[Config]) -> str:
     config, estimator = run.config, Estimator(inputs.base_folder(run))
     setup = Setup.of(config.train, config.data, config.model, config.runtime)
     # Others may hold a part of the device, and the estimate may be too low.
-    room = 0.85 * estimator.estimate(setup).total
+    room = estimator.estimate(setup).total
     if torch.cuda.is_initialized():
         room = min(room, torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0])
     return f"{estimator.advise(setup, room)} Any checkpoints are kept."

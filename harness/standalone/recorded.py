@@ -15,6 +15,7 @@ from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
 from harness.identity.shards import find_shards, is_glob
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, joined
+from harness.models.out_of_memory import if_memory_runs_out
 from harness.project.dvc_yaml import Declaration, Project, is_outside
 from harness.receipts.results import Maker
 from harness.receipts.store import find_maker
@@ -46,7 +47,7 @@ def recorded(
         record(project, declared, None, command, packages, config=config, outside=outside) as run,
     ):
         team.from_leader(lambda: None)  # rank 0 may have waited for the lock, past any time-out
-        with refusing_wide_bases():
+        with refusing_wide_bases(), if_memory_runs_out(lambda: "Try a lower --batch."):
             yield run, team
 
 

@@ -27,6 +27,8 @@ _ROUTED = re.compile(r"\.experts\.|_moe\.(in|out)put_linear\.")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token")
 _NF4_BYTES = 1 / 2 + 2 / 64
+_FILLED = 0.85
+"""Of the room, by advice. The rest is for the estimate's error and the allocator's gaps."""
 _TRAINED_COPIES = 6
 """The weights, AdamW's two moments, and three gradients: a micro-batch's twice, and a step's."""
 # In values for each output of a layer's linear layers. They were fitted at Qwen3.5's shapes.
@@ -56,11 +58,14 @@ class Setup:
         return cls(train, data.max_tokens, quantized, data.has_completions, on_gpu)
 
     @property
+    def rows(self) -> int:
+        return min(self.train.micro_batch or self.train.batch, self.train.batch)
+
+    @property
     def tokens(self) -> int:
         """Of the largest micro-batch, if every row is as long as a row may be."""
-        train = self.train
-        most = min(train.micro_batch or train.batch, train.batch) * self.max_tokens
-        return min(most, max(train.micro_batch_tokens or most, self.max_tokens))
+        most = self.rows * self.max_tokens
+        return min(most, max(self.train.micro_batch_tokens or most, self.max_tokens))
 
 
 @frozen
@@ -143,6 +148,7 @@ class Estimator:
 
     def advise(self, setup: Setup, room: float) -> str:
         """The fewest changes, of those that cost least, with which a step would fit."""
+        room *= _FILLED
         for changes in _ever_more_changes(setup):
             if self.estimate(_changed(setup, changes)).total <= room:
                 break
@@ -154,6 +160,11 @@ class Estimator:
             is_needed = key in ("train.graphs", "train.shard_base")  # by the changes after them
             if not is_needed and self.estimate(_changed(setup, fewer)).total <= room:
                 changes = fewer
+        for rows in range(changes.get("train.micro_batch", setup.rows) + 1, setup.rows):
+            more = changes | {"train.micro_batch": rows}  # a later change may have made room
+            if self.estimate(_changed(setup, more)).total > room:
+                break
+            changes = more
         needed = in_gib(self.estimate(_changed(setup, changes)).total)
         return f"It would need about {needed} with {_named(changes)}."
 
@@ -218,9 +229,9 @@ def _ever_more_changes(setup: Setup) -> Iterator[dict[str, Any]]:
 
 def _changed(setup: Setup, changes: Mapping[str, Any]) -> Setup:
     own = {key[6:]: value for key, value in changes.items() if key.startswith("train.")}
-    # A step needs a micro-batch for each rank. More rows in it take no more memory.
-    rows = own.get("micro_batch", setup.train.micro_batch or 1)
-    own["batch"] = max(setup.train.batch, rows * own.get("ranks", 1))
+    # A step needs a micro-batch for each rank. More of them take no more memory.
+    rows = own.setdefault("micro_batch", setup.rows)
+    own["batch"] = rows * own.get("ranks", setup.train.ranks)
     return evolve(
         setup,
         train=evolve(setup.train, **own),

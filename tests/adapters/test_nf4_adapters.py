@@ -8,8 +8,10 @@ import torch
 import transformers as hf
 
 from harness import install_adapter
+from harness.adapters.folder import read_adapter
 from harness.adapters.guard import ModelChanged
 from harness.errors import AdapterRefused, UsageError
+from harness.evaluation.loading import fit_vocabulary
 from harness.gates.model.setup import BOUNDS
 from harness.identity.adapter import Note, read_note
 from harness.kernels.packages import pytorch_alone
@@ -146,6 +148,24 @@ def test_other_arithmetics_and_formats_are_refused_and_a_changed_code_is_seen():
     model.model.layers[0].mlp.up_proj.weight.source.packed[0, 0] ^= 1
     with pytest.raises(ModelChanged, match="up_proj"):
         installed.guard.verify()
+
+
+def test_a_base_of_the_same_name_is_not_taken_for_the_source_of_a_checkpoint_in_nf4():
+    save_quantized(Path("base"), saved := Path("elsewhere/base"))
+    train_with_peft(hf.AutoModelForCausalLM.from_pretrained(saved))
+    with pytest.raises(AdapterRefused, match="If one was quantised from the other"):
+        install_adapter(whole(), "adapter")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tokens_that_were_added_for_training_are_added_beside_nf4_too(device):
+    grown = whole()
+    grown.resize_token_embeddings(270)
+    train_with_peft(grown)
+    model = ours(Path("base"), device).model
+    assert fit_vocabulary(model, read_adapter(Path("adapter")))["vocabulary"]["trained"] == 270
+    install_adapter(model, "adapter")
+    assert model.get_input_embeddings().weight.cpu().equal(grown.get_input_embeddings().weight)
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ VIEWS = [
     lambda w: torch.cat([w[2], w[0]]),
     lambda w: torch.stack([w, w], 1),
     lambda w: torch.cat([w, w], 2),
+    lambda w: torch.cat([w.float(), w.float()]),
 ]
 
 

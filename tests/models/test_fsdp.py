@@ -11,7 +11,7 @@ import torch
 from harness.data.rows import Row
 from harness.identity.weights import digest_tensors
 from harness.kernels.nf4 import bitsandbytes
-from harness.models.distributed import ALONE, joined
+from harness.models.distributed import ALONE, Team, joined
 from harness.models.fsdp import sharing
 from harness.models.heads import NextToken
 from harness.models.loading import load_base
@@ -117,3 +117,9 @@ def test_one_rank_gives_the_bits_of_no_sharding(device, tmp_path):
                 base = ours(tmp_path, device, skip_modules, shards)
                 assert outcome(base, precision, device, team) == expected
     assert not torch.distributed.is_initialized()
+
+
+def test_the_others_are_served_before_the_leader_starts_on_slow_work():
+    order = []
+    Team(before_exchange=lambda: order.append("serve")).from_leader(lambda: order.append("work"))
+    assert order == ["serve", "work"]

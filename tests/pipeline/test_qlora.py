@@ -65,7 +65,8 @@ def test_the_receipts_name_the_quantised_base_and_its_gates(finished, forked):
     assert gates["nf4/bitsandbytes/bf16"] == gates["quantized/torch/fp32"] == "pass"
     assert "bitsandbytes" in receipt(finished, "train").inputs.runtime["packages"]
     assert ON_NF4 in forked.harness("audit", "receipts/evaluate.json")[1]
-    assert ON_NF4 in "".join(forked.harness("predict", "--text", "1+1=")[1:])
+    assert forked.harness("predict", "--text", "1+1=")[0] == 0
+    assert receipt(forked.project, "predict-text").results["base"] == scored.base
 
 
 def test_killed_sharded_and_resumed_on_other_ranks_it_has_the_same_bytes(finished, project, forked):

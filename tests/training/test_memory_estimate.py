@@ -93,6 +93,14 @@ def test_on_a_cpu_it_only_warns_and_past_all_advice_it_says_so(large, capsys):
     assert re.search("Even with .*train.shard_base: true.* larger device", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize("micro_batch", [None, 16])
+def test_more_ranks_keep_a_step_of_one_row_at_one_row_each(large, micro_batch):
+    setup = Setup(Train(**FUSED, batch=1, micro_batch=micro_batch), 512, True, generates=False)
+    advice = advised(Estimator(large).advise(setup, 4 * GIB))
+    assert advice["train.shard_base"]
+    assert "train.micro_batch" not in advice
+
+
 def test_a_rank_has_its_share_of_the_base_and_the_largest_layer(large):
     setup = Setup(Train(**FUSED, micro_batch=1), 2048, quantized=False, generates=True)
     sharded = evolve(setup, train=evolve(setup.train, shard_base=True, ranks=8))

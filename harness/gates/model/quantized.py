@@ -15,9 +15,8 @@ from harness.gates.engine.report import Report
 from harness.gates.model import setup
 from harness.gates.model.setup import adapted_model, bound_kernels, draw_rows
 from harness.identity.adapter import Note
-from harness.kernels.lazy import source_of
-from harness.kernels.nf4 import NF4
-from harness.kernels.references import dequantize_nf4
+from harness.kernels.nf4 import BLOCK, is_nf4
+from harness.kernels.references import dequantize_nf4, quantize_nf4
 from harness.models.heads import ModelWithHead, NextToken
 from harness.models.loading import Base
 from harness.models.placement import Placement, replace_weights
@@ -60,12 +59,12 @@ def _rows() -> list[Row]:
 
 
 def _twins(variant: Variant) -> tuple[Base, Base]:
-    placement = Placement(variant.device, SENSITIVE)
-    quantized, plain = (setup.tiny_base(variant, head=True, placement=placement) for _ in range(2))
+    quantized = setup.tiny_base(variant, head=True, placement=Placement(variant.device, SENSITIVE))
+    plain = setup.tiny_base(variant, head=True)
     exact = {
-        id(weight): dequantize_nf4(source.packed, source.scales).view(weight.shape).to(weight.dtype)
-        for weight in plain.model.parameters()
-        if isinstance(source := source_of(weight), NF4)
+        id(weight): dequantize_nf4(*quantize_nf4(weight, BLOCK)).view(weight.shape).to(weight.dtype)
+        for name, weight in plain.model.named_parameters()
+        if is_nf4(quantized.model.get_parameter(name))
     }
     replace_weights(plain.model, exact)
     return quantized, plain
