@@ -13,6 +13,7 @@ from harness.gates.engine.results import check_command, summarise, write_table
 from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model.setup import require_targets
+from harness.identity.packages import ALL_PACKAGES
 from harness.kernels.launch.plan import read_plan
 from harness.models.determinism import set_determinism
 from harness.models.families import family_of
@@ -33,7 +34,10 @@ def gate_stage(config_type: type[Any], mode: Mode) -> None:
     """Gate the kernels in use, any that the params add, and the model; raise unless all pass."""
     table = f"artifacts/{mode}/figures.csv"
     with stage(
-        config_type, accept=_accept, outside=lambda config: plan_file(config.kernels)
+        config_type,
+        packages=ALL_PACKAGES,
+        accept=_accept,
+        outside=lambda config: plan_file(config.kernels),
     ) as run:
         passes = cache.GateCache.open(run, table)
         if remembered := passes and passes.recall():

@@ -10,9 +10,9 @@ from harness.identity.canonical import digest_value
 from harness.identity.files import digest_file, on_all_cores, walk_files
 
 MODEL_PACKAGES = ("numpy", "peft", "safetensors", "tokenizers", "torch", "transformers")
-KERNEL_PACKAGES = (
-    "bitsandbytes", "causal_conv1d", "fla", "flash_attn", "flash_qla", "tilelang", "triton",
-)  # fmt: skip
+KERNEL_PACKAGES = ("causal_conv1d", "fla", "flash_attn", "flash_qla", "tilelang", "triton")
+QLORA_PACKAGES = ("bitsandbytes",)
+ALL_PACKAGES = MODEL_PACKAGES + KERNEL_PACKAGES + QLORA_PACKAGES
 DISTRIBUTIONS = {"fla": ("fla-core", "flash-linear-attention")}
 """Where a package's distribution is not named as it is imported."""
 _LARGE = 1 << 20

@@ -18,7 +18,7 @@ from harness.errors import HarnessError, UsageError, one_line
 from harness.evaluation.source import find_base
 from harness.identity.canonical import digest_value, jsonable
 from harness.identity.files import write_atomically
-from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.packages import ALL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.integrations.lm_eval_model import AdaptedLM
 from harness.models.determinism import set_determinism
@@ -27,7 +27,7 @@ from harness.receipts.store import find_maker
 from harness.recording.run import report_metrics
 from harness.recording.stage import Run, record
 
-_PACKAGES = (*MODEL_PACKAGES, *KERNEL_PACKAGES, "lm_eval", "datasets")
+_PACKAGES = (*ALL_PACKAGES, "lm_eval", "datasets")
 Results = Mapping[str, Any]
 # Places. What lies there is digested as documents, and as the files under --include-path.
 _NOT_DEFINING = ("data_files", "data_dir", "cache_dir", "config_source")

@@ -101,10 +101,8 @@ def quantize(weight: Tensor, device: torch.device | str | None = None) -> NF4:
 def from_quant_state(name: str, packed: Tensor, state: Any) -> Tensor:
     """A weight that bitsandbytes quantised. Scales that it quantised in turn are decoded."""
     functional = bitsandbytes().functional
-    is_nf4 = state.quant_type == "nf4" and state.code.cpu().equal(
-        functional.get_4bit_type("nf4", "cpu")
-    )
-    if not is_nf4:
+    codes = functional.get_4bit_type("nf4", "cpu")
+    if state.quant_type != "nf4" or not state.code.cpu().equal(codes):
         raise UsageError(f"{name} is quantised with other codes than NF4's")
     blocks, left = divmod(state.shape.numel(), state.blocksize)
     if left or (blocks, 2 * packed.numel()) != (state.absmax.numel(), state.shape.numel()):

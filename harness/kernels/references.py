@@ -271,7 +271,7 @@ NF4_CODES = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
-"""From the QLoRA paper (Dettmers et al., 2023)."""
+"""The values of the format, as bitsandbytes has them."""
 
 
 def quantize_nf4(weight: Tensor, block: int) -> tuple[Tensor, Tensor]:

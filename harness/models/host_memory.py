@@ -18,10 +18,9 @@ class InHostMemory(Source):
     def __init__(self, weight: Tensor) -> None:
         self.dtype, self.count = weight.dtype, weight.numel()
         pinned = torch.empty(self.count, dtype=self.dtype, pin_memory=True)
-        for part, stored in zip(
-            pinned.split(_AT_ONCE), weight.view(-1).split(_AT_ONCE), strict=True
-        ):
-            part.copy_(dense(stored))
+        for start in range(0, self.count, _AT_ONCE):
+            part = slice(start, start + _AT_ONCE)
+            pinned[part] = dense(weight.view(-1)[part])
         self._mapped = torch.as_tensor(_Mapped(pinned)).view(self.dtype)
         self.device = self._mapped.device
 

@@ -14,6 +14,7 @@ from harness.evaluation.scorers.interface import Job
 from harness.evaluation.scoring import Scored, score_adapter
 from harness.evaluation.text_metrics import project_sources
 from harness.gates.require import require_gated
+from harness.identity.packages import ALL_PACKAGES
 from harness.kernels import nf4
 from harness.kernels.launch.launches import planned
 from harness.kernels.packages import hide_fla
@@ -58,7 +59,13 @@ class Config:
 
 
 def main() -> None:
-    with stage(Config, accept=_accept, outside=inputs.named_inputs, sources=_metric_code) as run:
+    with stage(
+        Config,
+        packages=ALL_PACKAGES,
+        accept=_accept,
+        outside=inputs.named_inputs,
+        sources=_metric_code,
+    ) as run:
         hide_fla()
         keep_freed_memory()
         device, is_sharded = run.config.runtime.device, run.config.train.shard_base

@@ -24,7 +24,7 @@ from harness.export.config import Export
 from harness.export.folder import move_into_place, require_replaceable
 from harness.export.source import Source, refuse
 from harness.identity.files import write_atomically
-from harness.identity.packages import MODEL_PACKAGES
+from harness.identity.packages import MODEL_PACKAGES, QLORA_PACKAGES
 from harness.kernels.packages import hide_fla
 from harness.models.determinism import set_determinism
 from harness.models.quantization import is_stored_in_nf4
@@ -40,7 +40,7 @@ from harness.recording.stage import Run, record, stage
 
 logger = logging.getLogger("harness.pipeline.export")  # as a stage, it is `__main__`
 
-_PACKAGES = (*MODEL_PACKAGES, "gguf")
+_PACKAGES = (*MODEL_PACKAGES, *QLORA_PACKAGES, "gguf")
 
 
 @frozen

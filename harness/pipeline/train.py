@@ -9,6 +9,7 @@ from harness.errors import UsageError
 from harness.gates.require import require_gated
 from harness.gates.require_training import require_gated_training
 from harness.identity.adapter import Note, digest_adapter
+from harness.identity.packages import ALL_PACKAGES
 from harness.kernels import nf4
 from harness.kernels.packages import hide_fla
 from harness.models.determinism import arithmetic_of, set_determinism
@@ -40,7 +41,7 @@ from harness.training.validation import Validation, write_curve
 
 def main() -> None:
     with (
-        stage(Config, accept=_accept, outside=inputs.named_inputs) as run,
+        stage(Config, packages=ALL_PACKAGES, accept=_accept, outside=inputs.named_inputs) as run,
         joined(run.config.runtime.device) as joined_team,
         if_memory_runs_out(lambda: _memory_advice(run)),
         sharing(joined_team, run.config.runtime.device, run.config.train.shard_base) as shared,

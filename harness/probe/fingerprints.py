@@ -10,7 +10,12 @@ from typing import Any
 from harness.errors import UsageError
 from harness.evaluation.text_metrics import describe_metrics, project_sources
 from harness.identity.files import digest_file, write_atomically
-from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES, describe_packages
+from harness.identity.packages import (
+    KERNEL_PACKAGES,
+    MODEL_PACKAGES,
+    QLORA_PACKAGES,
+    describe_packages,
+)
 from harness.identity.runtime import measure_runtime
 from harness.identity.shards import is_glob, list_shards
 from harness.probe.params import read_params
@@ -45,7 +50,7 @@ def write_fingerprints(project: Project) -> dict[str, Any]:
     own = () if belongs_to(project, Path(__file__).resolve()) else ("harness",)
     fingerprints["runtime"] = measure_runtime(params.runtime, (*MODEL_PACKAGES, *own))
     # Apart, so that a new fla does not rebuild the data and the model.
-    fingerprints["kernels"] = describe_packages(KERNEL_PACKAGES)
+    fingerprints["kernels"] = describe_packages(KERNEL_PACKAGES + QLORA_PACKAGES)
     for name, fingerprint in fingerprints.items():
         _write(project, f"{FINGERPRINTS}/{name}.json", fingerprint)
     fingerprints["metric_code"] = _of_metrics(project, params.evaluate.metrics)

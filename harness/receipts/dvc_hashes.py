@@ -44,7 +44,7 @@ class Tracking:
                 yield Place(key, path, tracked)
 
     def hash_of(self, name: str, *, cached: bool = False) -> str:
-        path = self.project.root / name
+        path = Path(posixpath.normpath(self.project.root / name))  # as DVC names its files
         files = self.project.dvcignore.walk(path) if path.is_dir() else list_input(path)
         folder = split_glob(path)[0] if is_glob(path) else path
 

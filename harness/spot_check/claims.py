@@ -8,7 +8,7 @@ from harness.config.structuring import structure, unstructure
 from harness.errors import CannotTell, HarnessError, UsageError
 from harness.identity.canonical import jsonable
 from harness.identity.files import read_limited
-from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.packages import ALL_PACKAGES
 from harness.identity.runtime import measure_runtime, require_device
 from harness.identity.strict_json import read_object
 from harness.kernels import portable
@@ -77,7 +77,7 @@ def runtime_differences(receipt: Receipt, config: Config) -> list[Finding]:
     except UsageError:
         return [Finding("runtime", receipt.stage, "device", config.runtime.device, "cpu")]
     set_determinism(config.runtime, config.train.seed)
-    here = measure_runtime(config.runtime, MODEL_PACKAGES + KERNEL_PACKAGES)
+    here = measure_runtime(config.runtime, ALL_PACKAGES)
     changes = differences(
         "runtime", receipt.stage, *map(flatten_filled, (receipt.inputs.runtime, here))
     )

@@ -18,7 +18,7 @@ from harness.gates.engine.running import run_jobs
 from harness.gates.kernels import KERNEL_GATES
 from harness.gates.model.setup import require_targets
 from harness.identity.base import read_config
-from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.packages import ALL_PACKAGES
 from harness.identity.runtime import require_device
 from harness.kernels.launch.plan import read_plan
 from harness.kernels.portable import PORTABLE
@@ -97,7 +97,7 @@ def _run(request: Request, config: _Config, jobs: list[Job], *, receipt: bool) -
     if not receipt:
         return _conclude(run_jobs(jobs), config, paths)
     project, declared = Project.find(), Declaration("check", outs=(TABLE,))
-    command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
+    command, packages = ["harness", *sys.argv[1:]], ALL_PACKAGES
     outside = {role: path for role in ("tiny", "plan") if (path := paths[role])}
     recording = record(project, declared, None, command, packages, config=config, outside=outside)
     with suppress(GateFailed), recording as run:

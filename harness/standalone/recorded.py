@@ -11,7 +11,7 @@ from harness.evaluation.loading import is_scored_in_nf4, refusing_wide_bases
 from harness.evaluation.scorers.interface import Job
 from harness.identity.adapter import read_note
 from harness.identity.files import digest_file, write_atomically
-from harness.identity.packages import KERNEL_PACKAGES, MODEL_PACKAGES
+from harness.identity.packages import ALL_PACKAGES
 from harness.identity.shards import find_shards, is_glob
 from harness.models.determinism import set_determinism
 from harness.models.distributed import Team, joined
@@ -39,7 +39,7 @@ def recorded(
     clashes = [role for role in outside if (project.root / role).is_file()]
     own = tuple(dep for dep in names if dep not in (".", *clashes))
     declared = Declaration(name, deps=own, outs=tuple(outs))
-    command, packages = ["harness", *sys.argv[1:]], MODEL_PACKAGES + KERNEL_PACKAGES
+    command, packages = ["harness", *sys.argv[1:]], ALL_PACKAGES
     set_determinism(config.runtime, seed=0)
     with (
         joined(config.runtime.device) as team,

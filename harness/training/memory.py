@@ -5,7 +5,7 @@ It needs no torch, for the probe asks. docs/benchmarks.md compares it with measu
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ _NOT_LOADED = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projec
 _OUTPUT_LAYER = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings|word_embeddings|embed_in|wte)\.weight$")
 _ROUTED = re.compile(r"\.experts\.|_moe\.(in|out)put_linear\.")
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.\d+")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token")
 _NF4_BYTES = 1 / 2 + 2 / 64
@@ -97,6 +98,11 @@ class _Matrix:
         return self.name.removesuffix(".weight")
 
     @property
+    def is_linear(self) -> bool:
+        """Of a decoder layer."""
+        return layer_of(self.name) != self.name and "conv1d" not in self.name
+
+    @property
     def outputs(self) -> int:
         return self.count // self.shape[-1]
 
@@ -104,10 +110,15 @@ class _Matrix:
 class Estimator:
     def __init__(self, folder: Path) -> None:
         stored = locate_tensors(base_weight_files(folder))
-        matrices = [
-            _Matrix(name, shape, _nf4_bytes(stored[name], shape))
+        # Experts that are stored one by one are stacked, as they are in the model.
+        alike = Counter(
+            (_EXPERT_NUMBER.sub("", name), tuple(shape), _nf4_bytes(stored[name], shape))
             for name, shape in stored_shapes(stored).items()
             if len(shape) > 1 and all(shape) and not _NOT_LOADED.search(name)
+        )
+        matrices = [
+            _Matrix(name, [count, *shape], size and count * size)
+            for (name, shape, size), count in alike.items()
         ]
         self._output = [each for each in matrices if _OUTPUT_LAYER.search(each.name)]
         self._backbone = [each for each in matrices if each not in self._output]
@@ -122,8 +133,7 @@ class Estimator:
         layers, outputs = defaultdict[str, float](float), defaultdict[str, float](float)
         for each in loaded:
             layers[layer_of(each.name)] += self._held_bytes(each, setup)
-        linear = [each for each in self._backbone if layer_of(each.name) != each.name]
-        linear = [each for each in linear if "conv1d" not in each.name]
+        linear = [each for each in self._backbone if each.is_linear]
         for each in linear:
             share = self._routed_share if _ROUTED.search(each.name) else 1
             outputs[layer_of(each.name)] += share * each.outputs
@@ -169,9 +179,8 @@ class Estimator:
         return f"It would need about {needed} with {_named(changes)}."
 
     def _held_bytes(self, matrix: _Matrix, setup: Setup) -> float:
-        is_linear = layer_of(matrix.name) != matrix.name and "conv1d" not in matrix.name
         is_sensitive = self._is_quantized or ending_of(matrix.module, SENSITIVE)
-        if setup.quantized and is_linear and not is_sensitive:
+        if setup.quantized and matrix.is_linear and not is_sensitive:
             return _NF4_BYTES * matrix.count
         is_tied = setup.generates and not self._output
         is_looked_up = _EMBEDDING.search(matrix.name) and not (is_tied or setup.train.shard_base)

@@ -20,6 +20,7 @@ from harness.identity.weights import digest_tensors
 from harness.models.families import family_of
 from harness.models.heads import Heads
 from harness.models.loading import load_base, load_config, read_text_config
+from harness.models.placement import Placement
 from harness.models.shapes import read_shapes
 from harness.tasks.classify import ClassifyFormat, LabelledText
 from harness.training.lora import add_lora, save_adapter, trainable
@@ -150,6 +151,8 @@ def test_remote_code_runs_only_when_allowed_and_is_part_of_the_base(tmp_path, mo
     for folder in (base, tmp_path / "proxy"):
         assert type(load_base(folder, head=True, remote_code=True).model).__name__[:3] == "Own"
     assert witness.exists()
+    whole, lazily = (load_base(base, remote_code=True, placement=x) for x in (None, Placement()))
+    assert (type(lazily.model), lazily.identify()) == (type(whole.model), whole.identify())
 
 
 def trained_adapter(folder, name):

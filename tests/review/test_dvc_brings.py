@@ -33,6 +33,11 @@ def test_an_output_swapped_by_dvc_commit_fails_in_a_clone_and_with_the_file_back
     assert refusals(toy) == {("lock", "dvc.lock", ADAPTER)}
 
 
+def test_a_folder_of_the_project_next_door_has_the_hash_that_it_has_there(toy, tmp_path):
+    here, there = (Tracking(Project(x.root)) for x in (toy.copy(tmp_path / "beside"), toy))
+    assert here.hash_of(f"../{toy.root.name}/{ADAPTER}") == there.hash_of(ADAPTER)
+
+
 @pytest.fixture
 def repository(bare):
     bare.git("init", "-q")

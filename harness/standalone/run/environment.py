@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.identity.packages import DISTRIBUTIONS, KERNEL_PACKAGES, MODEL_PACKAGES, digest_package
+from harness.identity.packages import ALL_PACKAGES, DISTRIBUTIONS, digest_package
 from harness.identity.runtime import describe_cpu, describe_gpu, numeric_environment
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
@@ -72,7 +72,7 @@ def _interpreters(script: str) -> list[str]:
 
 def _inventory(python: str, variables: dict[str, str]) -> dict[str, Any]:
     script = Path(__file__).with_name("inventory.py")
-    command = [python, str(script), *MODEL_PACKAGES, *KERNEL_PACKAGES]
+    command = [python, str(script), *ALL_PACKAGES]
     done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
     try:
         return json.loads(done.stdout.splitlines()[-1])
