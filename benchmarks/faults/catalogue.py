@@ -174,7 +174,7 @@ def _saved_without_rslora(healthy: Function, model: Any, folder: Any, note: Any)
 
 
 def _another_dropout(healthy: Function, *arguments: Any, **options: Any) -> Any:
-    return healthy(*arguments, preserve_rng_state=False, **options)
+    return healthy(*arguments, **options | {"preserve_rng_state": False})
 
 
 def _one_norm_for_both(healthy: Function, layer: Any, *arguments: Any, **options: Any) -> Any:

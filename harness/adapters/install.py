@@ -83,7 +83,7 @@ def install_adapter(
     nf4 = identify_nf4(model, base)
     steps = [*["NF4 weights, dequantised to BF16"] * len(nf4), *find_base_steps(model), *base_steps]
 
-    # Nothing above has changed the model, and nothing below refuses.
+    # Nothing below refuses.
     for module, split in splits.items():
         sharding.keep_share(module, split, plan)
     model.to(device).eval().requires_grad_(False)

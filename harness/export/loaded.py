@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from harness.errors import HarnessError
 from harness.evaluation.reference import Prompt
 from harness.export.source import Source
 from harness.identity.adapter import is_adapter
+from harness.kernels.nf4 import bitsandbytes
 from harness.kernels.packages import pytorch_alone, without_fla_models
 from harness.models.loading import load_config, longest_row
 from harness.serving.model import LISTED, ServedModel, Written
@@ -87,6 +89,8 @@ def load_export(
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     trusted, is_peft = source.settings.remote_code, is_adapter(folder)
+    if is_peft and find_spec("bitsandbytes"):
+        bitsandbytes()  # before PEFT imports it, which may fetch a kernel
     place = source.base if is_peft else folder
     config = load_config(place, remote_code=trusted)
     for part in (config, config.get_text_config()) if is_peft else ():

@@ -78,8 +78,8 @@ def main() -> None:
         ):
             team.from_leader(lambda: None)  # rank 0 may have waited for the lock, past any time-out
             scored = score_adapter(_job(run, shards), run, reference=run.declares(REFERENCE))
-            if any(other != scored.results for other in team.gather(scored.results)):
-                raise HarnessError("the ranks scored the same rows, and their results differ")
+            if len(set(team.gather(scored.results.logits))) > 1:
+                raise HarnessError("the ranks scored the same rows, and their logits differ")
         inputs.require_checked_launches(run, scored.usage.launches, "bf16")
         if team.leads:
             _write(run, scored)

@@ -46,10 +46,12 @@ class Inputs(Protocol):
 def named_inputs(config: Any) -> external_inputs.PathsByRole:
     template = external_inputs.chat_template_file(config.data)
     plan = external_inputs.plan_file(config.kernels)
-    named = external_inputs.base_folder(config.model) | template | plan
-    if getattr(getattr(config, "train", None), "is_chosen_on_validation", False):
-        named |= _validation_file(config.data)
-    return named
+    return external_inputs.base_folder(config.model) | template | plan
+
+
+def training_inputs(config: Any) -> external_inputs.PathsByRole:
+    chooses = config.train.is_chosen_on_validation
+    return named_inputs(config) | (_validation_file(config.data) if chooses else {})
 
 
 def _validation_file(data: Data) -> external_inputs.PathsByRole:

@@ -41,7 +41,7 @@ from harness.training.validation import Validation, write_curve
 
 def main() -> None:
     with (
-        stage(Config, packages=ALL_PACKAGES, accept=_accept, outside=inputs.named_inputs) as run,
+        stage(Config, packages=ALL_PACKAGES, accept=_accept, outside=inputs.training_inputs) as run,
         joined(run.config.runtime.device) as joined_team,
         if_memory_runs_out(lambda: _memory_advice(run)),
         sharing(joined_team, run.config.runtime.device, run.config.train.shard_base) as shared,

@@ -7,6 +7,7 @@ from typing import Any
 
 from attrs import evolve, field, fields, frozen
 
+from harness.config import BaseFormat
 from harness.config.structuring import Invalid, must, structure
 from harness.errors import UsageError
 from harness.evaluation.text_metrics import is_number
@@ -29,6 +30,7 @@ class Policy:
             "all 64 digits of its `weights` digest, or OWNER/NAME[@COMMIT] on the hub",
         ),
     )
+    base_format: BaseFormat | None = None
     test_rows: str | None = field(
         default=None,
         validator=must(lambda x: x is None or bool(DIGEST.fullmatch(x)), "a digest of 64 digits"),

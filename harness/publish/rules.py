@@ -31,6 +31,9 @@ def check_policy(policy: Policy, checked: Checked) -> list[Finding]:
         findings.insert(0, _finding(UNMET, "signed_by", why, list(policy.signed_by)))
     if policy.base:
         findings += _check_base(evidence, policy.base)
+    if policy.base or policy.base_format:  # the same files quantised are another base
+        held = "nf4" if "nf4" in evidence.native.scoring.base else "bf16"
+        findings += _compare("base_format", policy.base_format or "bf16", held)
     if policy.test_rows:
         findings += _compare("test_rows", policy.test_rows, evidence.score.scoring.rows)
     if policy.no_shared_rows:

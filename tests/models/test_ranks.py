@@ -29,6 +29,7 @@ int cuDeviceGetCount(int *n) { *n = 3; return 0; }
 int cuDeviceGet(int *handle, int index) { *handle = index; return index > 2; }
 int cuDeviceGetName(char *to, int n, int h) { return !snprintf(to, n, h < 2 ? "new" : "old"); }
 int cuDeviceGetAttribute(int *to, int what, int h) { *to = 8; return 0; }
+int cuDeviceTotalMem_v2(size_t *to, int h) { *to = (size_t)12 << 30; return 0; }
 int nvmlSystemGetDriverVersion(char *to, int n) { return !snprintf(to, n, "580"); }
 """
 
@@ -68,6 +69,11 @@ def test_once_torch_has_chosen_a_gpu_that_one_is_recorded(runtime_of_rank, monke
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
     monkeypatch.setattr("torch.cuda.current_device", lambda: 2)
     assert runtime_of_rank(0)["gpu"]["name"] == runtime.describe_gpu()["name"] == "old"
+
+
+def test_a_gpus_memory_is_known_and_is_no_part_of_the_runtime(runtime_of_rank):
+    assert runtime_of_rank(0)["gpu"].keys() == {"name", "capability", "driver"}
+    assert runtime.gpu_bytes() == 12 << 30
 
 
 def be_a_rank(rank, port, leader_does, together, said):

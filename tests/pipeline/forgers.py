@@ -33,8 +33,8 @@ def nudge(part, at):
 
 
 def _after_adapting(change):
-    def adapt_base(*arguments):
-        base, note, model = training_setup.adapt_base(*arguments)
+    def adapt_base(*arguments, **options):
+        base, note, model = training_setup.adapt_base(*arguments, **options)
         change(model)
         return base, note, model
 

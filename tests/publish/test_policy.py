@@ -88,6 +88,15 @@ def test_a_base_on_the_hub_is_known_by_its_name_and_commit(here):
     assert here.verify("bundle").found() == {("card", "base_model")}
 
 
+def test_a_score_on_nf4_does_not_pass_for_one_on_the_base_that_it_came_from(here):
+    base = receipts_of(here / "bundle")["evaluate"].scoring.base["weights"]
+    unmet = (1, {("base_format", "other")})
+    assert judged(here, base_format="nf4") == unmet
+    forge(here / "bundle", evaluate=lambda receipt: receipt.results["base"].update(nf4=OTHER))
+    assert judged(here, base=base) == judged(here, base_format="bf16") == unmet
+    assert judged(here, base=base, base_format="nf4") == (0, set())
+
+
 def test_a_branch_says_nothing_of_a_commit(here):
     named = {"base": "someone/base", "revision": "main"}
     forge(here / "bundle", evaluate=lambda receipt: receipt.inputs.config["model"].update(named))
