@@ -14,7 +14,7 @@ from harness.errors import UsageError
 from harness.identity.adapter import Note
 from harness.identity.weights import TensorEntry
 from harness.kernels.lazy import lazy
-from harness.kernels.nf4 import from_quant_state, is_nf4, quantize
+from harness.kernels.nf4 import from_quant_state, has_nf4, quantize
 from harness.models.placement import describe_weights, quantizable, replace_weights
 from harness.models.quantization import AS_IN_TRANSFORMERS
 
@@ -22,7 +22,7 @@ Device = torch.device | str | None
 
 
 def format_of(model: nn.Module) -> BaseFormat:
-    return "nf4" if any(map(is_nf4, model.parameters())) else "bf16"
+    return "nf4" if has_nf4(model) else "bf16"
 
 
 def skip_modules_of(note: Note) -> Sequence[str]:

@@ -77,6 +77,10 @@ def is_nf4(tensor: object) -> bool:
     return isinstance(getattr(tensor, "source", None), NF4)
 
 
+def has_nf4(model: torch.nn.Module) -> bool:
+    return any(map(is_nf4, model.parameters()))
+
+
 def quantize(weight: Tensor, device: torch.device | str | None = None) -> NF4:
     """Of whole blocks of BF16 values, a part at a time. Any device gives the same weight.
 

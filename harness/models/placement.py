@@ -14,10 +14,10 @@ from harness.identity.canonical import digest_value
 from harness.identity.weights import TensorEntry, describe_tensors
 from harness.kernels import experts
 from harness.kernels.lazy import dense, lazy, source_of
-from harness.kernels.nf4 import BLOCK, NF4, is_nf4, quantize
+from harness.kernels.nf4 import BLOCK, NF4, has_nf4, is_nf4, quantize
 from harness.models.fsdp import Shards
 from harness.models.host_memory import InHostMemory
-from harness.models.quantization import ending_of, layer_of
+from harness.models.quantization import ends_in, layer_of
 
 NF4_TYPE = "NF4"
 
@@ -37,7 +37,7 @@ def quantizable(model: Any, skip_modules: Sequence[str]) -> dict[str, Tensor]:
     return {
         f"{name}.{key}": weight
         for name, module in model.named_modules()
-        if module in backbone and not ending_of(name, skip_modules)
+        if module in backbone and not ends_in(name, skip_modules)
         for key, weight in _linear_weights(module).items()
         if weight.dtype == torch.bfloat16 and weight.shape[-2:].numel() % BLOCK == 0
         if id(weight) not in embeddings and not is_nf4(weight)
@@ -48,7 +48,7 @@ def unquantized(backbone: nn.Module, endings: Iterable[str]) -> list[str]:
     """Those of the endings that name a linear layer, or experts, that are not in NF4."""
     layers = backbone.named_modules()
     names = [name for name, m in layers if not all(map(is_nf4, _linear_weights(m).values()))]
-    return sorted(ending for ending in endings if any(ending_of(name, [ending]) for name in names))
+    return sorted(ending for ending in endings if any(ends_in(name, [ending]) for name in names))
 
 
 def replace_weights(model: nn.Module, new: Mapping[int, Tensor]) -> None:
@@ -63,7 +63,7 @@ def replace_weights(model: nn.Module, new: Mapping[int, Tensor]) -> None:
 def place_weights(model: Any, placement: Placement) -> None:
     skip, shards = placement.skip_modules, placement.shards
     narrowed = set() if skip is None else set(map(id, quantizable(model, skip).values()))
-    if skip is not None and not narrowed and not any(map(is_nf4, model.parameters())):
+    if skip is not None and not narrowed and not has_nf4(model):
         raise UsageError(
             f"the base, a {model.config.model_type}, has no nn.Linear in BF16 to quantise"
         )
@@ -90,7 +90,7 @@ def place_weights(model: Any, placement: Placement) -> None:
 
 def _kept_off(model: Any, placement: Placement) -> list[Tensor]:
     """Beside weights in NF4, the embedding would take a quarter of the GPU's share of the base."""
-    is_small_card = placement.skip_modules is not None or any(map(is_nf4, model.parameters()))
+    is_small_card = placement.skip_modules is not None or has_nf4(model)
     if not is_small_card or placement.shards or torch.device(placement.device).type != "cuda":
         return []
     table = model.get_input_embeddings().weight

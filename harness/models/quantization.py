@@ -27,8 +27,9 @@ BESIDE_A_WEIGHT = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _LAYER = re.compile(r".*?\.\d+(?=\.)|.*")
 
 
-def ending_of(name: str, endings: Iterable[str]) -> str | None:
-    return next((ending for ending in endings if f".{name}".endswith(f".{ending}")), None)
+def ends_in(name: str, endings: Iterable[str]) -> bool:
+    """As PEFT matches a module's name: by whole parts, from its end."""
+    return f".{name}".endswith(tuple(f".{ending}" for ending in endings))
 
 
 def layer_of(name: str) -> str:

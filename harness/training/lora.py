@@ -15,7 +15,7 @@ from harness.errors import UsageError, first_few, one_line
 from harness.identity.adapter import ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS, Note
 from harness.identity.files import write_atomically
 from harness.kernels.experts import is_experts
-from harness.kernels.nf4 import is_nf4
+from harness.kernels.nf4 import has_nf4
 from harness.kernels.patching import replaced
 from harness.models.heads import HEADS_FILE, PEFT_PREFIX, Head, Heads, ModelWithHead
 from harness.models.loading import Base
@@ -94,8 +94,7 @@ def add_lora(
         for layer in adapted.modules():
             if isinstance(layer, peft.tuners.lora.Linear):
                 layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
-    is_quantized = any(map(is_nf4, backbone.parameters()))
-    model = ModelWithHead(adapted, head, places_at_once(quantized=is_quantized)).eval()
+    model = ModelWithHead(adapted, head, places_at_once(quantized=has_nf4(backbone))).eval()
     # The base's own dropout stays off, so that what trains is what is scored.
     _switch_dropout(model, on=True)
     return model

@@ -16,7 +16,7 @@ from harness.config import Data, Model, Runtime
 from harness.data.rows import PLACES_AT_ONCE
 from harness.identity.base import base_weight_files, read_config
 from harness.identity.weights import StoredTensor, locate_tensors
-from harness.models.quantization import SENSITIVE, ending_of, layer_of, stored_shapes
+from harness.models.quantization import SENSITIVE, ends_in, layer_of, stored_shapes
 from harness.training.config import ALL_LINEAR, Train, target_names
 
 GIB = 1 << 30
@@ -179,7 +179,7 @@ class Estimator:
         return f"It would need about {needed} with {_named(changes)}."
 
     def _held_bytes(self, matrix: _Matrix, setup: Setup) -> float:
-        is_sensitive = self._is_quantized or ending_of(matrix.module, SENSITIVE)
+        is_sensitive = self._is_quantized or ends_in(matrix.module, SENSITIVE)
         if setup.quantized and matrix.is_linear and not is_sensitive:
             return _NF4_BYTES * matrix.count
         is_tied = setup.generates and not self._output
@@ -210,7 +210,7 @@ def _factors(matrix: _Matrix, train: Train) -> int:
     if _ROUTED.search(matrix.name):
         is_adapted = any("experts" in name.split(".") for name in targets)
     else:
-        is_adapted = ALL_LINEAR in targets or bool(ending_of(matrix.module, targets))
+        is_adapted = ALL_LINEAR in targets or ends_in(matrix.module, targets)
     *stacked, outputs, inputs = matrix.shape
     return is_adapted * math.prod(stacked) * train.rank * (outputs + inputs)
 

@@ -1,6 +1,6 @@
 """What the names in `train.targets` mean in one base. Nothing here asks PEFT."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from attrs import frozen
 from torch import nn
@@ -8,6 +8,7 @@ from torch import nn
 from harness.errors import UsageError
 from harness.kernels import experts
 from harness.models.loading import Base
+from harness.models.quantization import ends_in
 from harness.training.config import ALL_LINEAR
 
 
@@ -57,9 +58,8 @@ def _stacks(backbone: nn.Module) -> list[str]:
     return [f"{name}.{stack}" for name, layer in layers for stack in experts.stack_names(layer)]
 
 
-def _ending_in(names: Iterable[str], paths: Iterable[str]) -> list[str]:
-    endings = tuple(f".{name}" for name in names)
-    return [path for path in paths if f".{path}".endswith(endings)]
+def _ending_in(names: Collection[str], paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if ends_in(path, names)]
 
 
 def _refusal(
